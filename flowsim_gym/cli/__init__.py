@@ -1,0 +1,1 @@
+"""The flowsim command: argument parsing and printing."""

@@ -1,0 +1,1 @@
+"""The batched engine, its rewards, and the Gymnasium faces on it."""

@@ -1,0 +1,58 @@
+"""Atomic writes, versioned headers and the cache folder."""
+
+import hashlib
+import json
+import os
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from flowsim_gym.errors import InputError
+
+PACKAGE = Path(__file__).parent
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Write `path` so that a reader, or a killed job, sees either all of it or none."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def dump_header(kind: str, version: int, **fields: Any) -> str:
+    """The JSON that describes a stored thing."""
+    return json.dumps({"format": f"flowsim-{kind}", "version": version, **fields})
+
+
+def parse_header(text: str | bytes, kind: str, version: int, path: Path) -> dict[str, Any]:
+    """Read what `dump_header` wrote, refusing other kinds of thing and newer versions."""
+    try:
+        header = json.loads(text)
+        found, found_version = header["format"], int(header["version"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged or is not a flowsim {kind}. Check the path, or make it again.") from error
+    if found != f"flowsim-{kind}":
+        raise InputError(f"{path} is a {found}, but a flowsim-{kind} is needed here.")
+    if found_version > version:
+        raise InputError(f"{path} has format version {found_version}; this release reads {version}. Upgrade flowsim-gym.")
+    return header
+
+
+def cache_folder() -> Path:
+    """Where built-in scenes are kept: `$FLOWSIM_CACHE`, else the user's cache folder."""
+    return Path(os.environ.get("FLOWSIM_CACHE") or platformdirs.user_cache_dir("flowsim-gym")).expanduser()
+
+
+@cache
+def source_digest(*packages: str) -> str:
+    """A name for the present code of some subpackages, so that nothing cached outlives the code that made it."""
+    sources = sorted(path for package in packages for path in (PACKAGE / package).glob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]

@@ -1,0 +1,1 @@
+"""Predicting latents: conditions, predictors, anchor protocols and training."""

@@ -1,0 +1,1 @@
+"""The Planner interface, and the planners that come with the package."""

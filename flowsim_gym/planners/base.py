@@ -1,0 +1,68 @@
+"""The interface between an end-to-end planner and the env."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from typing import TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from flowsim_gym.scenes.scene import Scene
+from flowsim_gym.world.sensor import sense_log
+
+Tensors: TypeAlias = dict[str, Tensor]
+
+
+class Planner(nn.Module, ABC):
+    """A driving stack, cut in two at its latent. Everything is batched along the first axis."""
+
+    name: str = "custom"
+    latent_shape: tuple[int, int, int]  # channels, rows running ahead, columns running to the left
+    latent_reach_m: float = 32.0  # the latent's grid covers this far to each side of the rear axle
+    poses: int = 8  # in a plan, 0.5 s apart
+    reads_builtin_sensor: bool = False  # if so, any store can be encoded, and source="sensor" works
+
+    @property
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Names the encoder, and not the heads; see `fingerprint_of`."""
+
+    @abstractmethod
+    def encode(self, sensors: Tensors) -> Tensor:
+        """Latents of sensor data. The built-in sensor arrives as `sensors["bev"]`. (batch, *latent_shape)"""
+
+    @abstractmethod
+    def decode(
+        self, latent: Tensor, status: Tensor, state: Tensors, generator: torch.Generator | None
+    ) -> tuple[Tensors, Tensors]:
+        """Outputs, and the state for the next step. It must not change `state` in place.
+
+        The outputs hold "plan" (batch, poses, 3). Videos also show "boxes" (batch, boxes, 5) with "box_logits"
+        (batch, boxes), and "segmentation" (batch, 7, rows, columns), where they are given.
+        """
+
+    def plan(
+        self, latent: Tensor, status: Tensor, state: Tensors, generator: torch.Generator | None
+    ) -> tuple[Tensor, Tensors]:
+        """The plan alone. Override this where leaving out the other heads saves time."""
+        outputs, state = self.decode(latent, status, state, generator)
+        return outputs["plan"], state
+
+    def initial_state(self, batch: int, device: torch.device) -> Tensors:
+        """The memory that each episode starts with."""
+        return {}
+
+    def encode_log(self, scene: Scene, frames: range, device: torch.device) -> tuple[np.ndarray, Tensor]:
+        """Which of `frames` have sensor data, and their latents. Override this to read real sensors."""
+        if not self.reads_builtin_sensor:
+            raise NotImplementedError(f"{type(self).__name__} needs `encode_log`, or `reads_builtin_sensor = True`.")
+        return np.ones(len(frames), bool), self.encode({"bev": sense_log(scene, frames, device)})
+
+
+def fingerprint_of(encoder: nn.Module, preprocessing: str = "") -> str:
+    """A digest of an encoder's weights and of a name for what is done to its inputs."""
+    digest = hashlib.sha256(preprocessing.encode())
+    for name, tensor in sorted(encoder.state_dict().items()):
+        digest.update(name.encode() + tensor.float().cpu().numpy().tobytes())
+    return digest.hexdigest()[:16]

@@ -1,0 +1,45 @@
+"""Adds a planner's latents to a store, and finds them again."""
+
+import shlex
+
+import numpy as np
+import torch
+
+from flowsim_gym.errors import MismatchError
+from flowsim_gym.planners.base import Planner
+from flowsim_gym.scenes.latents import Latents, encoders
+from flowsim_gym.scenes.store import Store
+from flowsim_gym.world.generator import BUILTIN
+
+BATCH_FRAMES = 64
+
+
+@torch.no_grad()
+def encode_store(store: Store, planner: Planner, device: torch.device) -> Latents:
+    """Encode every frame that has sensor data. What is already encoded is kept."""
+    planner.to(device).eval()
+
+    def encode_scene(index: int) -> tuple[np.ndarray, np.ndarray]:
+        scene = store[index]
+        frames = range(len(scene.ego))
+        parts = [planner.encode_log(scene, frames[at : at + BATCH_FRAMES], device) for at in frames[::BATCH_FRAMES]]
+        return np.concatenate([mask for mask, _ in parts]), torch.cat([part for _, part in parts]).float().cpu().numpy()
+
+    latents = Latents(store, planner.fingerprint)
+    latents.write(encode_scene, planner.name)
+    return latents
+
+
+def open_latents(store: Store, planner: Planner, device: torch.device) -> Latents:
+    """A planner's latents of a store. Built-in scenes are encoded on first use; a user's store is never written to."""
+    latents = Latents(store, planner.fingerprint)
+    if latents.complete:
+        return latents
+    if store.label in BUILTIN:
+        return encode_store(store, planner, device)
+    others = ", ".join(f"{name} ({fingerprint})" for fingerprint, name in encoders(store).items())
+    raise MismatchError(
+        f"{store.label} has no latents from planner {planner.name} (encoder {planner.fingerprint})"
+        + (f", only from {others}. " if others else ". ")
+        + f"Run: {shlex.join(['flowsim', 'encode', store.label, '--planner', planner.name])}"
+    )

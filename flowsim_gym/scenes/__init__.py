@@ -1,0 +1,1 @@
+"""Scenes, their store on disk, and one reader per data set."""

@@ -1,0 +1,97 @@
+"""Turns lanes and areas into the flat arrays that kernels read."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import shapely
+
+from flowsim_gym.scenes import columns as c
+from flowsim_gym.scenes.polyline import resample
+
+MARK_M = 2.0
+TILE_M = 24.0  # the drivable area is cut into tiles, so that testing a point reads few edges
+
+
+@dataclass
+class Lane:
+    """One lane, or one way through a junction."""
+
+    centre: np.ndarray  # (points, 2), in the direction of travel
+    outline: shapely.Geometry
+    limit_mps: float = c.UNPOSTED_LIMIT_MPS
+    successors: list[int] = field(default_factory=list)
+
+
+class RoadMap(NamedTuple):
+    """A map as arrays; `columns` names their columns."""
+
+    marks: np.ndarray  # (marks, 6); a kerb has the road on its left
+    edges: np.ndarray  # (edges, 4), from x, y to x, y; a polygon's outer ring, then its holes
+    polygons: np.ndarray  # (polygons, 8)
+    links: np.ndarray  # (links, 2), a lane's number and its successor's
+
+    def near(self, points: np.ndarray, reach_m: float) -> "RoadMap":
+        """The part within a square of `reach_m` to each side of any of `points` (points, 2)."""
+        x, y = points.astype(np.float32).T[:, :, None]
+
+        def close(min_x: np.ndarray, min_y: np.ndarray, max_x: np.ndarray, max_y: np.ndarray) -> np.ndarray:
+            return ((min_x < x + reach_m) & (max_x > x - reach_m) & (min_y < y + reach_m) & (max_y > y - reach_m)).any(0)
+
+        mark_xy = np.ascontiguousarray(self.marks[:, :2].T)
+        kept = close(*self.polygons[:, :4].T)
+        counts = (self.polygons[:, c.EDGE_STOP] - self.polygons[:, c.EDGE_START]).astype(int)
+        polygons = self.polygons[kept]
+        polygons[:, c.EDGE_STOP] = counts[kept].cumsum()
+        polygons[:, c.EDGE_START] = polygons[:, c.EDGE_STOP] - counts[kept]
+        return RoadMap(self.marks[close(*mark_xy, *mark_xy)], self.edges[kept.repeat(counts)], polygons, self.links)
+
+
+def build_map(lanes: Sequence[Lane], drivable: shapely.Geometry, crossings: Sequence[np.ndarray]) -> RoadMap:
+    """The arrays for lanes, a drivable area and the lines (points, 2) along which people cross."""
+    kerbs = [
+        shapely.get_coordinates(ring)
+        for part in map(shapely.geometry.polygon.orient, _polygons(drivable))
+        for ring in shapely.get_rings(part)
+    ]
+    marks = [
+        *(_marks(lane.centre, c.LANE_CENTRE, lane.limit_mps) for lane in lanes),
+        *(_marks(kerb, c.KERB) for kerb in kerbs),
+        *(_marks(crossing, c.CROSSING) for crossing in crossings),
+    ]
+    shapes = [(c.DRIVABLE, number, tile) for number, tile in enumerate(_tiles(drivable))]
+    shapes += [(c.LANE, number, part) for number, lane in enumerate(lanes) for part in _polygons(lane.outline)]
+    layers, numbers, parts = zip(*shapes, strict=True)
+    rings, owner = shapely.get_rings(parts, return_index=True)
+    points, ring = shapely.get_coordinates(rings, return_index=True)
+    same_ring = ring[1:] == ring[:-1]
+    counts = np.bincount(owner[ring[1:][same_ring]], minlength=len(parts))
+    polygons = np.column_stack([shapely.bounds(parts), counts.cumsum() - counts, counts.cumsum(), layers, numbers])
+    links = [(number, successor) for number, lane in enumerate(lanes) for successor in lane.successors]
+    return RoadMap(
+        marks=np.concatenate(marks).astype(np.float32),
+        edges=np.hstack([points[:-1], points[1:]])[same_ring].astype(np.float32),
+        polygons=polygons.astype(np.float32),
+        links=np.array(links, np.int32).reshape(-1, 2),
+    )
+
+
+def _polygons(geometry: shapely.Geometry | np.ndarray) -> np.ndarray:
+    parts = shapely.get_parts(shapely.get_parts(geometry))
+    return parts[shapely.area(parts) > 0]
+
+
+def _tiles(area: shapely.Geometry) -> np.ndarray:
+    min_x, min_y, max_x, max_y = area.bounds
+    x, y = np.mgrid[np.floor(min_x) : max_x : TILE_M, np.floor(min_y) : max_y : TILE_M].reshape(2, -1)
+    squares = shapely.box(x, y, x + TILE_M, y + TILE_M)
+    shapely.prepare(area)
+    return _polygons(shapely.intersection(area, squares[shapely.intersects(area, squares)]))
+
+
+def _marks(line: np.ndarray, kind: int, limit_mps: float | None = None) -> np.ndarray:
+    points = resample(line, MARK_M)
+    steps = np.diff(points, axis=0)
+    detail = np.arange(len(steps)) if limit_mps is None else np.full(len(steps), limit_mps)
+    return np.column_stack([points[:-1] + steps / 2, steps, np.full(len(steps), kind), detail])

@@ -1,0 +1,84 @@
+"""Windows side by side on a device, padded to a common size."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from flowsim_gym.scenes.window import Window
+from flowsim_gym.sim.kernels import scalar
+
+
+class Slots(NamedTuple):
+    """What kernels get of a bank."""
+
+    rows: Any  # (slots, fields of Window), the unpadded length of each array
+    padded: Window
+
+
+class Bank:
+    """Numbered slots that each hold a window. It grows to fit what is put in."""
+
+    def __init__(self, device: torch.device, windows: Sequence[Window]) -> None:
+        self.device = device
+        empty = Window(*(torch.tensor(array[None][:0], device=device) for array in windows[0]))
+        self.slots = Slots(torch.zeros((0, len(Window._fields)), dtype=torch.int64, device=device), empty)
+        self.put(0, windows)
+
+    @property
+    def max_agents(self) -> int:
+        return self.slots.padded.bodies.shape[1]
+
+    def put(self, first_slot: int, windows: Sequence[Window]) -> None:
+        """Write windows into consecutive slots."""
+        rows = [np.array([len(array) for array in window], np.int64) for window in windows]
+        fields = zip(self.slots.padded, zip(*windows, strict=True), strict=True)
+        self.slots = Slots(
+            put_padded(self.slots.rows, first_slot, rows),
+            Window(*(put_padded(tensor, first_slot, arrays) for tensor, arrays in fields)),
+        )
+
+    def get(self, slot: int) -> Window:
+        """A slot's window, on the host."""
+        fields = zip(self.slots.padded, self.slots.rows[slot].tolist(), strict=True)
+        return Window(*(tensor[slot, :rows].cpu().numpy() for tensor, rows in fields))
+
+
+def grown(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """`tensor`, or a zero-padded copy if it is smaller than `shape` along any axis."""
+    if all(have >= need for have, need in zip(tensor.shape, shape, strict=True)):
+        return tensor
+    larger = tensor.new_zeros([max(pair) for pair in zip(tensor.shape, shape, strict=True)])
+    larger[tuple(map(slice, tensor.shape))] = tensor
+    return larger
+
+
+def put_padded(tensor: Tensor, first: int, arrays: Sequence[np.ndarray]) -> Tensor:
+    """Write arrays of differing shapes into consecutive rows of `tensor`, or of a larger copy, and return it."""
+    tensor = grown(tensor, [first + len(arrays), *np.max([array.shape for array in arrays], 0).clip(1)])
+    block = np.zeros((len(arrays), *tensor.shape[1:]), arrays[0].dtype)
+    for row, array in zip(block, arrays, strict=True):
+        row[tuple(map(slice, array.shape))] = array
+    tensor[first : first + len(arrays)] = torch.from_numpy(block)
+    return tensor
+
+
+@scalar
+def window_in(slots: Slots, slot: int) -> Window:
+    """A slot's window, without its padding."""
+    rows, padded = slots.rows[slot], slots.padded
+    return Window(
+        padded.seed[slot],
+        padded.ego[slot][: rows[1]],
+        padded.bodies[slot][: rows[2]],
+        padded.tracks[slot],
+        padded.lights[slot][: rows[4]],
+        padded.light_states[slot],
+        padded.route[slot][: rows[6]],
+        padded.marks[slot][: rows[7]],
+        padded.edges[slot],
+        padded.polygons[slot][: rows[9]],
+        padded.links[slot][: rows[10]],
+    )

@@ -1,0 +1,144 @@
+"""Contacts and whose fault they are, wrong-way driving and red lights."""
+
+import math
+
+from flowsim_gym.scenes import columns as c
+from flowsim_gym.scenes.window import Window
+from flowsim_gym.sim.driving import STOP_LINE_REACH_M
+from flowsim_gym.sim.geometry import (
+    MISS,
+    Box,
+    corner,
+    corners_on_road,
+    ego_box,
+    first_touch,
+    next_polygon_at,
+    placed,
+    pose_of,
+    seen_from,
+    wrap,
+)
+from flowsim_gym.sim.kernels import Array, scalar
+from flowsim_gym.sim.state import PRESENT
+from flowsim_gym.sim.tracker import SUBSTEPS
+from flowsim_gym.sim.traffic import OBSTACLE_AGENT, obstacle_box
+
+NO_CONTACT, AT_FAULT, NOT_AT_FAULT = range(3)
+STOPPED_MPS = 0.05
+BEHIND = math.cos(math.radians(150))
+
+
+@scalar
+def _one_lane(links: Array, lane: int, other: int) -> bool:
+    """Whether two lanes are the same, or one follows the other."""
+    for link in range(len(links)):
+        if (links[link, 0] == lane and links[link, 1] == other) or (links[link, 0] == other and links[link, 1] == lane):
+            return True
+    return lane == other
+
+
+@scalar
+def straddles_lanes(polygons: Array, edges: Array, links: Array, box: Box) -> bool:
+    """Whether the two front corners, or the two rear ones, lie in lanes that are side by side."""
+    for left_corner in range(0, 4, 2):
+        left_x, left_y = corner(box, left_corner)
+        right_x, right_y = corner(box, left_corner + 1)
+        apart = together = False
+        left = next_polygon_at(polygons, edges, 0, c.LANE, left_x, left_y)
+        while left >= 0:
+            right = next_polygon_at(polygons, edges, 0, c.LANE, right_x, right_y)
+            while right >= 0:
+                apart = True
+                together |= _one_lane(links, int(polygons[left, c.NUMBER]), int(polygons[right, c.NUMBER]))
+                right = next_polygon_at(polygons, edges, right + 1, c.LANE, right_x, right_y)
+            left = next_polygon_at(polygons, edges, left + 1, c.LANE, left_x, left_y)
+        if apart and not together:
+            return True
+    return False
+
+
+@scalar
+def at_fault(window: Window, ego: Box, speed: float, other: Box, other_speed: float) -> bool:
+    """NAVSIM's order of rules, judged at the moment of contact. In reverse, the rear is the leading edge."""
+    if abs(speed) <= STOPPED_MPS:
+        return False
+    if other_speed <= STOPPED_MPS:
+        return True
+    sense = 1.0 if speed > 0 else -1.0
+    ahead, left = seen_from(ego, other[0], other[1])
+    ahead += c.AXLE_TO_CENTRE_M
+    if sense * ahead < BEHIND * math.hypot(ahead, left):
+        return False
+    edge = (ego[0] + sense * ego[4] * ego[2], ego[1] + sense * ego[4] * ego[3], ego[2], ego[3], 0.01, ego[5] + 0.01)
+    if first_touch(edge, 0.0, 0.0, other) != MISS:
+        return True
+    return corners_on_road(window.polygons, window.edges, ego) < 4 or straddles_lanes(
+        window.polygons, window.edges, window.links, ego
+    )
+
+
+@scalar
+def first_contact(window: Window, trail: Array, obstacles: Array, agents: Array) -> int:
+    """Judge the step's first contact. Agents move straight from `obstacles` to `agents`, the ego along `trail`."""
+    verdict, earliest = NO_CONTACT, math.inf
+    travel_m = 0.0
+    for substep in range(SUBSTEPS):
+        travel_m += abs(trail[substep, c.SPEED]) * c.FRAME_S / SUBSTEPS
+    for row in range(1, len(obstacles)):
+        start, index = obstacle_box(obstacles, row), int(obstacles[row, OBSTACLE_AGENT])
+        if not agents[index, PRESENT]:
+            continue
+        step_x, step_y = (agents[index, c.X] - start[0]) / SUBSTEPS, (agents[index, c.Y] - start[1]) / SUBSTEPS
+        reach_m = travel_m + SUBSTEPS * (abs(step_x) + abs(step_y)) + c.EGO_LENGTH_M + start[4] + start[5]
+        if (start[0] - trail[0, c.X]) ** 2 + (start[1] - trail[0, c.Y]) ** 2 > reach_m**2:
+            continue
+        if first_touch(obstacle_box(obstacles, 0), 0.0, 0.0, start) != MISS:
+            return NOT_AT_FAULT  # the log made it appear on top of the ego
+        heading = math.atan2(start[3], start[2])
+        turn = wrap(agents[index, c.HEADING] - heading) / SUBSTEPS
+        for substep in range(SUBSTEPS):
+            before, after = ego_box(trail[substep]), ego_box(trail[substep + 1])
+            angle = heading + (substep + 1) * turn
+            x, y = start[0] + substep * step_x, start[1] + substep * step_y
+            other = (x, y, math.cos(angle), math.sin(angle), start[4], start[5])
+            move_x, move_y = after[0] - before[0] - step_x, after[1] - before[1] - step_y
+            share = first_touch(placed(after, before[0], before[1]), move_x, move_y, other)
+            if share != MISS and substep + share < earliest:
+                earliest = substep + share
+                ego = placed(after, before[0] + share * (move_x + step_x), before[1] + share * (move_y + step_y))
+                moves = window.bodies[index, c.KIND] != c.STATIC
+                other_speed = math.hypot(step_x, step_y) * SUBSTEPS / c.FRAME_S if moves else 0.0
+                other = placed(other, x + share * step_x, y + share * step_y)
+                verdict = AT_FAULT if at_fault(window, ego, trail[substep, c.SPEED], other, other_speed) else NOT_AT_FAULT
+    return verdict
+
+
+@scalar
+def against_lane(marks: Array, ego: Array) -> bool:
+    """Whether there is a lane under the ego, and the ego travels against every such lane."""
+    box = ego_box(ego)
+    sense = 1.0 if ego[c.SPEED] >= 0 else -1.0
+    against = False
+    for mark in range(len(marks)):
+        dx, dy = marks[mark, c.X] - box[0], marks[mark, c.Y] - box[1]
+        if dx * dx + dy * dy < 2.1**2 and marks[mark, c.LINE] == c.LANE_CENTRE:
+            if sense * (marks[mark, c.DX] * box[2] + marks[mark, c.DY] * box[3]) >= 0:
+                return False
+            against = True
+    return against
+
+
+@scalar
+def ran_red(lights: Array, states: Array, frame: int, before: Array, after: Array) -> bool:
+    """Whether the ego's centre crossed a stop line whose light was red at `frame`."""
+    start, end = ego_box(before), ego_box(after)
+    for light in range(len(lights)):
+        if states[light, frame] == c.RED:
+            line = pose_of(lights[light])
+            ahead_before, left_before = seen_from(line, start[0], start[1])
+            ahead_after, left_after = seen_from(line, end[0], end[1])
+            if ahead_before < 0 <= ahead_after and line[2] * end[2] + line[3] * end[3] > 0.5:
+                left = left_before + (left_after - left_before) * ahead_before / (ahead_before - ahead_after)
+                if abs(left) < STOP_LINE_REACH_M + 0.5:
+                    return True
+    return False

@@ -1,0 +1,121 @@
+"""Runs one scalar Python function per batch item, compiled by Numba for CPU threads or CUDA, on tensors' memory."""
+
+import math
+import os
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import Any, TypeAlias, TypeVar
+
+import numba
+import torch
+from numba.extending import register_jitable
+
+from flowsim_gym.errors import InputError
+from flowsim_gym.files import source_digest
+
+Array: TypeAlias = Any  # inside a kernel: a NumPy array or a CUDA device array
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+ITEMS_PER_THREAD = 24  # with fewer, waking a thread costs more than it saves
+CUDA_BLOCK = 64
+# Kernels allocate nothing, and counting references to their arrays would take longer than their arithmetic.
+OPTIONS = {"_nrt": False, "error_model": "numpy"}
+
+
+def scalar(function: Function) -> Function:
+    """Let kernels call `function`. It stays a plain Python function, and must allocate nothing."""
+    return register_jitable(no_cfunc_wrapper=True, **OPTIONS)(function)
+
+
+def launch(body: Callable[..., None], items: int, device: torch.device, *arguments: Any) -> None:
+    """Call `body(item, *arguments)` for each item. Tensors, alone or in named tuples, arrive as arrays."""
+    if device.type == "cuda":
+        return _launch_cuda(body, items, device, arguments)
+    loop, arrays = cpu_loop(body), _convert(arguments, torch.Tensor.numpy)
+    if not loop.signatures:
+        _announce_compiling(loop, body)
+    threads = max(1, min(torch.get_num_threads(), items // ITEMS_PER_THREAD))
+    others = [_threads(os.getpid()).submit(loop, thread, items, threads, arrays) for thread in range(1, threads)]
+    loop(0, items, threads, arrays)
+    for other in others:
+        other.result()
+
+
+def choose_device(device: str | torch.device | None = None) -> torch.device:
+    """The device asked for, or CUDA where it works and else the CPU."""
+    if device is None:
+        device = "cuda" if _cuda_works() else "cpu"
+    if not str(device).startswith(("cpu", "cuda")):
+        raise InputError(f"Unknown device {str(device)!r}. Choose 'cpu', 'cuda' or 'cuda:N'.")
+    if str(device).startswith("cuda") and not _cuda_works():
+        raise InputError(
+            "CUDA is not usable here. It needs a GPU, a CUDA build of torch and the package's `cuda` extra; "
+            "or choose the device 'cpu'."
+        )
+    return torch.empty(0, device=device).device
+
+
+@cache
+def cpu_loop(body: Callable[..., None]) -> Any:
+    """`body` in a compiled loop that releases the GIL, cached on disk."""
+
+    def loop(first: int, items: int, stride: int, arguments: tuple[Any, ...]) -> None:
+        for item in range(first, items, stride):
+            body(item, *arguments)
+
+    # Numba's cache watches only this file, so the name has to change with the code that the loop calls.
+    loop.__qualname__ = f"{body.__name__}_{source_digest('scenes', 'sim', body.__module__.split('.')[1])}"
+    return numba.njit(nogil=True, cache=True, no_cfunc_wrapper=True, **OPTIONS)(loop)
+
+
+@cache
+def cuda_kernel(body: Callable[..., None]) -> Any:
+    """`body` with one CUDA thread per item."""
+    from numba import cuda
+
+    def kernel(items: int, arguments: tuple[Any, ...]) -> None:
+        item = cuda.grid(1)
+        if item < items:
+            body(item, *arguments)
+
+    return cuda.jit(kernel)
+
+
+def _launch_cuda(body: Callable[..., None], items: int, device: torch.device, arguments: tuple[Any, ...]) -> None:
+    from numba import cuda
+
+    with cuda.gpus[device.index]:
+        stream = cuda.external_stream(torch.cuda.current_stream(device).cuda_stream)
+        arrays = _convert(arguments, lambda tensor: cuda.as_cuda_array(tensor, sync=False))
+        cuda_kernel(body)[math.ceil(items / CUDA_BLOCK), CUDA_BLOCK, stream](items, arrays)
+
+
+def _cuda_works() -> bool:
+    if not torch.cuda.is_available():
+        return False
+    from importlib.util import find_spec
+
+    from numba import cuda
+
+    return find_spec("numba_cuda") is not None and cuda.is_available()
+
+
+def _convert(value: Any, to_array: Callable[[torch.Tensor], Any]) -> Any:
+    if isinstance(value, torch.Tensor):
+        return to_array(value)
+    if isinstance(value, tuple):
+        return getattr(value, "_make", tuple)([_convert(item, to_array) for item in value])
+    return value
+
+
+def _announce_compiling(loop: Any, body: Callable[..., None]) -> None:
+    if not any(loop.__qualname__ in name for name in os.listdir(loop.stats.cache_path)):  # noqa: PTH208
+        print(f"Compiling {body.__name__} (first use only)", file=sys.stderr, flush=True)
+
+
+@cache
+def _threads(process: int) -> ThreadPoolExecutor:
+    """One pool per process, because a forked child has none of its parent's threads."""
+    return ThreadPoolExecutor(thread_name_prefix=f"flowsim-{process}")

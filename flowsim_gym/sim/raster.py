@@ -1,0 +1,111 @@
+"""Draws the symbolic scene into a square image around the ego: rows run ahead, columns to the left, channels last."""
+
+import math
+
+import numpy as np
+
+from flowsim_gym.scenes import columns as c
+from flowsim_gym.scenes.window import Window
+from flowsim_gym.sim.geometry import Box, corner, pose_of, seen_from, turn_into
+from flowsim_gym.sim.kernels import Array, scalar
+
+REACH_M = 32.0
+# Lanes are drawn as their direction and their speed limit, agents as their outline and their velocity.
+LANE_X, LANE_Y, LANE_LIMIT, KERB, CROSSING, STOP_LINE, SOLID, VULNERABLE, VELOCITY_X, VELOCITY_Y = range(10)
+CHANNELS = 10
+SPEED_SCALE_MPS = 10.0
+NEXT_CORNER = (1, 3, 0, 2)  # clockwise
+
+
+@scalar
+def splat(image: Array, x: float, y: float, channel: int, value: float) -> None:
+    """Share `value` among the four nearest pixels, which keeps positions finer than a pixel."""
+    size = len(image)
+    row, column = (x / REACH_M + 1) * size / 2 - 0.5, (y / REACH_M + 1) * size / 2 - 0.5
+    if 0 <= row < size - 1 and 0 <= column < size - 1:
+        top, left = int(row), int(column)
+        down, right = row - top, column - left
+        image[top, left, channel] += value * (1 - down) * (1 - right)
+        image[top, left + 1, channel] += value * (1 - down) * right
+        image[top + 1, left, channel] += value * down * (1 - right)
+        image[top + 1, left + 1, channel] += value * down * right
+
+
+@scalar
+def bearing(x: float, y: float, bins: int) -> int:
+    """A bin that grows with the angle of (x, y), without trigonometry."""
+    share = y / (abs(x) + abs(y) + 1e-9)
+    return int(((1 + share) if x >= 0 else (3 - share)) * bins / 4) % bins
+
+
+@scalar
+def visibility(depths: Array, x: float, y: float) -> float:
+    """How much of a point shows: each row of `depths` (layers, bearings) that it lies behind dims it."""
+    shown = 1.0
+    for layer in range(len(depths)):
+        if x * x + y * y > depths[layer, bearing(x, y, depths.shape[1])] ** 2:
+            shown *= 0.0 if layer == 0 else 0.5
+    return shown
+
+
+@scalar
+def draw_map(image: Array, window: Window, frame: int, ego: Array, depths: Array, gain: float) -> None:
+    """Lanes, kerbs and crossings, and the stop lines of lights that are not green."""
+    origin, pixel_m = pose_of(ego), 2 * REACH_M / len(image)
+    dabs = 2 if pixel_m < 2 else 1
+    marks = window.marks
+    for mark in range(len(marks)):
+        x, y = seen_from(origin, np.float64(marks[mark, c.X]), np.float64(marks[mark, c.Y]))
+        if max(abs(x), abs(y)) > REACH_M:
+            continue
+        dx, dy = turn_into(origin, np.float64(marks[mark, c.DX]), np.float64(marks[mark, c.DY]))
+        ink = gain * visibility(depths, x, y) / (dabs * pixel_m)
+        length = ink * math.sqrt(dx * dx + dy * dy)
+        for dab in range(dabs):
+            at_x, at_y = x + dx * ((dab + 0.5) / dabs - 0.5), y + dy * ((dab + 0.5) / dabs - 0.5)
+            if marks[mark, c.LINE] == c.LANE_CENTRE:
+                splat(image, at_x, at_y, LANE_X, ink * dx)
+                splat(image, at_x, at_y, LANE_Y, ink * dy)
+                splat(image, at_x, at_y, LANE_LIMIT, length * marks[mark, c.DETAIL] / SPEED_SCALE_MPS)
+            else:
+                splat(image, at_x, at_y, KERB if marks[mark, c.LINE] == c.KERB else CROSSING, length)
+    for light in range(len(window.lights)):
+        line = pose_of(window.lights[light])
+        facing = 1.0 if turn_into(origin, line[2], line[3])[0] > 0.5 else -0.5
+        for dab in range(-1, 2):
+            x, y = seen_from(origin, line[0] - dab * line[3], line[1] + dab * line[2])
+            splat(image, x, y, STOP_LINE, 2.0 * facing * window.light_states[light, frame] / pixel_m)
+
+
+@scalar
+def box_seen_from(origin: tuple[float, ...], box: Box) -> Box:
+    x, y = seen_from(origin, box[0], box[1])
+    cos, sin = turn_into(origin, box[2], box[3])
+    return x, y, cos, sin, box[4], box[5]
+
+
+@scalar
+def draw_box(image: Array, box: Box, channel: int, ink: float, vx: float, vy: float) -> None:
+    """The outline of a box in the ego's frame, with its velocity."""
+    pixel_m = 2 * REACH_M / len(image)
+    for side in range(4):
+        start_x, start_y = corner(box, side)
+        end_x, end_y = corner(box, NEXT_CORNER[side])
+        length_m = 2 * (box[5] if side % 3 == 0 else box[4])
+        dabs = int(length_m / pixel_m) + 1
+        value = ink * length_m / (dabs * pixel_m)
+        for dab in range(dabs):
+            x, y = start_x + (end_x - start_x) * (dab + 0.5) / dabs, start_y + (end_y - start_y) * (dab + 0.5) / dabs
+            splat(image, x, y, channel, value)
+            if vx != 0 or vy != 0:
+                splat(image, x, y, VELOCITY_X, value * vx / SPEED_SCALE_MPS)
+                splat(image, x, y, VELOCITY_Y, value * vy / SPEED_SCALE_MPS)
+
+
+@scalar
+def draw_agent(image: Array, box: Box, kind: int, ink: float, vx: float, vy: float) -> None:
+    """People and cyclists are drawn bolder, because their outlines are short."""
+    if kind == c.PEDESTRIAN or kind == c.CYCLIST:  # noqa: SIM109
+        draw_box(image, box, VULNERABLE, 2 * ink, vx, vy)
+    else:
+        draw_box(image, box, SOLID, ink, vx, vy)

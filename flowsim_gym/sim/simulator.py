@@ -1,0 +1,142 @@
+"""The batched simulator: start at logged frames, then step by plans."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from flowsim_gym.scenes import columns as c
+from flowsim_gym.sim import checks, expert, tracker, traffic
+from flowsim_gym.sim import state as s
+from flowsim_gym.sim.bank import Bank, Slots, grown, window_in
+from flowsim_gym.sim.geometry import corners_on_road, ego_box, pose_of, project, route_pose, route_row, seen_from
+from flowsim_gym.sim.kernels import Array, launch, scalar
+from flowsim_gym.sim.state import SimState
+
+# As in OpenScene, the command is a turn if the route, 20 m on, is more than 2 m to one side.
+COMMAND_AHEAD_M, COMMAND_ASIDE_M = 20.0, 2.0
+
+
+class Scratch(NamedTuple):
+    """Working memory for kernels, which cannot allocate. Nothing in it outlives a call."""
+
+    reference: Any  # (envs, substeps of a plan + 1, 6)
+    trail: Any  # (envs, 6, 7), the ego before and after each substep
+    others: Any  # (envs, agents + 1, 9), obstacles or hazards
+
+
+class Simulator:
+    """Many egos, each in a window of one bank, with plans of `poses` poses."""
+
+    def __init__(self, bank: Bank, envs: int, poses: int = 8, reactive: bool = True) -> None:
+        self.bank, self.envs, self.poses, self.reactive = bank, envs, poses, reactive
+        self.device = bank.device
+        self.state = s.empty_state(envs, self.device)
+        self._all = torch.ones(envs, dtype=torch.bool, device=self.device)
+        self._speed_fit = torch.from_numpy(tracker.speed_fit_matrix(poses)).to(self.device).contiguous()
+        self._plain_styles = self.state.ego.new_tensor(expert.PLAIN_STYLE).repeat(envs, 1)
+        self._scratch = Scratch(
+            reference=self.state.ego.new_zeros(envs, poses * tracker.SUBSTEPS + 1, tracker.REFERENCE_COLUMNS),
+            trail=self.state.ego.new_zeros(envs, tracker.SUBSTEPS + 1, self.state.ego.shape[1]),
+            others=self.state.ego.new_zeros(envs, 1, max(traffic.OBSTACLE_COLUMNS, expert.HAZARD_COLUMNS)),
+        )
+
+    def start(self, slot: Tensor, frame: Tensor, mask: Tensor | None = None, ego: Tensor | None = None) -> None:
+        """Put the envs in `mask` at a logged frame, with the ego as logged or as given (envs, 7)."""
+        agents = self.bank.max_agents
+        self.state = self.state._replace(agents=grown(self.state.agents, (self.envs, agents, 0)))
+        self._scratch = self._scratch._replace(others=grown(self._scratch.others, (self.envs, agents + 1, 0)))
+        mask = self._all if mask is None else mask
+        torch.where(mask, slot, self.state.slot, out=self.state.slot)
+        torch.where(mask, frame, self.state.frame, out=self.state.frame)
+        if ego is None:
+            ego = self.bank.slots.padded.ego[self.state.slot, self.state.frame]
+        self.run(start_episode, mask, ego.double().contiguous())
+
+    def step(self, plans: Tensor, mask: Tensor | None = None) -> None:
+        """Drive the envs in `mask` for 0.5 s along finite plans (envs, poses, 3), and fill in `state.events`."""
+        mask = self._all if mask is None else mask
+        self.run(advance, mask, plans.detach().float().contiguous(), self._speed_fit, self._scratch, self.reactive)
+
+    def expert_plans(self, styles: Tensor | None = None) -> Tensor:
+        """What the expert would do now, in its plain style or in `styles` (envs, 3). (envs, poses, 3)"""
+        plans = torch.empty(self.envs, self.poses, 3, device=self.device)
+        self.run(expert.plan_expert, self._plain_styles if styles is None else styles, self._scratch.others, plans)
+        return plans
+
+    def run(self, kernel: Any, *arguments: Any) -> None:
+        """Launch `kernel(env, slots, state, *arguments)` for every env."""
+        launch(kernel, self.envs, self.device, self.bank.slots, self.state, *arguments)
+
+
+@scalar
+def _write_status(route: Array, ego: Array, status: Array) -> None:
+    x, y, _ = route_pose(route, ego[c.ROUTE_M] + COMMAND_AHEAD_M)
+    left = seen_from(pose_of(ego), x, y)[1]
+    command = 0 if left > COMMAND_ASIDE_M else 2 if left < -COMMAND_ASIDE_M else 1
+    for column in range(len(status)):
+        status[column] = 1.0 if column == command else 0.0
+    status[4], status[6], status[7] = ego[c.SPEED], ego[c.ACCELERATION], tracker.lateral_acceleration(ego)
+
+
+@scalar
+def start_episode(env: int, slots: Slots, state: SimState, mask: Array, egos: Array) -> None:
+    if not mask[env]:
+        return
+    window, ego, agents = window_in(slots, state.slot[env]), state.ego[env], state.agents[env]
+    for column in range(len(ego)):
+        ego[column] = egos[env, column]
+    ego[c.ROUTE_M] = project(window.route, ego[c.X], ego[c.Y], ego[c.ROUTE_M] - 10, ego[c.ROUTE_M] + 10)[0]
+    for index in range(len(agents)):
+        for column in range(agents.shape[1]):
+            agents[index, column] = 0.0
+        if index < len(window.bodies):
+            traffic.place_on_track(agents[index], window.tracks[index], window.bodies[index], 1.0 * state.frame[env])
+    for column in range(state.events.shape[1]):
+        state.events[env, column] = 0.0
+    _write_status(window.route, ego, state.status[env])
+
+
+@scalar
+def advance(
+    env: int, slots: Slots, state: SimState, mask: Array, plans: Array, speed_fit: Array, scratch: Scratch, reactive: bool
+) -> None:
+    window, frame = window_in(slots, state.slot[env]), state.frame[env]
+    if not mask[env] or frame + 1 >= len(window.ego):
+        return
+    ego, agents, events = state.ego[env], state.agents[env], state.events[env]
+    reference, trail = scratch.reference[env], scratch.trail[env]
+
+    off_log, count = traffic.list_obstacles(window.bodies, ego, agents, scratch.others[env])
+    obstacles = scratch.others[env][:count]
+    traffic.move_agents(window, frame, agents, obstacles, off_log, reactive)
+
+    tracker.interpolate_plan(ego, plans[env], reference)
+    tracker.fit_profiles(reference, speed_fit)
+    off_road, most, least, lateral = False, 0.0, 0.0, 0.0
+    for substep in range(tracker.SUBSTEPS + 1):
+        if substep > 0:
+            tracker.track(ego, reference, substep - 1)
+            off_road = off_road or corners_on_road(window.polygons, window.edges, ego_box(ego)) < 4
+            most, least = max(most, ego[c.ACCELERATION]), min(least, ego[c.ACCELERATION])
+            lateral = max(lateral, abs(tracker.lateral_acceleration(ego)))
+        for column in range(len(ego)):
+            trail[substep, column] = ego[column]
+
+    before = trail[0]
+    moved_m = math.hypot(ego[c.X] - before[c.X], ego[c.Y] - before[c.Y])
+    search_m = 2 * moved_m + 3
+    along, left, _ = project(window.route, ego[c.X], ego[c.Y], ego[c.ROUTE_M] - search_m, ego[c.ROUTE_M] + search_m)
+    contact = checks.first_contact(window, trail, obstacles, agents)
+    events[s.COLLISION], events[s.STRUCK] = contact == checks.AT_FAULT, contact == checks.NOT_AT_FAULT
+    events[s.OFF_ROAD] = off_road
+    events[s.RAN_RED] = checks.ran_red(window.lights, window.light_states, frame, before, ego)
+    events[s.WRONG_WAY_M] = moved_m if checks.against_lane(window.marks, ego) else 0.0
+    events[s.PROGRESS_M], events[s.ROUTE_OFFSET_M] = along - ego[c.ROUTE_M], left
+    events[s.ROUTE_LEFT_M] = len(window.route) - 1 - along
+    events[s.LIMIT_MPS] = window.route[route_row(window.route, along), c.LIMIT]
+    events[s.PEAK_ACCELERATION], events[s.PEAK_BRAKING], events[s.PEAK_LATERAL] = most, -least, lateral
+    events[s.JERK] = (ego[c.ACCELERATION] - before[c.ACCELERATION]) / c.FRAME_S
+    ego[c.ROUTE_M], state.frame[env] = along, frame + 1
+    _write_status(window.route, ego, state.status[env])

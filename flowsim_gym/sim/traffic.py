@@ -1,0 +1,172 @@
+"""Other agents. They keep to their logged paths; reactive ones leave the logged timing when they must brake."""
+
+import math
+
+import numpy as np
+
+from flowsim_gym.scenes import columns as c
+from flowsim_gym.scenes.window import Window
+from flowsim_gym.sim import driving
+from flowsim_gym.sim.geometry import MISS, Box, agent_box, clamp, ego_box, first_touch, pose_of, seen_from, wrap
+from flowsim_gym.sim.kernels import Array, scalar
+from flowsim_gym.sim.state import CLOCK, DRIVEN, PRESENT
+
+# An obstacle is a Box, its velocity, and its agent (-1 for the ego).
+OBSTACLE_VX, OBSTACLE_VY, OBSTACLE_AGENT = range(6, 9)
+OBSTACLE_COLUMNS = 9
+
+HEADWAY_S, REST_GAP_M, WALKING_GAP_M = 1.0, 2.0, 1.0
+FORESIGHT_S = 3.0  # how far ahead a crossing obstacle's motion is anticipated
+PARKED_M = 1.0  # a track with less path left than this has nowhere to go; what it does is annotation noise
+
+
+@scalar
+def place_on_track(agent: Array, track: Array, body: Array, clock: float) -> None:
+    """Put an agent where its log has it at `clock`, a fractional frame."""
+    agent[CLOCK] = clock
+    agent[PRESENT] = 1.0 if body[c.FIRST] <= clock <= body[c.LAST] else 0.0
+    if agent[PRESENT]:
+        before = int(clock)
+        after, share = min(before + 1, int(body[c.LAST])), clock - before
+        for column in range(c.VY + 1):
+            change = np.float64(track[after, column] - track[before, column])
+            agent[column] = track[before, column] + share * (wrap(change) if column == c.HEADING else change)
+
+
+@scalar
+def obstacle_box(obstacles: Array, row: int) -> Box:
+    obstacle = obstacles[row]
+    return obstacle[0], obstacle[1], obstacle[2], obstacle[3], obstacle[4], obstacle[5]
+
+
+@scalar
+def _write_obstacle(obstacle: Array, box: Box, vx: float, vy: float, agent: int) -> None:
+    for column in range(6):
+        obstacle[column] = box[column]
+    obstacle[OBSTACLE_VX], obstacle[OBSTACLE_VY], obstacle[OBSTACLE_AGENT] = vx, vy, agent
+
+
+@scalar
+def list_obstacles(bodies: Array, ego: Array, agents: Array, obstacles: Array) -> tuple[int, int]:
+    """Snapshot everyone: the ego, the driven agents, then the rest. Returns where the last two groups end."""
+    box = ego_box(ego)
+    _write_obstacle(obstacles[0], box, ego[c.SPEED] * box[2], ego[c.SPEED] * box[3], -1)
+    count = off_log = 1
+    for driven in range(1, -1, -1):
+        off_log = count
+        for index in range(len(bodies)):
+            agent = agents[index]
+            if agent[PRESENT] and agent[DRIVEN] == driven:
+                vx, vy = np.float64(agent[c.VX]), np.float64(agent[c.VY])
+                _write_obstacle(obstacles[count], agent_box(agent, bodies[index]), vx, vy, index)
+                count += 1
+    return off_log, count
+
+
+@scalar
+def _leader_on_stretch(
+    own: Box, length_m: float, eta_s: float, duration_s: float, index: int, obstacles: Array
+) -> tuple[float, float]:
+    """The share of a straight stretch that is free, and the speed along it of what ends it."""
+    free, leader_speed = MISS, 0.0
+    move_x, move_y = own[2] * length_m, own[3] * length_m
+    for row in range(len(obstacles)):
+        vx, vy = obstacles[row, OBSTACLE_VX], obstacles[row, OBSTACLE_VY]
+        ahead, left = seen_from(own, obstacles[row, 0], obstacles[row, 1])
+        along, across = own[2] * vx + own[3] * vy, own[2] * vy - own[3] * vx
+        size = obstacles[row, 4] + obstacles[row, 5]
+        if abs(left) > own[5] + size + FORESIGHT_S * abs(across) or obstacles[row, OBSTACLE_AGENT] == index:
+            continue
+        other = obstacle_box(obstacles, row)
+        touch = first_touch(own, move_x, move_y, other) if 0 < ahead < length_m + own[4] + size else MISS
+        if touch == MISS and eta_s < FORESIGHT_S and abs(across) > 0.3 + 0.75 * abs(along):
+            margin = 0.8 * math.hypot(vx, vy)
+            later = (other[0] + vx * eta_s, other[1] + vy * eta_s, other[2], other[3], other[4] + margin, other[5])
+            touch = first_touch(own, move_x - vx * duration_s, move_y - vy * duration_s, later)
+            if touch == 0 and eta_s == 0:  # already in its way: stopping there would be worse than going on
+                touch = MISS
+            along = 0.0
+        if touch < free:
+            free, leader_speed = touch, along
+    return free, leader_speed
+
+
+@scalar
+def _look_ahead(window: Window, frame: int, index: int, agent: Array, obstacles: Array) -> tuple[float, float]:
+    """The free distance along an agent's own path, and the speed of what ends it."""
+    track, body = window.tracks[index], window.bodies[index]
+    speed = math.hypot(np.float64(agent[c.VX]), np.float64(agent[c.VY]))
+    x, y = np.float64(agent[c.X]), np.float64(agent[c.Y])
+    walks, last = body[c.KIND] == c.PEDESTRIAN, int(body[c.LAST])
+    covered_m, reach_m = 0.0, 2.5 if walks else 8.0 + speed * (1.5 + speed / 5)
+    for row in range(int(agent[CLOCK]) + 1, last + 1):
+        length_m = math.hypot(track[row, c.X] - x, track[row, c.Y] - y)
+        if length_m < (2.0 if row < last else 0.01):
+            continue
+        cos, sin = (track[row, c.X] - x) / length_m, (track[row, c.Y] - y) / length_m
+        own = (x, y, cos, sin, 0.5 * body[c.LENGTH], 0.5 * body[c.WIDTH] + 0.1)
+        pace = max(speed, 3.0)
+        eta_s = FORESIGHT_S if walks else covered_m / pace
+        free, leader_speed = _leader_on_stretch(own, length_m, eta_s, length_m / pace, index, obstacles)
+        gap_m = math.inf if free == MISS else covered_m + free * length_m
+        for light in range(len(window.lights) if agent[DRIVEN] and not walks else 0):
+            ahead, left = seen_from(own, np.float64(window.lights[light, c.X]), np.float64(window.lights[light, c.Y]))
+            if abs(left) < driving.STOP_LINE_REACH_M and 0 <= ahead <= length_m + own[4]:
+                line = pose_of(window.lights[light])
+                line_m = covered_m + ahead - own[4]
+                stops = driving.stops_for(int(window.light_states[light, frame]), speed, line_m)
+                if stops and line[2] * cos + line[3] * sin > 0.7 and line_m < gap_m:
+                    gap_m, leader_speed = line_m, 0.0
+        covered_m += length_m
+        if gap_m < math.inf or covered_m > reach_m:
+            return gap_m, leader_speed
+        x, y = np.float64(track[row, c.X]), np.float64(track[row, c.Y])
+    return math.inf, 0.0
+
+
+@scalar
+def _drive_on(agent: Array, track: Array, body: Array, frame: int, limit: float) -> None:
+    """Move an agent along its path, accelerating by at most `limit`, and never ahead of its log."""
+    speed = math.hypot(np.float64(agent[c.VX]), np.float64(agent[c.VY]))
+    row, last = min(int(agent[CLOCK]), int(body[c.LAST]) - 1), int(body[c.LAST])
+    stretch_m = track[row + 1, c.PATH_M] - track[row, c.PATH_M]
+    # A late agent does not repeat a wait from its log, whose reason has passed.
+    wanted = max(stretch_m / c.FRAME_S, 1.5 if body[c.KIND] == c.PEDESTRIAN else 4.0)
+    acceleration = clamp(min((wanted - speed) / c.FRAME_S, limit), -driving.HARDEST_BRAKING_MPS2, math.inf)
+    moving_s = c.FRAME_S if acceleration >= 0 else min(c.FRAME_S, speed / -acceleration)
+    new_speed = speed + acceleration * moving_s
+    goal_m = track[row, c.PATH_M] + (agent[CLOCK] - row) * stretch_m + 0.5 * (speed + new_speed) * moving_s
+    while row <= frame and row < last and track[row + 1, c.PATH_M] <= goal_m:
+        row += 1
+    if row > frame or row == last:
+        place_on_track(agent, track, body, frame + 1.0)
+        return
+    share = (goal_m - track[row, c.PATH_M]) / (track[row + 1, c.PATH_M] - track[row, c.PATH_M])
+    place_on_track(agent, track, body, row + max(share, 0.0))
+    agent[c.VX], agent[c.VY] = new_speed * math.cos(agent[c.HEADING]), new_speed * math.sin(agent[c.HEADING])
+
+
+@scalar
+def move_agents(window: Window, frame: int, agents: Array, obstacles: Array, off_log: int, reactive: bool) -> None:
+    """Move every agent from `frame` to the next. Logged agents heed only the first `off_log` obstacles."""
+    for index in range(len(window.bodies)):
+        agent, track, body = agents[index], window.tracks[index], window.bodies[index]
+        limit = math.inf
+        if reactive and agent[PRESENT] and body[c.KIND] != c.STATIC:
+            path_left_m = track[int(body[c.LAST]), c.PATH_M] - track[int(agent[CLOCK]), c.PATH_M]
+            if path_left_m > PARKED_M or (agent[DRIVEN] and path_left_m > 0):
+                heeded = obstacles[: len(obstacles) if agent[DRIVEN] else off_log]
+                gap_m, leader_speed = _look_ahead(window, frame, index, agent, heeded)
+                speed = math.hypot(np.float64(agent[c.VX]), np.float64(agent[c.VY]))
+                rest_gap_m = WALKING_GAP_M if body[c.KIND] == c.PEDESTRIAN else REST_GAP_M
+                if not agent[DRIVEN]:
+                    # Logged drivers follow closer than IDM would, so they keep their timing while it is still safe.
+                    spare_m = gap_m - (track[frame + 1, c.PATH_M] - track[frame, c.PATH_M]) - rest_gap_m / 2
+                    if speed**2 - max(leader_speed, 0.0) ** 2 > 2 * driving.COMFORTABLE_BRAKING_MPS2 * spare_m:
+                        agent[DRIVEN] = 1.0
+                if agent[DRIVEN]:
+                    limit = driving.idm_limit(speed, gap_m, leader_speed, rest_gap_m, HEADWAY_S)
+        if limit < math.inf:
+            _drive_on(agent, track, body, frame, limit)
+        else:
+            place_on_track(agent, track, body, frame + 1.0)

@@ -1,0 +1,1 @@
+"""The built-in world: a scene generator and a sensor model."""

@@ -1,0 +1,131 @@
+"""Generates scenes: a cast is put on a layout, and the simulator plays it with the expert at the wheel."""
+
+import os
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from flowsim_gym.errors import InputError
+from flowsim_gym.files import cache_folder, source_digest
+from flowsim_gym.scenes import columns as c
+from flowsim_gym.scenes.scene import MAP_REACH_M, Scene, assemble_scene, track_rows
+from flowsim_gym.scenes.store import Store, write_store
+from flowsim_gym.scenes.window import cut_window
+from flowsim_gym.sim import state as s
+from flowsim_gym.sim.bank import Bank
+from flowsim_gym.sim.simulator import Simulator
+from flowsim_gym.world.cast import Cast
+from flowsim_gym.world.layouts import Layout, random_layout
+
+FRAMES = 33  # 16 s
+WARM_UP_FRAMES = 6  # played first and dropped, so that traffic has settled
+RUN_OUT_FRAMES = 6  # of intended track beyond the end, for drivers to look along
+SCENES_PER_LAYOUT = 8
+ATTEMPTS_PER_LAYOUT = 4
+MAX_SCENES = 1_000_000
+BUILTIN = {"builtin:train": (0, 1024), "builtin:test": (1, 512)}  # seed and scenes
+
+
+def open_scenes(scenes: str | os.PathLike[str] | Store) -> Store:
+    """A store, by path or by built-in name. A built-in one is generated on first use."""
+    if isinstance(scenes, Store):
+        return scenes
+    if not isinstance(scenes, str | os.PathLike) or (str(scenes).startswith("builtin:") and scenes not in BUILTIN):
+        raise InputError(f"Unknown scenes {scenes!r}. Give the path of a store, or one of {', '.join(BUILTIN)}.")
+    if scenes not in BUILTIN:
+        return Store(scenes)
+    seed, count = BUILTIN[str(scenes)]
+    store = generate(cache_folder() / _generator_version() / str(scenes).replace(":", "-"), count, seed)
+    store.label = str(scenes)
+    return store
+
+
+def generate(path: str | os.PathLike[str], scenes: int, seed: int) -> Store:
+    """Write a store of generated scenes. A scene depends only on `seed` and its index; each seed has its own layouts."""
+    if not 1 <= scenes <= MAX_SCENES or seed < 0:
+        raise InputError(f"Give 1 to {MAX_SCENES:,} scenes and a seed of 0 or more, not {scenes} and {seed}.")
+    return write_store(
+        path,
+        [_name(seed, index) for index in range(scenes)],
+        lambda indices: generate_scenes(seed, indices),
+        origin="generated",
+        split="test" if seed == BUILTIN["builtin:test"][0] else "train",
+        recipe={"seed": seed, "generator": _generator_version()},
+    )
+
+
+def generate_scenes(seed: int, indices: Sequence[int]) -> list[Scene]:
+    """Scenes in which the expert came to no harm; any other is drawn again."""
+    layouts: dict[tuple[int, int], Layout] = {}
+    scenes: dict[int, Scene] = {}
+    attempt = 0
+    while pending := [index for index in indices if index not in scenes]:
+        casts = []
+        for index in pending:
+            key = (index // SCENES_PER_LAYOUT, attempt // ATTEMPTS_PER_LAYOUT)
+            if key not in layouts:
+                layouts[key] = random_layout(np.random.default_rng([seed, 0, *key]))
+            rng = np.random.default_rng([seed, 1, index, attempt])
+            casts.append(Cast(rng, layouts[key], WARM_UP_FRAMES + FRAMES + RUN_OUT_FRAMES))
+        played = _play(casts, [_name(seed, index) for index in pending])
+        scenes |= {index: scene for index, scene in zip(pending, played, strict=True) if scene}
+        attempt += 1
+    return [scenes[index] for index in indices]
+
+
+def _play(casts: list[Cast], names: list[str]) -> list[Scene | None]:
+    """Always on the CPU, so that a seed gives the same scenes with or without a GPU."""
+    drafts = [cast.draft(name) for cast, name in zip(casts, names, strict=True)]
+    simulator = Simulator(Bank(torch.device("cpu"), [cut_window(d, 0, len(d.ego)) for d in drafts]), len(drafts))
+    simulator.start(torch.arange(len(drafts)), torch.zeros(len(drafts), dtype=torch.int64))
+    state = simulator.state
+    state.agents[..., s.DRIVEN] = 1
+    styles = torch.from_numpy(np.stack([_driver(cast.rng) for cast in casts], 1))
+    egos, agents, harmed = [], [], np.zeros(len(drafts), bool)
+    for frame, style in enumerate(styles):
+        simulator.step(simulator.expert_plans(style))
+        if frame >= WARM_UP_FRAMES:
+            egos.append(state.ego.numpy().copy())
+            agents.append(state.agents.numpy().copy())
+            harmed |= state.events[:, [s.COLLISION, s.STRUCK, s.OFF_ROAD, s.RAN_RED]].numpy().any(1)
+    logs = zip(casts, drafts, np.stack(egos, 1), np.stack(agents, 2), harmed, strict=True)
+    return [None if harm else _record(cast, draft, ego, others) for cast, draft, ego, others, harm in logs]
+
+
+def _driver(rng: np.random.Generator) -> np.ndarray:
+    """An expert style that drifts: nobody holds one speed or the middle of the lane. (frames, 3)"""
+    time_s = np.arange(WARM_UP_FRAMES + FRAMES) * c.FRAME_S
+    waves = np.sin(2 * np.pi * (time_s / rng.uniform(5, 14, (2, 1)) + rng.random((2, 1))))
+    pace = rng.uniform(0.8, 1.05) + 0.08 * waves[0]
+    bias_m = rng.normal(0, 0.15) + rng.uniform(0.1, 1.0) * waves[1]
+    return np.column_stack([pace, bias_m, np.full_like(time_s, rng.uniform(1.0, 1.8))])
+
+
+def _record(cast: Cast, draft: Scene, ego: np.ndarray, agents: np.ndarray) -> Scene:
+    """The log of a played draft: the ego (frames, 7) and those of the agents (agents, frames, 8) that came near."""
+    present = agents[..., s.PRESENT] > 0
+    near = present & (np.linalg.norm(agents[..., :2] - ego[:, :2], axis=-1) < MAP_REACH_M)
+    kept = np.flatnonzero(near.any(1))
+    bodies = draft.bodies[kept]
+    bodies[:, c.LAST] = present[kept].sum(1) - 1
+    first = WARM_UP_FRAMES + 1
+    return assemble_scene(
+        draft.name,
+        ego=ego[:, : c.ROUTE_M],
+        bodies=bodies,
+        tracks=agents[kept][track_rows(bodies)][:, : c.VY + 1],
+        route=draft.route[max(int(ego[0, c.ROUTE_M]) - 20, 0) :],
+        road=draft.road,
+        drivable=cast.layout.drivable,
+        lights=draft.lights,
+        light_states=draft.light_states[:, first : first + FRAMES],
+    )
+
+
+def _name(seed: int, index: int) -> str:
+    return f"s{seed}-{index:05d}"
+
+
+def _generator_version() -> str:
+    return source_digest("scenes", "sim", "world")

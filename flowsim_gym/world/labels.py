@@ -1,0 +1,85 @@
+"""Ground truth for training perception heads: the nearest boxes, and a top-down segmentation."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from flowsim_gym.scenes import columns as c
+from flowsim_gym.sim.bank import Slots, window_in
+from flowsim_gym.sim.geometry import Box, agent_box, pose_of, seen_from
+from flowsim_gym.sim.kernels import Array, launch, scalar
+from flowsim_gym.sim.raster import REACH_M, box_seen_from
+from flowsim_gym.sim.simulator import Simulator
+from flowsim_gym.sim.state import PRESENT, SimState
+from flowsim_gym.world.sensor import PIXELS, scenery
+
+# TransFuser's seven classes. Crossings stand in for its walkways, and scenery counts as static.
+BACKGROUND, ROAD, WALKWAY, CENTRE_LINE, STATIC, VEHICLE, PEDESTRIAN = range(7)
+CLASS_OF_KIND = (VEHICLE, PEDESTRIAN, PEDESTRIAN, STATIC)
+PIXEL_M = 2 * REACH_M / PIXELS
+
+
+def true_boxes(simulator: Simulator, count: int) -> tuple[Tensor, Tensor]:
+    """The nearest road users in range: x, y, heading, length, width (envs, count, 5), and which rows are real."""
+    state = simulator.state
+    bodies = simulator.bank.slots.padded.bodies[state.slot]
+    ego = state.ego[:, None].float()
+    offsets = torch.view_as_complex(state.agents[..., :2] - ego[..., :2]) * torch.exp(-1j * ego[..., c.HEADING])
+    heading = (state.agents[..., c.HEADING] - ego[..., c.HEADING] + math.pi) % math.tau - math.pi
+    boxes = torch.cat([torch.view_as_real(offsets), heading[..., None], bodies[..., :2]], -1)
+    real = (state.agents[..., PRESENT] > 0) & (bodies[..., c.KIND] != c.STATIC) & (boxes[..., :2].abs() < REACH_M).all(-1)
+    nearest = offsets.abs().where(real, math.inf).argsort(1)[:, :count]
+    return boxes.take_along_dim(nearest[..., None], 1), real.gather(1, nearest)
+
+
+def true_segmentation(simulator: Simulator, envs: int) -> Tensor:
+    """Classes on the sensor's grid, for the first `envs` envs. (envs, 64, 64)"""
+    classes = torch.zeros(envs, PIXELS, PIXELS, dtype=torch.uint8, device=simulator.device)
+    launch(render_classes, envs, simulator.device, simulator.bank.slots, simulator.state, classes)
+    return classes.long()
+
+
+@scalar
+def _first_pixel_from(metres: float) -> int:
+    return min(max(int(math.ceil((metres + REACH_M) / PIXEL_M - 0.5)), 0), PIXELS)  # noqa: RUF046
+
+
+@scalar
+def _fill_box(classes: Array, box: Box, label: int) -> None:
+    reach_m = box[4] + box[5] + PIXEL_M
+    for row in range(_first_pixel_from(box[0] - reach_m), _first_pixel_from(box[0] + reach_m)):
+        for column in range(_first_pixel_from(box[1] - reach_m), _first_pixel_from(box[1] + reach_m)):
+            along, across = seen_from(box, (row + 0.5) * PIXEL_M - REACH_M, (column + 0.5) * PIXEL_M - REACH_M)
+            if abs(along) <= max(box[4], 0.6 * PIXEL_M) and abs(across) <= max(box[5], 0.6 * PIXEL_M):
+                classes[row, column] = label
+
+
+@scalar
+def render_classes(env: int, slots: Slots, state: SimState, images: Array) -> None:
+    window, origin, classes = window_in(slots, state.slot[env]), pose_of(state.ego[env]), images[env]
+    # Drivable polygons do not overlap, so flipping each row beyond every edge that crosses it leaves the road set.
+    for polygon in window.polygons:
+        for edge in range(int(polygon[c.EDGE_START]), int(polygon[c.EDGE_STOP]) if polygon[c.LAYER] == c.DRIVABLE else 0):
+            x0, y0 = seen_from(origin, np.float64(window.edges[edge, 0]), np.float64(window.edges[edge, 1]))
+            x1, y1 = seen_from(origin, np.float64(window.edges[edge, 2]), np.float64(window.edges[edge, 3]))
+            for row in range(_first_pixel_from(min(x0, x1)), _first_pixel_from(max(x0, x1))):
+                y = y0 + (y1 - y0) * ((row + 0.5) * PIXEL_M - REACH_M - x0) / (x1 - x0)
+                for column in range(_first_pixel_from(y), PIXELS):
+                    classes[row, column] ^= ROAD
+    for mark in range(len(window.marks)):
+        channel, box = scenery(window, mark, origin)
+        if channel >= 0:
+            _fill_box(classes, box, STATIC)
+        line = window.marks[mark]
+        if line[c.LINE] != c.KERB:
+            length_m = math.hypot(np.float64(line[c.DX]), np.float64(line[c.DY])) + 1e-9
+            crossing = line[c.LINE] == c.CROSSING
+            x, y = np.float64(line[c.X]), np.float64(line[c.Y])
+            box = (x, y, line[c.DX] / length_m, line[c.DY] / length_m, length_m / 2, 1.5 if crossing else 0.0)
+            _fill_box(classes, box_seen_from(origin, box), WALKWAY if crossing else CENTRE_LINE)
+    for index in range(len(window.bodies)):
+        if state.agents[env, index, PRESENT]:
+            box = box_seen_from(origin, agent_box(state.agents[env, index], window.bodies[index]))
+            _fill_box(classes, box, CLASS_OF_KIND[int(window.bodies[index, c.KIND])])

@@ -1,0 +1,127 @@
+"""The sensor model: a lossy top-down view of any scene, from any pose.
+
+It has limited range, occlusion and noise. It also shows what the symbolic state lacks: buildings, clutter, and each
+scene's own contrast and haze.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from flowsim_gym.scenes import columns as c
+from flowsim_gym.scenes.scene import Scene
+from flowsim_gym.scenes.window import Window, cut_window
+from flowsim_gym.sim import raster
+from flowsim_gym.sim.bank import Bank, Slots, window_in
+from flowsim_gym.sim.geometry import Box, agent_box, corner, corners_on_road, placed, pose_of, turn_into
+from flowsim_gym.sim.kernels import Array, scalar
+from flowsim_gym.sim.noise import jitter, mix, uniform
+from flowsim_gym.sim.raster import REACH_M, bearing, box_seen_from, draw_agent, draw_box, splat, visibility
+from flowsim_gym.sim.simulator import Simulator
+from flowsim_gym.sim.state import PRESENT, SimState
+
+VERSION = 1  # part of the fingerprint of every encoder that reads this sensor
+PIXELS = 64
+BUILDING, CLUTTER = raster.CHANNELS, raster.CHANNELS + 1
+CHANNELS = raster.CHANNELS + 2
+BEARINGS = 256
+WALLS, VEHICLES = range(2)  # walls hide what is behind them; vehicles dim it
+GHOSTS = 12
+MARKS_PER_PLOT = 8  # of kerb, for each place where a building may stand
+
+
+def sense(simulator: Simulator, keys: Tensor) -> Tensor:
+    """What each ego's sensors show now, with the noise that `keys` (envs,) and the frame fix. (envs, 12, 64, 64)"""
+    images = torch.zeros(simulator.envs, PIXELS, PIXELS, CHANNELS, device=simulator.device)
+    depths = torch.full((simulator.envs, 2, BEARINGS), 2 * REACH_M, device=simulator.device)
+    simulator.run(render_sensors, keys, depths, images)
+    return images.permute(0, 3, 1, 2)
+
+
+def sense_log(scene: Scene, frames: range, device: torch.device) -> Tensor:
+    """What the logged ego's sensors showed. (frames, 12, 64, 64)"""
+    simulator = Simulator(Bank(device, [cut_window(scene, frames.start, frames.stop)]), len(frames))
+    within = torch.arange(len(frames), device=device)
+    simulator.start(torch.zeros_like(within), within)
+    return sense(simulator, torch.full_like(within, frames.start))
+
+
+@scalar
+def scenery(window: Window, mark: int, origin: tuple[float, ...]) -> tuple[int, Box]:
+    """What stands behind a kerb mark, as a channel (-1 for nothing in sight) and a box in the ego's frame."""
+    x, y = np.float64(window.marks[mark, c.X]), np.float64(window.marks[mark, c.Y])
+    nothing = (-1, (0.0, 0.0, 1.0, 0.0, 0.0, 0.0))
+    if window.marks[mark, c.LINE] != c.KERB or (x - origin[0]) ** 2 + (y - origin[1]) ** 2 > (1.6 * REACH_M) ** 2:
+        return nothing
+    key = mix(mix(window.seed[0], int(x * 4)), int(y * 4))
+    plot = int(window.marks[mark, c.DETAIL]) % MARKS_PER_PLOT == 0
+    if uniform(key, 0) > (uniform(window.seed[0], 0) if plot else 0.08):
+        return nothing
+    if plot:
+        channel, half_length, half_depth, behind_m = BUILDING, 3 + 4 * uniform(key, 1), 3.5, 7.5 + 5 * uniform(key, 2)
+    else:
+        channel, half_length, half_depth, behind_m = CLUTTER, 0.3 + 0.5 * uniform(key, 1), 0.4, 1.2 + 5 * uniform(key, 2)
+    dx, dy = np.float64(window.marks[mark, c.DX]), np.float64(window.marks[mark, c.DY])
+    length_m = math.hypot(dx, dy) + 1e-9
+    box = (x + behind_m * dy / length_m, y - behind_m * dx / length_m, dx / length_m, dy / length_m, half_length, half_depth)
+    if corners_on_road(window.polygons, window.edges, box) > 0:
+        return nothing
+    return channel, box_seen_from(origin, box)
+
+
+@scalar
+def _cast_shadow(depths: Array, box: Box) -> None:
+    """Shade the bearings that a box covers, from just beyond its farthest corner."""
+    middle = bearing(box[0], box[1], BEARINGS)
+    first, last, far_m = 0, 0, 0.0
+    for number in range(4):
+        x, y = corner(box, number)
+        turn = (bearing(x, y, BEARINGS) - middle + BEARINGS * 3 // 2) % BEARINGS - BEARINGS // 2
+        first, last, far_m = min(first, turn), max(last, turn), max(far_m, math.hypot(x, y))
+    for turn in range(first, last + 1):
+        index = (middle + turn + BEARINGS) % BEARINGS
+        depths[index] = min(depths[index], far_m + 0.1)
+
+
+@scalar
+def render_sensors(env: int, slots: Slots, state: SimState, keys: Array, all_depths: Array, images: Array) -> None:
+    window, agents, origin = window_in(slots, state.slot[env]), state.agents[env], pose_of(state.ego[env])
+    image, depths, look = images[env], all_depths[env], window.seed[0]
+    key = mix(mix(look, keys[env]), state.frame[env])
+    contrast, haze_m = 0.75 + 0.5 * uniform(look, 1), 60 + 140 * uniform(look, 2)
+
+    for mark in range(len(window.marks)):
+        channel, box = scenery(window, mark, origin)
+        if channel >= 0:
+            draw_box(image, box, channel, 0.5 * contrast, 0.0, 0.0)
+        if channel == BUILDING:
+            _cast_shadow(depths[WALLS], box)
+    for drawing in range(2):  # first every shadow, then every agent
+        for index in range(len(window.bodies)):
+            agent, kind = agents[index], int(window.bodies[index, c.KIND])
+            box = box_seen_from(origin, agent_box(agent, window.bodies[index]))
+            if not agent[PRESENT] or max(abs(box[0]), abs(box[1])) > REACH_M + box[4]:
+                continue
+            if not drawing:
+                if kind == c.VEHICLE:
+                    _cast_shadow(depths[VEHICLES], box)
+                continue
+            shown = 0.0
+            for number in range(4):
+                x, y = corner(box, number)
+                shown += visibility(depths, x, y) / 4
+            if shown <= 0.5 and kind != c.VEHICLE:  # too low to show over a car
+                continue
+            range_m, own_key = math.hypot(box[0], box[1]), mix(key, index)
+            blur_m = 0.03 + 0.003 * range_m
+            box = placed(box, box[0] + blur_m * jitter(own_key, 0), box[1] + blur_m * jitter(own_key, 1))
+            vx, vy = turn_into(origin, np.float64(agent[c.VX]), np.float64(agent[c.VY]))
+            vx, vy = vx + 0.15 * jitter(own_key, 2), vy + 0.15 * jitter(own_key, 3)
+            draw_agent(image, box, kind, shown * math.exp(-range_m / haze_m), vx, vy)
+    raster.draw_map(image, window, state.frame[env], state.ego[env], depths, contrast)
+    for ghost in range(GHOSTS):
+        own_key = mix(key, -1 - ghost)
+        x, y = REACH_M * (2 * uniform(own_key, 0) - 1), REACH_M * (2 * uniform(own_key, 1) - 1)
+        splat(image, x, y, mix(own_key, 2) % CHANNELS, 0.4 * uniform(own_key, 3))
