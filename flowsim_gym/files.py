@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 from functools import cache
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,21 @@ def write_atomically(path: Path, content: bytes) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def check_free(path: Path) -> None:
+    """Refuse to replace a file, or to write where we may not, before any work is done."""
+    if path.exists():
+        raise InputError(f"{path} already exists. Choose another path, or delete it first.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not os.access(path.parent, os.W_OK):
+        raise InputError(f"{path.parent} is not writable. Choose another path.")
+
+
+def free_path(path: Path) -> Path:
+    """`path`, or the first of name-2, name-3 and so on that does not exist."""
+    candidates = chain([path], (path.with_stem(f"{path.stem}-{number}") for number in count(2)))
+    return next(candidate for candidate in candidates if not candidate.exists())
 
 
 def dump_header(kind: str, version: int, **fields: Any) -> str:

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils import parametrize
 
+from flowsim_gym.files import check_free
 from flowsim_gym.planners.checkpoints import save_planner
 from flowsim_gym.planners.compact import SIZES, CompactSparse
-from flowsim_gym.planners.optimise import check_free, checkpoint_path, optimise
+from flowsim_gym.planners.optimise import checkpoint_path, optimise
 from flowsim_gym.planners.transfuser_heads import BOX_REACH_M, GRID
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.store import Store
@@ -86,7 +87,7 @@ def _over(fleet: Simulator) -> Tensor:
     """Episodes that have failed, strayed or run out of log, and some at random; more of those that stand still."""
     state = fleet.state
     failed = state.events[:, [s.COLLISION, s.STRUCK, s.OFF_ROAD]].any(1) | (state.events[:, s.ROUTE_OFFSET_M].abs() > 3)
-    ended = state.frame + 1 >= fleet.bank.slots.rows[state.slot, 1]
+    ended = state.frame + 1 >= fleet.bank.frames(state.slot)
     chance = torch.where(state.ego[:, c.SPEED].abs() < 0.3, 0.3, 0.1)
     return failed | ended | (torch.rand_like(chance) < chance)
 
@@ -95,7 +96,7 @@ def _restart(fleet: Simulator, mask: Tensor) -> None:
     """At random logged frames, with the ego knocked out of its logged state."""
     slots = fleet.bank.slots
     slot = torch.randint(len(slots.rows), (fleet.envs,), device=fleet.device)
-    frame = (torch.rand(fleet.envs, device=fleet.device) * (slots.rows[slot, 1] - 1)).long()
+    frame = (torch.rand(fleet.envs, device=fleet.device) * (fleet.bank.frames(slot) - 1)).long()
     ego = slots.padded.ego[slot, frame]
     knock = torch.randn(5, fleet.envs, device=fleet.device) * torch.rand(fleet.envs, device=fleet.device)
     ego[:, c.X] -= 0.7 * knock[0] * ego[:, c.HEADING].sin()

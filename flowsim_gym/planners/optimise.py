@@ -44,12 +44,6 @@ class Muon(torch.optim.Optimizer):
                 weight.mul_(1 - rate * WEIGHT_DECAY).sub_(step, alpha=0.2 * rate * max(rows, columns) ** 0.5)
 
 
-def check_free(out: Path) -> None:
-    """Refuse to replace a file, before any work is done."""
-    if out.exists():
-        raise InputError(f"{out} already exists. Choose another path, or delete it first.")
-
-
 def checkpoint_path(out: Path) -> Path:
     return out.with_name(f"{out.name}.resume")
 

@@ -47,6 +47,16 @@ class Store(Sequence[Scene]):
         shard, position = self.place(index)
         return read_scene(_shard_path(self.path, shard), position, name)
 
+    def describe(self) -> dict[str, Any]:
+        return {
+            "store": self.label,
+            "origin": self.origin,
+            "split": self.split,
+            "scenes": len(self),
+            "frames": sum(map(len, self.anchors)),
+            "anchors": sum(int(mask.sum()) for mask in self.anchors),
+        }
+
     def place(self, index: int) -> tuple[int, int]:
         """A scene's shard, and its position there."""
         return divmod(int(index) % len(self), len(self.shards[0]))
@@ -84,14 +94,20 @@ def write_store(
     folder = Path(path).expanduser()
     if not names or len(set(names)) < len(names):
         raise InputError("A store needs at least one scene, and a different name for each. Remove the duplicates.")
-    header = {"origin": origin, "split": split, "recipe": recipe, "shard_scenes": SHARD_SCENES, "scenes": list(names)}
+    header: dict[str, Any] = {"origin": origin, "split": split, "recipe": recipe, "shard_scenes": SHARD_SCENES, "scenes": list(names)}
     taken = InputError(f"{folder} already holds something else. Choose another path, or delete it first.")
     if folder.is_file() or (not (folder / HEADER).exists() and any(folder.glob("[!.]*"))):
         raise taken
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".lock"):
-        if (folder / HEADER).exists() and {key: _read_header(folder).get(key) for key in header} != header:
-            raise taken
+        if (folder / HEADER).exists():
+            old = _read_header(folder)
+            if any(old[key] != value for key, value in header.items() if old["complete"] or key != "scenes"):
+                raise taken
+            # An unfinished store may go on with other scenes, as after the removal of a damaged source file.
+            for shard, start in enumerate(range(0, len(old["scenes"]), SHARD_SCENES)):
+                if old["scenes"][start : start + SHARD_SCENES] != header["scenes"][start : start + SHARD_SCENES]:
+                    _shard_path(folder, shard).unlink(missing_ok=True)
         shards = enumerate(_shards(len(names), SHARD_SCENES))
         if missing := [(shard, scenes) for shard, scenes in shards if not _shard_path(folder, shard).exists()]:
             write_atomically(folder / HEADER, dump_header("store", VERSION, complete=False, **header).encode())

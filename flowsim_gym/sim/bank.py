@@ -25,19 +25,22 @@ class Bank:
         self.device = device
         empty = Window(*(torch.tensor(array[None][:0], device=device) for array in windows[0]))
         self.slots = Slots(torch.zeros((0, len(Window._fields)), dtype=torch.int64, device=device), empty)
-        self.put(0, windows)
+        self.put(range(len(windows)), windows)
 
     @property
     def max_agents(self) -> int:
         return self.slots.padded.bodies.shape[1]
 
-    def put(self, first_slot: int, windows: Sequence[Window]) -> None:
-        """Write windows into consecutive slots."""
+    def frames(self, slot: Tensor) -> Tensor:
+        """How long the windows in these slots are."""
+        return self.slots.rows[slot, Window._fields.index("ego")]
+
+    def put(self, slots: Sequence[int], windows: Sequence[Window]) -> None:
         rows = [np.array([len(array) for array in window], np.int64) for window in windows]
         fields = zip(self.slots.padded, zip(*windows, strict=True), strict=True)
         self.slots = Slots(
-            put_padded(self.slots.rows, first_slot, rows),
-            Window(*(put_padded(tensor, first_slot, arrays) for tensor, arrays in fields)),
+            put_padded(self.slots.rows, slots, rows),
+            Window(*(put_padded(tensor, slots, arrays) for tensor, arrays in fields)),
         )
 
     def get(self, slot: int) -> Window:
@@ -55,13 +58,13 @@ def grown(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     return larger
 
 
-def put_padded(tensor: Tensor, first: int, arrays: Sequence[np.ndarray]) -> Tensor:
-    """Write arrays of differing shapes into consecutive rows of `tensor`, or of a larger copy, and return it."""
-    tensor = grown(tensor, [first + len(arrays), *np.max([array.shape for array in arrays], 0).clip(1)])
+def put_padded(tensor: Tensor, rows: Sequence[int], arrays: Sequence[np.ndarray]) -> Tensor:
+    """Write arrays of differing shapes into rows of `tensor`, or of a larger copy, and return it."""
+    tensor = grown(tensor, [max(rows) + 1, *np.max([array.shape for array in arrays], 0).clip(1)])
     block = np.zeros((len(arrays), *tensor.shape[1:]), arrays[0].dtype)
     for row, array in zip(block, arrays, strict=True):
         row[tuple(map(slice, array.shape))] = array
-    tensor[first : first + len(arrays)] = torch.from_numpy(block)
+    tensor[list(rows)] = torch.from_numpy(block).to(tensor.device)
     return tensor
 
 

@@ -44,9 +44,7 @@ class Simulator:
 
     def start(self, slot: Tensor, frame: Tensor, mask: Tensor | None = None, ego: Tensor | None = None) -> None:
         """Put the envs in `mask` at a logged frame, with the ego as logged or as given (envs, 7)."""
-        agents = self.bank.max_agents
-        self.state = self.state._replace(agents=grown(self.state.agents, (self.envs, agents, 0)))
-        self._scratch = self._scratch._replace(others=grown(self._scratch.others, (self.envs, agents + 1, 0)))
+        self._fit_bank()
         mask = self._all if mask is None else mask
         torch.where(mask, slot, self.state.slot, out=self.state.slot)
         torch.where(mask, frame, self.state.frame, out=self.state.frame)
@@ -56,6 +54,7 @@ class Simulator:
 
     def step(self, plans: Tensor, mask: Tensor | None = None) -> None:
         """Drive the envs in `mask` for 0.5 s along finite plans (envs, poses, 3), and fill in `state.events`."""
+        self._fit_bank()
         mask = self._all if mask is None else mask
         self.run(advance, mask, plans.detach().float().contiguous(), self._speed_fit, self._scratch, self.reactive)
 
@@ -68,6 +67,11 @@ class Simulator:
     def run(self, kernel: Any, *arguments: Any) -> None:
         """Launch `kernel(env, slots, state, *arguments)` for every env."""
         launch(kernel, self.envs, self.device, self.bank.slots, self.state, *arguments)
+
+    def _fit_bank(self) -> None:
+        if (agents := self.bank.max_agents) > self.state.agents.shape[1]:
+            self.state = self.state._replace(agents=grown(self.state.agents, (self.envs, agents, 0)))
+            self._scratch = self._scratch._replace(others=grown(self._scratch.others, (self.envs, agents + 1, 0)))
 
 
 @scalar

@@ -1,0 +1,96 @@
+"""Where episodes may start, and the draw of an anchor and a horizon from a seed."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from flowsim_gym.errors import InputError
+from flowsim_gym.latent.pool import Pool
+from flowsim_gym.scenes.columns import FRAME_S
+from flowsim_gym.scenes.window import MAX_STEPS, WINDOW_ANCHORS
+from flowsim_gym.sim.kernels import Array, scalar
+from flowsim_gym.sim.noise import mix
+
+# An anchor's columns. FRAME counts within the window; ROOM is how many steps the log and its latents cover from there.
+WINDOW, SLOT, FRAME, ROOM = range(4)
+# An episode has its horizon in place of the room, then a key for its noise. The last two outlast it: the env's seed,
+# and how many episodes the env has begun since it was seeded.
+HORIZON, KEY, SEED, COUNT = range(3, 7)
+
+
+class Choices(NamedTuple):
+    """Anchors to draw from, the roomiest first, so that those which allow a horizon are a leading run."""
+
+    anchors: Any  # (anchors, 4)
+    allowing: Any  # (MAX_STEPS + 1,), how many allow each horizon
+    fewest_steps: int
+    most_steps: int
+
+
+class Anchors:
+    """Every encoded frame of a store at which the ego is on the road and touches nothing."""
+
+    def __init__(self, pool: Pool) -> None:
+        self.pool, self.store = pool, pool.source.store
+        first_windows = np.searchsorted(pool.spans[:, 0], np.arange(len(self.store)))
+        parts = []
+        for first, clean, encoded in zip(first_windows, self.store.anchors, pool.source.encoded, strict=True):
+            frames = np.flatnonzero(clean & encoded)
+            window = first + frames // WINDOW_ANCHORS
+            room = np.minimum(len(encoded) - 1 - encoded[::-1].argmax() - frames, MAX_STEPS)
+            parts.append(np.column_stack([window, 0 * window, frames - pool.spans[window, 1], room]))
+        rows = np.concatenate(parts)
+        self.rows = rows[np.argsort(-rows[:, ROOM], kind="stable")]
+        self._scene, self._log_frame = pool.spans[self.rows[:, WINDOW], :2].T + np.outer([0, 1], self.rows[:, FRAME])
+
+    def select(self, fewest_steps: int, scene: str | int | None = None, frame: int | None = None) -> np.ndarray:
+        """The rows that allow a horizon, in one scene and at one frame of its log if those are given."""
+        rows, where = self.rows, self.store.label
+        if scene is not None:
+            index = self.store.find(scene)
+            inside = self._scene == index
+            rows, where = rows[inside], f"scene {self.store.names[index]!r}"
+        if frame is not None:
+            if scene is None:
+                raise InputError("The reset option 'frame' needs the option 'scene' too.")
+            if not isinstance(frame, int | np.integer) or frame not in self._log_frame[inside]:
+                raise InputError(
+                    f"No episode can start at frame {frame!r} of {where}: it is not in the log or not encoded, or the ego "
+                    f"is in contact or off the road there. Choose from {sorted(self._log_frame[inside].tolist())}."
+                )
+            rows, where = rows[self._log_frame[inside] == frame], f"frame {frame} of {where}"
+        if not len(rows):
+            raise InputError(f"No episode can start in {where}: the ego is always in contact or off the road. Choose other scenes.")
+        if rows[0, ROOM] < fewest_steps:
+            raise InputError(
+                f"A horizon of {fewest_steps * FRAME_S:g} s is too long for {where}, whose log and latents cover at most "
+                f"{rows[0, ROOM] * FRAME_S:g} s. Choose a shorter horizon_s."
+            )
+        return rows[: np.count_nonzero(rows[:, ROOM] >= fewest_steps)]
+
+    def drawable(self, rows: np.ndarray) -> np.ndarray:
+        """Those of `rows` that are resident in the pool, with their slots."""
+        slot_of = np.full(len(self.pool.spans), -1)
+        slot_of[list(self.pool.drawable)] = list(self.pool.drawable.values())
+        rows = rows[slot_of[rows[:, WINDOW]] >= 0]
+        rows[:, SLOT] = slot_of[rows[:, WINDOW]]
+        return rows
+
+    def choices(self, rows: np.ndarray, steps: tuple[int, int]) -> Choices:
+        allowing = np.bincount(rows[:, ROOM], minlength=MAX_STEPS + 1)[::-1].cumsum()[::-1].copy()
+        tensors = (torch.from_numpy(array).to(self.pool.device) for array in (rows, allowing))
+        return Choices(next(tensors), next(tensors), steps[0], min(steps[1], int(rows[0, ROOM])))
+
+
+@scalar
+def draw_episode(env: int, mask: Array, choices: Choices, episodes: Array) -> None:
+    """A horizon, uniformly, and then an anchor that allows it."""
+    if mask[env]:
+        episode = episodes[env]
+        key = mix(mix(mix(0, episode[SEED] >> 32), episode[SEED]), episode[COUNT])
+        horizon = choices.fewest_steps + mix(key, -1) % (choices.most_steps - choices.fewest_steps + 1)
+        anchor = choices.anchors[mix(key, -2) % choices.allowing[horizon]]
+        episode[WINDOW], episode[SLOT], episode[FRAME] = anchor[WINDOW], anchor[SLOT], anchor[FRAME]
+        episode[HORIZON], episode[KEY] = horizon, key
+        episode[COUNT] += 1

@@ -1,0 +1,31 @@
+"""A picture of one env: the scene, beside what the planner's heads decode from the observation."""
+
+import numpy as np
+import torch
+
+from flowsim_gym.env.anchors import FRAME, WINDOW
+from flowsim_gym.env.engine import ENDS, Engine
+from flowsim_gym.scenes import columns as c
+from flowsim_gym.viz.scene import draw_decoded, draw_scene, side_by_side
+
+
+@torch.no_grad()
+def draw_env(engine: Engine, env: int) -> np.ndarray:
+    """(512, 896, 3), uint8"""
+    state, sim, one = engine.state, engine.simulator.state, slice(env, env + 1)
+    memory = {name: values[one] for name, values in state.memory.items()}
+    generator = torch.Generator(engine.device).manual_seed(0)
+    outputs, _ = engine.planner.decode(state.latent[one], sim.status[one], memory, generator)
+    decoded = {name: values[0].float().cpu().numpy() for name, values in outputs.items()}
+    boxes = decoded["boxes"][decoded["box_logits"] > 0] if "boxes" in decoded else None
+
+    window, frame, ego = engine.pool.bank.get(int(sim.slot[env])), int(sim.frame[env]), sim.ego[env].cpu().numpy()
+    steps = frame - int(state.draws[env, FRAME])
+    latent = {"sensor": "true", "copy": "copied"}.get(engine.source.name, "predicted") if steps else "logged"
+    panels = {
+        f"Scene ({engine.store.origin})": draw_scene(window, frame, ego, sim.agents[env].cpu().numpy(), decoded["plan"]),
+        f"Decoded from the {latent} latent": draw_decoded(decoded.get("segmentation"), boxes, decoded["plan"]),
+    }
+    scene = engine.store.names[engine.pool.spans[int(state.draws[env, WINDOW]), 0]]
+    caption = [scene[:36], f"{steps * c.FRAME_S:.1f} s", f"{abs(ego[c.SPEED]):.1f} m/s", ENDS[int(state.end[env])]]
+    return side_by_side(panels, "   |   ".join(filter(None, caption)))

@@ -1,0 +1,89 @@
+"""The env's keywords, checked."""
+
+import math
+import os
+import tomllib
+from dataclasses import dataclass, fields
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from flowsim_gym.env.rewards import REWARDS, Reward
+from flowsim_gym.errors import InputError, MissingError, unknown
+from flowsim_gym.latent.predictor import Predictor
+from flowsim_gym.latent.protocols import PROTOCOLS
+from flowsim_gym.latent.sources import SOURCES
+from flowsim_gym.planners.base import Planner
+from flowsim_gym.planners.checkpoints import DEFAULT_PLANNER, SHIPPED_PLANNERS
+from flowsim_gym.scenes.columns import FRAME_S
+from flowsim_gym.scenes.store import Store
+from flowsim_gym.scenes.window import MAX_STEPS
+from flowsim_gym.world.generator import BUILTIN
+
+TRAFFIC = ("reactive", "log")
+NAMES = {"scenes": BUILTIN, "planner": SHIPPED_PLANNERS, "source": SOURCES}  # any other value of these is a path
+
+
+@dataclass(frozen=True)
+class Settings:
+    scenes: str | os.PathLike[str] | Store = "builtin:train"
+    planner: str | os.PathLike[str] | Planner = DEFAULT_PLANNER
+    source: str | os.PathLike[str] | Predictor = "flowsim"
+    protocol: str = "nearest"
+    traffic: str = "reactive"
+    reward: str | Reward = "dense"
+    horizon_s: float | tuple[float, float] = (4.0, 8.0)
+    device: str | torch.device | None = None
+    tensors: bool = False
+    render_mode: str | None = None
+    pool_mb: float = 1000.0
+
+    def __post_init__(self) -> None:
+        choices = {"protocol": list(PROTOCOLS), "traffic": TRAFFIC, "reward": list(REWARDS), "render_mode": ["rgb_array"]}
+        for key, known in choices.items():
+            value = getattr(self, key)
+            if value not in known and not (key == "reward" and callable(value)) and not (key == "render_mode" and not value):
+                raise unknown(key, value, known)
+        if not isinstance(self.tensors, bool):
+            raise InputError(f"tensors must be True or False, not {self.tensors!r}.")
+        if not isinstance(self.pool_mb, Real) or not 0 < self.pool_mb < math.inf:
+            raise InputError(f"pool_mb must be a positive number of megabytes, not {self.pool_mb!r}.")
+        horizon_steps(self.horizon_s)
+
+
+def read_settings(config: str | os.PathLike[str] | None = None, **keywords: Any) -> Settings:
+    """Settings from keywords, which win over those of a TOML file."""
+    keywords = ({} if config is None else _read_config(Path(config).expanduser())) | keywords
+    known = [field.name for field in fields(Settings)]
+    for key in keywords:
+        if key not in known:
+            raise unknown("keyword", key, [*known, "config"])
+    return Settings(**keywords)
+
+
+def horizon_steps(horizon_s: Any) -> tuple[int, int]:
+    """The fewest and the most steps that a horizon, or a range of them, allows."""
+    ends = tuple(horizon_s) if isinstance(horizon_s, tuple | list) else (horizon_s, horizon_s)
+    if len(ends) == 2 and all(isinstance(end, Real) and FRAME_S <= float(end) <= MAX_STEPS * FRAME_S for end in ends):
+        low, high = math.ceil(ends[0] / FRAME_S), math.floor(ends[1] / FRAME_S)
+        if low <= high:
+            return low, high
+    raise InputError(
+        f"horizon_s must be a multiple of {FRAME_S} from {FRAME_S} to {MAX_STEPS * FRAME_S:g} seconds, "
+        f"or a (low, high) range of them, not {horizon_s!r}."
+    )
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise MissingError(f"There is no config file at {path}. Check the path.")
+    try:
+        config = tomllib.loads(path.read_text("utf-8-sig"))
+    except ValueError as error:
+        raise InputError(f"{path} is not valid TOML in UTF-8: {error}. Correct it, and save it as UTF-8.") from error
+    for key, names in NAMES.items():
+        if isinstance(config.get(key), str) and config[key] not in names:
+            config[key] = path.parent / Path(config[key]).expanduser()
+    return config

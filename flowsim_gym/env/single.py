@@ -1,0 +1,56 @@
+"""The Gymnasium env."""
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.error import ResetNeeded
+from gymnasium.utils import EzPickle
+
+from flowsim_gym.env.engine import ENDS, RUNNING, Engine, Outcome
+from flowsim_gym.env.face import METADATA, Face
+from flowsim_gym.env.settings import read_settings
+from flowsim_gym.errors import InputError
+
+
+class FlowSimEnv(Face, gymnasium.Env[dict[str, Any], Any], EzPickle):
+    """Closed-loop driving on a planner's latents; docs/env.md describes the keywords."""
+
+    metadata = METADATA
+
+    def __init__(self, **keywords: Any) -> None:
+        EzPickle.__init__(self, **keywords)
+        Face.__init__(self, Engine(read_settings(**keywords), 1), ())
+        self.observation_space, self.action_space = self._spaces()
+        self.render_mode = self.engine.settings.render_mode
+        self.metadata = dict(METADATA)  # Gymnasium's vector envs write into it
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        super().reset(seed=seed)
+        self.engine.reset([int(self.np_random.integers(2**62)) if seed is None and not self._started else seed], options)
+        self._started = True
+        outcome = self.engine.outcome()
+        return self._give_each(outcome.observation), self._info(outcome)
+
+    def step(self, action: Any) -> tuple[dict[str, Any], Any, Any, Any, dict[str, Any]]:
+        plans, finite = self._take_action(action)
+        if (end := int(self.engine.state.end)) != RUNNING:
+            raise ResetNeeded(f"The episode has ended ({ENDS[end]}). Call reset() to start another.")
+        if not finite:
+            raise InputError("The action holds NaN or infinity, so the env did not move. Give a finite plan.")
+        self.engine.step(plans)
+        outcome = self.engine.outcome()
+        reward, terminated, truncated = (value[0] if self._tensors else value.item() for value in outcome[1:4])
+        return self._give_each(outcome.observation), reward, terminated, truncated, self._info(outcome)
+
+    def render(self) -> np.ndarray | None:  # type: ignore[override]
+        pictures = self._pictures()
+        return pictures[0] if pictures else None
+
+    def _info(self, outcome: Outcome) -> dict[str, Any]:
+        if self._tensors:
+            return self._give_each(outcome.info)
+        info = {key: value.item() for key, value in outcome.info.items()}
+        return info | {key: names[int(info[key])] for key, names in self._names.items()}

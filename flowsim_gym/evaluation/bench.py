@@ -1,0 +1,108 @@
+"""Times the env through the interfaces that users call, beside its own networks and a peer."""
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from importlib.util import find_spec
+from typing import Any
+
+import gymnasium
+import torch
+from tqdm import tqdm
+
+from flowsim_gym.env.single import FlowSimEnv
+from flowsim_gym.errors import InputError
+from flowsim_gym.latent.sources import Predicted
+from flowsim_gym.scenes.columns import FRAME_S
+
+ENV_ID = "FlowSim-NavSim-v0"
+WARM_UP_STEPS = 20
+
+
+class _Stopwatch:
+    """Adds up the time spent inside the functions that it wraps."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.seconds, self._device = 0.0, device
+
+    def now(self) -> float:
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+        return time.perf_counter()
+
+    def watch(self, owner: object, method: str) -> None:
+        function = getattr(owner, method)
+
+        def timed(*arguments: Any) -> Any:
+            start = self.now()
+            result = function(*arguments)
+            self.seconds += self.now() - start
+            return result
+
+        setattr(owner, method, timed)
+
+
+def bench(batches: Sequence[int] = (64, 512), seconds: float = 5.0, **keywords: Any) -> dict[str, Any]:
+    """Steps per second with the planner planning, resets and rewards included. `keywords` go to the env."""
+    if not 0 < seconds <= 3600:
+        raise InputError(f"Give a time for each case of over 0 and at most 3600 seconds, not {seconds}.")
+    cases = [(None, False), *((envs, tensors) for envs in batches for tensors in (False, True))]
+    rows = []
+    for envs, tensors in tqdm(cases, "Timing", unit="case", leave=False):
+        env = gymnasium.make_vec(ENV_ID, envs, tensors=tensors, **keywords) if envs is not None else gymnasium.make(ENV_ID, **keywords)
+        interface = "single" if envs is None else "vector, tensors" if tensors else "vector, NumPy"
+        rows.append({"interface": interface, "envs": envs or 1, **_time_env(env, seconds)})
+        described = env.unwrapped.engine.describe()  # type: ignore[union-attr]
+    peer = _time_highway(seconds) if find_spec("highway_env") else None
+    for row in rows:
+        row["times_highway"] = peer and row["steps_per_s"] / peer
+    return described | {"cpus": os.cpu_count(), "threads": torch.get_num_threads(), "highway_steps_per_s": peer, "cases": rows}
+
+
+def _time_env(env: Any, seconds: float) -> dict[str, float]:
+    face, engine = env.unwrapped, env.unwrapped.engine
+    observation, _ = env.reset(seed=0)
+    done: Any = torch.zeros(engine.envs, dtype=torch.bool, device=engine.device)
+
+    def step() -> Any:
+        """Returns how many envs drove; one that spends the call on its reset does not count."""
+        nonlocal observation, done
+        drove = engine.envs - done.sum()
+        observation, _, terminated, truncated, _ = env.step(face.plan(observation))
+        if not isinstance(face, FlowSimEnv):
+            done = terminated | truncated
+        elif terminated or truncated:
+            observation, _ = env.reset()
+        return drove
+
+    stopwatch = _Stopwatch(engine.device)
+    for _ in range(WARM_UP_STEPS):
+        step()
+    steps_per_s = _rate(step, seconds, stopwatch.now)
+    # A second run, because on a GPU the stopwatch itself makes the host wait.
+    stopwatch.watch(engine.planner, "plan")
+    stopwatch.watch(*((engine.source.predictor, "predict") if isinstance(engine.source, Predicted) else (engine.planner, "encode")))
+    start = stopwatch.now()
+    _rate(step, seconds / 2, stopwatch.now)
+    return {"steps_per_s": steps_per_s, "network_share": stopwatch.seconds / (stopwatch.now() - start)}
+
+
+def _time_highway(seconds: float) -> float:
+    """highway-fast-v0 as it comes, but with our 0.5 s step, holding its lane and speed."""
+    env = gymnasium.make("highway_env:highway-fast-v0", config={"policy_frequency": round(1 / FRAME_S)})
+    env.reset(seed=0)
+
+    def step() -> int:
+        _, _, terminated, truncated, _ = env.step(1)
+        if terminated or truncated:
+            env.reset()
+        return 1
+
+    return _rate(step, seconds, time.perf_counter)
+
+
+def _rate(step: Callable[[], Any], seconds: float, now: Callable[[], float]) -> float:
+    start, steps = now(), 0
+    while time.perf_counter() - start < seconds:
+        steps = steps + step()
+    return int(steps) / (now() - start)

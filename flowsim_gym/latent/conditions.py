@@ -1,0 +1,97 @@
+"""What a predictor is told about the present, and about how it differs from the anchor.
+
+The time between the two is left out on purpose: it would tell how fast the logged driver went.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from flowsim_gym.scenes import columns as c
+from flowsim_gym.sim import raster
+from flowsim_gym.sim.bank import Slots, window_in
+from flowsim_gym.sim.geometry import Box, agent_box, pose_of, seen_from, turn_into, wrap
+from flowsim_gym.sim.kernels import Array, scalar
+from flowsim_gym.sim.simulator import Simulator
+from flowsim_gym.sim.state import PRESENT, SimState
+
+PIXELS = 32
+AGENTS = 24  # the nearest get a token; all are drawn in the picture
+# An agent's state is x, y, cos, sin, length, width, vx, vy. Its token holds the state now, in the ego's frame; the state
+# at the anchor, in the anchor's frame; its own motion between the two (x, y, turn); and flags.
+NOW, THEN, MOTION, MATCHED, KIND, NEARNESS = 0, 8, 16, 19, 20, 24
+AGENT_FEATURES = 25
+EGO_FEATURES = 7
+
+
+class Conditions(NamedTuple):
+    picture: Any  # (envs, 32, 32, 10): map, lights and agents within 32 m; see `sim.raster`
+    agents: Any  # (envs, 24, 25), nearest first, then rows of zeros
+    ego: Any  # (envs, 7): the pose in the anchor's frame (x, y, cos, sin), speed, and acceleration ahead and to the left
+
+
+def build_conditions(simulator: Simulator, anchor_frame: Tensor) -> Conditions:
+    """The conditions for predicting each env's present from a logged frame (envs,) of its window."""
+    envs, device = simulator.envs, simulator.device
+    conditions = Conditions(
+        picture=torch.zeros(envs, PIXELS, PIXELS, raster.CHANNELS, device=device),
+        agents=torch.zeros(envs, AGENTS, AGENT_FEATURES, device=device),
+        ego=torch.zeros(envs, EGO_FEATURES, device=device),
+    )
+    simulator.run(write_conditions, anchor_frame, conditions)
+    return conditions
+
+
+@scalar
+def _write_state(token: Array, at: int, box: Box, vx: float, vy: float) -> None:
+    for column in range(6):
+        token[at + column] = box[column] * (1 if column < 4 else 2)
+    token[at + 6], token[at + 7] = vx, vy
+
+
+@scalar
+def _rank(agents: Array, count: int, ego: Array, index: int) -> int:
+    """How many present agents are nearer to the ego than this one."""
+    own = (agents[index, c.X] - ego[c.X]) ** 2 + (agents[index, c.Y] - ego[c.Y]) ** 2
+    rank = 0
+    for other in range(count):
+        squared = (agents[other, c.X] - ego[c.X]) ** 2 + (agents[other, c.Y] - ego[c.Y]) ** 2
+        rank += (agents[other, PRESENT] > 0) & ((squared < own) | ((squared == own) & (other < index)))
+    return rank
+
+
+@scalar
+def write_conditions(env: int, slots: Slots, state: SimState, anchor_frames: Array, conditions: Conditions) -> None:
+    window, ego, agents = window_in(slots, state.slot[env]), state.ego[env], state.agents[env]
+    picture, frame, change = conditions.picture[env], anchor_frames[env], conditions.ego[env]
+    origin, anchor = pose_of(ego), pose_of(window.ego[frame])
+    change[0], change[1] = seen_from(anchor, origin[0], origin[1])
+    change[2], change[3] = turn_into(anchor, origin[2], origin[3])
+    change[4], change[5], change[6] = state.status[env, 4], state.status[env, 6], state.status[env, 7]
+    raster.draw_map(picture, window, state.frame[env], ego, picture[0][:0], 1.0)  # no shadows
+
+    for index in range(len(window.bodies)):
+        agent, body = agents[index], window.bodies[index]
+        if not agent[PRESENT] or abs(agent[c.X] - origin[0]) + abs(agent[c.Y] - origin[1]) > 2.5 * raster.REACH_M:
+            continue
+        box = raster.box_seen_from(origin, agent_box(agent, body))
+        if max(abs(box[0]), abs(box[1])) > raster.REACH_M + box[4]:
+            continue
+        vx, vy = turn_into(origin, np.float64(agent[c.VX]), np.float64(agent[c.VY]))
+        raster.draw_agent(picture, box, int(body[c.KIND]), 1.0, vx, vy)
+        rank = _rank(agents, len(window.bodies), ego, index)
+        if rank >= AGENTS:
+            continue
+        token = conditions.agents[env, rank]
+        _write_state(token, NOW, box, vx, vy)
+        token[KIND + int(body[c.KIND])], token[NEARNESS] = 1.0, math.exp(-math.hypot(box[0], box[1]) / 16)
+        if body[c.FIRST] <= frame <= body[c.LAST]:
+            then = window.tracks[index, frame]
+            vx, vy = turn_into(anchor, np.float64(then[c.VX]), np.float64(then[c.VY]))
+            _write_state(token, THEN, raster.box_seen_from(anchor, agent_box(then, body)), vx, vy)
+            moved_x, moved_y = np.float64(agent[c.X] - then[c.X]), np.float64(agent[c.Y] - then[c.Y])
+            token[MOTION], token[MOTION + 1] = turn_into(origin, moved_x, moved_y)
+            token[MOTION + 2], token[MATCHED] = wrap(np.float64(agent[c.HEADING] - then[c.HEADING])), 1.0

@@ -1,0 +1,143 @@
+"""Reads Argoverse 2 Motion Forecasting: a parquet file of tracks and a JSON map for each scenario."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import shapely
+from scipy.signal import savgol_filter
+
+from flowsim_gym.errors import InputError, MissingError
+from flowsim_gym.scenes import columns as c
+from flowsim_gym.scenes.polyline import direction, interpolate, wrap
+from flowsim_gym.scenes.roadmap import Lane, build_map
+from flowsim_gym.scenes.route import route_under
+from flowsim_gym.scenes.scene import Scene, assemble_scene
+from flowsim_gym.scenes.store import Store, write_store
+
+STEP_S, STEPS_PER_FRAME = 0.1, 5
+DISTORTED_STEPS = 10  # at each end of a scenario, where the speed that positions imply falls to about half
+POSE_COLUMNS = ["position_x", "position_y", "heading", "velocity_x", "velocity_y"]
+# The format has no box sizes, so each type gets a length and a width.
+BODIES = {
+    "vehicle": (4.5, 2.0, c.VEHICLE),
+    "bus": (12.0, 2.9, c.VEHICLE),
+    "pedestrian": (0.7, 0.7, c.PEDESTRIAN),
+    "cyclist": (2.0, 0.7, c.CYCLIST),
+    "motorcyclist": (2.1, 0.8, c.CYCLIST),
+    "riderless_bicycle": (1.8, 0.6, c.STATIC),
+    "construction": (0.5, 0.5, c.STATIC),
+    "static": (1.0, 1.0, c.STATIC),
+    "background": (1.0, 1.0, c.STATIC),
+    "unknown": (1.0, 1.0, c.STATIC),
+}
+
+
+def convert_av2(source: str | os.PathLike[str], path: str | os.PathLike[str], split: str = "unspecified") -> Store:
+    """Write every scenario under `source` to a store."""
+    folder = Path(source).expanduser()
+    files = sorted(folder.rglob("scenario_*.parquet"))
+    if not files:
+        raise MissingError(
+            f"There is no scenario_*.parquet under {folder}. "
+            "Give the folder of an Argoverse 2 Motion Forecasting split, or of one scenario."
+        )
+    names = [_name(file) for file in files]
+    return write_store(
+        path, names, lambda indices: [read_scenario(files[i]) for i in indices], origin="av2", split=split, recipe={}
+    )
+
+
+def read_scenario(file: Path) -> Scene:
+    """The scene of a scenario's parquet file and the map beside it."""
+    try:
+        import pyarrow.parquet
+    except ImportError as error:
+        raise MissingError("Reading Argoverse 2 needs pyarrow. Install the package's `av2` extra.") from error
+    map_file = file.with_name(f"log_map_archive_{_name(file)}.json")
+    if not map_file.is_file():
+        raise MissingError(f"{map_file} is missing. Download it, or remove the scenario, and run the command again.")
+    reading = map_file
+    try:
+        archive = json.loads(map_file.read_bytes())
+        reading = file
+        table = pyarrow.parquet.ParquetFile(file).read(["track_id", "object_type", "timestep", *POSE_COLUMNS])
+        origin, ego, bodies, tracks = _read_tracks({name: table[name].to_numpy() for name in table.column_names})
+        reading = map_file
+        lanes, drivable, crossings = _read_map(archive, origin)
+    except (ValueError, KeyError, TypeError, OSError, shapely.errors.ShapelyError) as error:
+        raise InputError(
+            f"{reading} is not a valid Argoverse 2 file ({type(error).__name__}: {error}). "
+            "Download it again, or remove the scenario, and run the command again."
+        ) from error
+    road, route = build_map(lanes, drivable, crossings), route_under(ego[:, :3], lanes)
+    return assemble_scene(
+        _name(file), origin=origin, ego=ego, bodies=bodies, tracks=tracks, route=route, road=road, drivable=drivable
+    )
+
+
+def _name(file: Path) -> str:
+    return file.stem.removeprefix("scenario_")
+
+
+def _read_tracks(table: dict[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """The origin, the ego, and the agents' bodies and tracks."""
+    poses, steps = np.column_stack([table[name] for name in POSE_COLUMNS]).astype(float), table["timestep"]
+    if not np.isfinite(poses).all():
+        raise ValueError("it has poses that are empty, NaN or infinite")
+    ids, owner = np.unique(table["track_id"].astype(str), return_inverse=True)
+    in_order = np.lexsort([steps, owner])
+    rows_of = dict(zip(ids, np.split(in_order, np.bincount(owner).cumsum()[:-1]), strict=True))
+    ego_rows = rows_of.pop("AV", [])
+    if len(ego_rows) <= 2 * DISTORTED_STEPS + STEPS_PER_FRAME or (np.diff(steps[ego_rows]) != 1).any():
+        raise ValueError("the track AV is missing, is too short, or skips or repeats a timestep")
+    kept = slice(DISTORTED_STEPS, -DISTORTED_STEPS, STEPS_PER_FRAME)
+    frame_steps, origin = steps[ego_rows][kept], poses[ego_rows[DISTORTED_STEPS], :2].round()
+    poses[:, :2] -= origin
+
+    bodies, tracks = [np.zeros((0, 5))], [np.zeros((0, 5))]
+    for rows in rows_of.values():
+        frames = np.flatnonzero((frame_steps >= steps[rows[0]]) & (frame_steps <= steps[rows[-1]]))
+        if len(frames):
+            poses[rows, c.HEADING] = np.unwrap(poses[rows, c.HEADING])
+            bodies.append(np.array([*BODIES[table["object_type"][rows[0]]], frames[0], frames[-1]]))
+            tracks.append(interpolate(frame_steps[frames], steps[rows], poses[rows]))
+    return origin, _ego_states(poses[ego_rows])[kept], np.vstack(bodies), np.vstack(tracks)
+
+
+def _ego_states(poses: np.ndarray) -> np.ndarray:
+    """From positions, because the ego's velocity column is often zero or halved. The pose acts as the rear axle."""
+    heading = np.unwrap(poses[:, c.HEADING])
+    velocity = savgol_filter(poses[:, :2], 7, 2, deriv=1, delta=STEP_S, axis=0)
+    speed = (velocity * direction(heading)).sum(1)
+    acceleration, yaw_rate = savgol_filter([speed, heading], 7, 2, deriv=1, delta=STEP_S)
+    curvature = yaw_rate * speed / (speed**2 + 0.25)  # fades out at a standstill, where it is all noise
+    return np.column_stack([poses[:, :2], wrap(heading), speed, acceleration, np.arctan(c.WHEELBASE_M * curvature)])
+
+
+def _read_map(archive: dict[str, Any], origin: np.ndarray) -> tuple[list[Lane], shapely.Geometry, list[np.ndarray]]:
+    def xy(points: list[dict[str, float]]) -> np.ndarray:
+        values = np.array([(point["x"], point["y"]) for point in points], float).reshape(-1, 2) - origin
+        if len(values) < 2 or not (np.abs(values) < 10_000).all():
+            raise ValueError("a line has under two points, or one that is NaN or over 10 km from the ego")
+        return values
+
+    segments = [segment for segment in archive["lane_segments"].values() if segment["lane_type"] != "BIKE"]
+    number_of = {segment["id"]: number for number, segment in enumerate(segments)}
+    lanes = [
+        Lane(
+            centre=xy(segment["centerline"]),
+            outline=shapely.make_valid(shapely.Polygon(xy(segment["left_lane_boundary"] + segment["right_lane_boundary"][::-1]))),
+            successors=[number_of[successor] for successor in segment["successors"] if successor in number_of],
+        )
+        for segment in segments
+    ]
+    areas = [shapely.make_valid(shapely.Polygon(xy(area["area_boundary"]))) for area in archive["drivable_areas"].values()]
+    # The areas are tiles that meet only to the centimetre; growing and shrinking closes the seams.
+    drivable = shapely.union_all(areas).buffer(0.05, join_style="mitre").buffer(-0.05, join_style="mitre")
+    if drivable.is_empty:
+        raise ValueError("it has no drivable area")
+    crossings = [(xy(crossing["edge1"]) + xy(crossing["edge2"])) / 2 for crossing in archive["pedestrian_crossings"].values()]
+    return lanes, drivable, crossings
