@@ -3,8 +3,8 @@
 from typing import Any
 
 import torch
-from tqdm import tqdm
 
+from flowsim_gym.progress import progress
 from flowsim_gym.env.anchors import FRAME, KEY, SLOT
 from flowsim_gym.env.engine import Engine
 from flowsim_gym.env.settings import Settings
@@ -23,7 +23,7 @@ def plan_agreement(settings: Settings, anchors: int = 1000, seed: int = 0) -> di
     engine = Engine(settings, min(anchors, BATCH))
     pool, simulator = engine.pool, engine.simulator
     errors: dict[str, dict[float, list[torch.Tensor]]] = {name: {gap: [] for gap in GAPS_S} for name in ("source", "copy")}
-    for first in tqdm(range(0, anchors, engine.envs), "Comparing", unit="batch", leave=False):
+    for first in progress("Comparing", "batch", range(0, anchors, engine.envs)):
         engine.reset(range(seed + first, seed + first + engine.envs), {"horizon_s": max(GAPS_S)})
         slot, anchor_frame, key = engine.state.draws[:, [SLOT, FRAME, KEY]].T.contiguous()
         anchor, wanted = engine.state.latent, torch.arange(engine.envs, device=engine.device) < anchors - first

@@ -8,8 +8,8 @@ from typing import Any
 
 import gymnasium
 import torch
-from tqdm import tqdm
 
+from flowsim_gym.progress import progress
 from flowsim_gym.env.single import FlowSimEnv
 from flowsim_gym.errors import InputError
 from flowsim_gym.latent.sources import Predicted
@@ -48,7 +48,7 @@ def bench(batches: Sequence[int] = (64, 512), seconds: float = 5.0, **keywords: 
         raise InputError(f"Give a time for each case of over 0 and at most 3600 seconds, not {seconds}.")
     cases = [(None, False), *((envs, tensors) for envs in batches for tensors in (False, True))]
     rows = []
-    for envs, tensors in tqdm(cases, "Timing", unit="case", leave=False):
+    for envs, tensors in progress("Timing", "case", cases):
         env = gymnasium.make_vec(ENV_ID, envs, tensors=tensors, **keywords) if envs is not None else gymnasium.make(ENV_ID, **keywords)
         interface = "single" if envs is None else "vector, tensors" if tensors else "vector, NumPy"
         rows.append({"interface": interface, "envs": envs or 1, **_time_env(env, seconds)})

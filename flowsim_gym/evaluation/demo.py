@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from tqdm import trange
-
+from flowsim_gym.progress import progress
 from flowsim_gym.env.engine import RUNNING, Engine
 from flowsim_gym.env.picture import draw_env
 from flowsim_gym.env.settings import Settings
@@ -17,7 +16,7 @@ SPEED_UP = 2
 def film(settings: Settings, path: Path, episodes: int, seed: int) -> None:
     """Write a video of the first episodes that `drive` plays with this seed, at twice real time."""
     engine, pictures = Engine(settings, 1), []
-    for episode in trange(episodes, desc="Filming", unit="episode", leave=False):
+    for episode in progress("Filming", "episode", range(episodes)):
         engine.reset([seed + episode])
         while engine.state.end == RUNNING:
             pictures.append(draw_env(engine, 0))

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from scipy.stats import binomtest
 from torch import Tensor
-from tqdm import tqdm
 
+from flowsim_gym.progress import progress
 from flowsim_gym.env.engine import COLLISION, ENDS, HORIZON, OFF_ROAD, RUNNING, Engine
 from flowsim_gym.env.settings import Settings
 from flowsim_gym.errors import InputError, unknown
@@ -50,7 +50,7 @@ class Episodes(NamedTuple):
 def play(engine: Engine, driver: Driver, episodes: int, seed: int, title: str = "Driving") -> Episodes:
     """Play episodes to their ends, a batch at a time."""
     results = []
-    with tqdm(desc=title, total=episodes, unit="episode", leave=False) as bar:
+    with progress(title, "episode", total=episodes) as bar:
         for first in range(0, episodes, engine.envs):
             engine.reset(range(seed + first, seed + first + engine.envs))
             total = torch.zeros(engine.envs, device=engine.device)

@@ -33,9 +33,9 @@ CLASS_WEIGHTS = (0.6, 1.0, 1.0, 1.5, 1.0, 2.5, 6.0)
 
 @dataclass(frozen=True)
 class ImitationSettings:
-    steps: int = 20_000
+    steps: int = 15_000
     batch: int = 64
-    learning_rate: float = 3e-3
+    learning_rate: float = 2e-3
     seed: int = 0
 
 

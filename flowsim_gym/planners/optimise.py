@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from tqdm import tqdm
 
+from flowsim_gym.progress import progress
 from flowsim_gym.errors import InputError
 from flowsim_gym.files import write_atomically
 
@@ -79,7 +79,7 @@ def optimise(
 
     means: dict[str, Tensor] = {}
     model.train()
-    for step in (bar := tqdm(range(first, steps), "Training", initial=first, total=steps, mininterval=1, unit="step")):
+    for step in (bar := progress("Training", "step", range(first, steps), initial=first, total=steps)):
         losses = losses_at(step)
         for optimiser in optimisers:
             optimiser.zero_grad()

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 from filelock import FileLock
-from tqdm import tqdm
 
+from flowsim_gym.progress import progress
 from flowsim_gym.errors import InputError
 from flowsim_gym.files import dump_header, parse_header, write_atomically
 from flowsim_gym.scenes.shard import open_arrays
@@ -55,7 +55,7 @@ class Latents:
         with FileLock(self.folder / ".lock"):
             missing = [(n, scenes) for n, scenes in enumerate(self.store.shards) if not self._path(n).exists()]
             total = sum(len(scenes) for _, scenes in missing)
-            with tqdm(desc="Encoding", total=total, unit="scene", disable=not missing) as bar:
+            with progress("Encoding", "scene", total=total) as bar:
                 for shard, scenes in missing:
                     arrays, masks = {}, []
                     for scene in scenes:

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 from filelock import FileLock
-from tqdm import tqdm
 
+from flowsim_gym.progress import progress
 from flowsim_gym.errors import InputError, MissingError, unknown
 from flowsim_gym.files import dump_header, parse_header, write_atomically
 from flowsim_gym.scenes.scene import Scene
@@ -111,7 +111,7 @@ def write_store(
         shards = enumerate(_shards(len(names), SHARD_SCENES))
         if missing := [(shard, scenes) for shard, scenes in shards if not _shard_path(folder, shard).exists()]:
             write_atomically(folder / HEADER, dump_header("store", VERSION, complete=False, **header).encode())
-            with tqdm(desc="Writing scenes", total=sum(len(scenes) for _, scenes in missing), unit="scene") as bar:
+            with progress("Writing scenes", "scene", total=sum(len(scenes) for _, scenes in missing)) as bar:
                 for shard, scenes in missing:
                     write_atomically(_shard_path(folder, shard), pack_scenes(make_scenes(scenes)))
                     bar.update(len(scenes))

@@ -89,7 +89,10 @@ def _mark_blocking(hazards: Array, ego: Array, path: tuple[float, float, float, 
     for row in range(len(hazards)):
         hazard = hazards[row]
         ahead_m = hazard[ALONG] - ego[c.ROUTE_M]
-        left = hazard[LEFT] - _swerve(path, ahead_m - hazard[HALF_ALONG] - c.AXLE_TO_CENTRE_M)[0]
+        gap_m = ahead_m - hazard[HALF_ALONG] - NOSE_M
+        catch_up = ego[c.SPEED] / max(ego[c.SPEED] - max(hazard[ALONG_MPS], 0.0), 0.5)
+        offset, slope = _swerve(path, gap_m * max(catch_up, 1.0))
+        left = hazard[LEFT] - offset - slope * NOSE_M / 2
         reach = hazard[HALF_ACROSS] + c.EGO_WIDTH_M / 2 + CLEARANCE_M
         pace = max(abs(hazard[LEFT_MPS]), 1e-3)
         to_go = -left if hazard[LEFT_MPS] > 0 else left
@@ -119,7 +122,7 @@ def _roll_out(
     along, speed, cost = ego[c.ROUTE_M], max(ego[c.SPEED], 0.0), 0.0
     for tick in range(TICKS * len(plan)):
         time_s = tick * TICK_S
-        wanted = pace * route[route_row(route, along + speed), c.ADVISED]
+        wanted = pace * min(route[route_row(route, along), c.ADVISED], route[route_row(route, along + speed), c.ADVISED])
         acceleration = clamp(0.8 * (wanted - speed), -3.0 if pace else -5.0, driving.ACCELERATION_MPS2)
         acceleration = min(acceleration, driving.idm_limit(speed, stop_m - along - NOSE_M, 0.0, STOP_LINE_GAP_M, 1.3))
         left = _swerve(path, along - ego[c.ROUTE_M])[0]
@@ -138,7 +141,8 @@ def _roll_out(
         along, speed = along + 0.5 * (speed + new_speed) * TICK_S, new_speed
         if tick % TICKS == TICKS - 1:
             x, y, heading = route_pose(route, along)
-            left, slope = _swerve(path, along - ego[c.ROUTE_M])
+            # `path` is what the tracker will manage. To get that, the plan has to turn sooner.
+            left, slope = _swerve((path[0], 0.0, path[2], 0.75 * path[3]), along - ego[c.ROUTE_M])
             pose = plan[tick // TICKS]
             pose[c.X], pose[c.Y] = seen_from(origin, x - left * math.sin(heading), y + left * math.cos(heading))
             pose[c.HEADING] = wrap(heading + math.atan(slope) - ego[c.HEADING])
@@ -162,7 +166,7 @@ def plan_expert(env: int, slots: Slots, state: SimState, styles: Array, scratch:
     window, ego, style = window_in(slots, state.slot[env]), state.ego[env], styles[env]
     hazards = scratch[env][: _list_hazards(window, ego, state.agents[env], scratch[env])]
     stop_m = _stop_line(window, state.frame[env], ego)
-    _, left, heading = project(window.route, ego[c.X], ego[c.Y], ego[c.ROUTE_M] - 2, ego[c.ROUTE_M] + 2)
+    left = project(window.route, ego[c.X], ego[c.Y], ego[c.ROUTE_M] - 2, ego[c.ROUTE_M] + 2)[1]
     slope = math.tan(clamp(wrap(ego[c.HEADING] - route_pose(window.route, ego[c.ROUTE_M])[2]), -0.8, 0.8))
     bias_m = style[BIAS_M] if style[BIAS_M] != 0 and _fits_road(window, ego, style[BIAS_M]) else 0.0
 
@@ -171,7 +175,7 @@ def plan_expert(env: int, slots: Slots, state: SimState, styles: Array, scratch:
     for turn in range(proposals + 1):  # the last turn writes the winner again
         proposal = turn if turn < proposals else best
         offset_m, share = OFFSETS_M[proposal // len(SPEED_SHARES)], SPEED_SHARES[proposal % len(SPEED_SHARES)]
-        path = (left, slope, offset_m if offset_m else bias_m, max(9.0, 2.2 * ego[c.SPEED]))
+        path = (left, slope, offset_m if offset_m else bias_m, max(12.0, 3.0 * ego[c.SPEED]))
         _mark_blocking(hazards, ego, path)
         score = _roll_out(window.route, ego, hazards, path, share * style[PACE], style[HEADWAY_S], stop_m, plans[env])
         score -= 5.0 * abs(offset_m)

@@ -151,7 +151,7 @@ class Cast:
                     poses[..., :2] += (outwards * beyond_m)[..., None] * direction(poses[..., 2] + np.pi / 2)
                     return poses
 
-                bays_m = np.arange(12, seen_m, 7.0)
+                bays_m = np.arange(18, seen_m, 7.2)
                 bays_m = bays_m[(rng.random(len(bays_m)) < parked_share) & (shoulder_m >= PARKING_M), None]
                 poses = beside(bays_m + rng.normal(0, 0.3, bays_m.shape), rng.uniform(-1.05, -0.8, bays_m.shape))
                 poses[..., 2] += np.pi * (outwards > 0) + rng.normal(0, 0.02, bays_m.shape)
@@ -207,7 +207,7 @@ class Cast:
         """Cones, or a badly parked car, at the edge of the ego's lane."""
         rng, side = self.rng, self.layout.arms[0].side
         first_m = self.start_m + rng.uniform(50, 140)
-        if self.way.entry_m - 25 < first_m < self.way.exit_m + 10:
+        if self.way.entry_m - 25 < first_m < self.way.exit_m + 30:
             return
         if rng.random() < 0.5:
             kind, size, along_m = c.STATIC, CONE_SIZE, first_m + 3.0 * np.arange(rng.integers(2, 7))
