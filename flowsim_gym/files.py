@@ -58,7 +58,9 @@ def parse_header(text: str | bytes, kind: str, version: int, path: Path) -> dict
     if found != f"flowsim-{kind}":
         raise InputError(f"{path} is a {found}, but a flowsim-{kind} is needed here.")
     if found_version > version:
-        raise InputError(f"{path} has format version {found_version}; this release reads {version}. Upgrade flowsim-gym.")
+        raise InputError(
+            f"{path} has format version {found_version}; this release reads {version}. Upgrade flowsim-gym."
+        )
     return header
 
 
@@ -68,7 +70,7 @@ def cache_folder() -> Path:
 
 
 @cache
-def source_digest(*packages: str) -> str:
+def source_digest(*packages: str | Path) -> str:
     """A name for the present code of some subpackages, so that nothing cached outlives the code that made it."""
     sources = sorted(path for package in packages for path in (PACKAGE / package).glob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]

@@ -37,7 +37,9 @@ class DataSet(StrEnum):
 
 @app.command()
 def demo(
-    video: Annotated[Path | None, Option(help="By default the first free name of demo.mp4, demo-2.mp4 and so on.")] = None,
+    video: Annotated[
+        Path | None, Option(help="By default the first free name of demo.mp4, demo-2.mp4 and so on.")
+    ] = None,
     episodes: Count = 100,
     filmed: Annotated[int, Option(min=1, max=50, help="How many of the episodes go in the video.")] = 6,
     seed: Seed = 0,
@@ -93,7 +95,10 @@ def encode(store: Scenes, planner: PlannerName = PLANNER, device: Device = None,
     loaded, where = load_planner(planner), choose_device(device)
     latents = encode_store(open_scenes(store), loaded, where)
     frames = sum(int(mask.sum()) for mask in latents.encoded)
-    show(latents.store.describe() | {"planner": planner, "encoder": loaded.fingerprint, "encoded_frames": frames}, as_json)
+    show(
+        latents.store.describe() | {"planner": planner, "encoder": loaded.fingerprint, "encoded_frames": frames},
+        as_json,
+    )
 
 
 @app.command()
@@ -137,7 +142,9 @@ def train(
     from flowsim_gym.sim.kernels import choose_device
     from flowsim_gym.world.generator import open_scenes
 
-    given = _given(steps=steps, batch=batch, width=width, blocks=blocks, passes=passes, plan_weight=plan_weight, seed=seed)
+    given = _given(
+        steps=steps, batch=batch, width=width, blocks=blocks, passes=passes, plan_weight=plan_weight, seed=seed
+    )
     settings, loaded, where = TrainingSettings(**given), load_planner(planner), choose_device(device)
     losses = train_predictor(open_scenes(store), loaded, out.expanduser(), settings, where)
     show({"scenes": store, "planner": planner, "predictor": str(out), "losses": losses}, as_json)
@@ -165,7 +172,9 @@ def drive(
     store: Scenes,
     planner: PlannerName = PLANNER,
     source: SourceName = "flowsim",
-    driver: Annotated[str, Option(help="planner, or a baseline: expert, log, constant-velocity, other-latent.")] = "planner",
+    driver: Annotated[
+        str, Option(help="planner, or a baseline: expert, log, constant-velocity, other-latent.")
+    ] = "planner",
     protocol: Annotated[str, Option(help="nearest or anchored.")] = "nearest",
     traffic: Annotated[str, Option(help="reactive or log.")] = "reactive",
     horizon_s: Annotated[float | None, Option(help="By default drawn from 4 to 8 s.")] = None,
@@ -187,7 +196,9 @@ def bench(
     store: Scenes = "builtin:train",
     planner: PlannerName = PLANNER,
     source: SourceName = "flowsim",
-    envs: Annotated[list[int] | None, Option(min=1, help="A batch size; repeat for more. By default 64 and 512.")] = None,
+    envs: Annotated[
+        list[int] | None, Option(min=1, help="A batch size; repeat for more. By default 64 and 512.")
+    ] = None,
     seconds: Annotated[float, Option(help="For each case.")] = 5.0,
     device: Device = None,
     as_json: Json = False,

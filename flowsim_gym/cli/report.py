@@ -32,5 +32,7 @@ def _format(key: str, value: Any) -> str:
     if isinstance(value, list | tuple):
         return " to ".join(_format(key, item) for item in value)
     if isinstance(value, float):
-        return f"{value:.1%}" if "_rate" in key or "_share" in key else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+        return (
+            f"{value:.1%}" if "_rate" in key or "_share" in key else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+        )
     return "-" if value is None else str(value)

@@ -56,16 +56,19 @@ class Anchors:
                 raise InputError("The reset option 'frame' needs the option 'scene' too.")
             if not isinstance(frame, int | np.integer) or frame not in self._log_frame[inside]:
                 raise InputError(
-                    f"No episode can start at frame {frame!r} of {where}: it is not in the log or not encoded, or the ego "
-                    f"is in contact or off the road there. Choose from {sorted(self._log_frame[inside].tolist())}."
+                    f"No episode can start at frame {frame!r} of {where}: it is not in the log or not encoded, "
+                    "or the ego is in contact or off the road there. "
+                    f"Choose from {sorted(self._log_frame[inside].tolist())}."
                 )
             rows, where = rows[self._log_frame[inside] == frame], f"frame {frame} of {where}"
         if not len(rows):
-            raise InputError(f"No episode can start in {where}: the ego is always in contact or off the road. Choose other scenes.")
+            raise InputError(
+                f"No episode can start in {where}: the ego is always in contact or off the road. Choose other scenes."
+            )
         if rows[0, ROOM] < fewest_steps:
             raise InputError(
-                f"A horizon of {fewest_steps * FRAME_S:g} s is too long for {where}, whose log and latents cover at most "
-                f"{rows[0, ROOM] * FRAME_S:g} s. Choose a shorter horizon_s."
+                f"A horizon of {fewest_steps * FRAME_S:g} s is too long for {where}, whose log and latents "
+                f"cover at most {rows[0, ROOM] * FRAME_S:g} s. Choose a shorter horizon_s."
             )
         return rows[: np.count_nonzero(rows[:, ROOM] >= fewest_steps)]
 

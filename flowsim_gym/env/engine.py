@@ -130,7 +130,9 @@ class Engine:
 
         draws, chosen = self.state.draws, torch.tensor(mask, device=self.device)
         if seeded := [env for env, seed in enumerate(seeds) if seed is not None and mask[env]]:
-            draws[seeded, a.SEED :] = draws.new_tensor([(seed % 2**63, 0) for env in seeded if (seed := seeds[env]) is not None])
+            draws[seeded, a.SEED :] = draws.new_tensor(
+                [(seed % 2**63, 0) for env in seeded if (seed := seeds[env]) is not None]
+            )
         launch(a.draw_episode, self.envs, self.device, chosen, self.anchors.choices(rows, steps), draws)
         slots = self.pool.require(draws[chosen, a.WINDOW].tolist(), busy=set(draws[~chosen, a.SLOT].tolist()))
         draws[chosen, a.SLOT] = draws.new_tensor(slots)
@@ -188,8 +190,13 @@ class Engine:
             "anchor_distance_m": state.anchor_distance_m.clone(),
             **{f"reward_{name}": term for name, term in zip(self.reward_terms, state.rewards.clone(), strict=True)},
         }
-        observation = {"latent": state.latent.clone(memory_format=torch.contiguous_format), "status": sim.status.clone()}
-        return Outcome(observation, state.rewards.sum(0), info["collision"] | info["off_road"], state.end > OFF_ROAD, info)
+        observation = {
+            "latent": state.latent.clone(memory_format=torch.contiguous_format),
+            "status": sim.status.clone(),
+        }
+        return Outcome(
+            observation, state.rewards.sum(0), info["collision"] | info["off_road"], state.end > OFF_ROAD, info
+        )
 
     def _begin(self, mask: Tensor) -> None:
         state = self.state
@@ -197,10 +204,14 @@ class Engine:
         self.simulator.start(slot, frame, mask)
         state.latent = _choose(mask, self.pool.latent_at(slot, frame), state.latent)
         state.end, state.progress_m, state.anchor_distance_m, state.rewards = (
-            values.masked_fill(mask, 0) for values in (state.end, state.progress_m, state.anchor_distance_m, state.rewards)
+            values.masked_fill(mask, 0)
+            for values in (state.end, state.progress_m, state.anchor_distance_m, state.rewards)
         )
         fresh = self.planner.initial_state(self.envs, self.device)
-        state.memory, state.next_memory = _choose_each(mask, fresh, state.memory), _choose_each(mask, fresh, state.next_memory)
+        state.memory, state.next_memory = (
+            _choose_each(mask, fresh, state.memory),
+            _choose_each(mask, fresh, state.next_memory),
+        )
 
     def _read_events(self, anchor_distance_m: Tensor) -> tuple[Step, Tensor]:
         """The step, and whether the ego has come to the end of the map, where a missing road is not its fault."""
@@ -230,7 +241,9 @@ class Engine:
         terms = self._reward(step)
         terms = terms if isinstance(terms, dict) else {"custom": terms}
         if not terms or not all(isinstance(term, Tensor) and term.shape == (self.envs,) for term in terms.values()):
-            raise InputError("A reward function must return a tensor with one value per env, or a dict of such tensors.")
+            raise InputError(
+                "A reward function must return a tensor with one value per env, or a dict of such tensors."
+            )
         return {name: term.float() for name, term in terms.items()}
 
     def _refresh_choices(self) -> None:

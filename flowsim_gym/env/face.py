@@ -33,7 +33,9 @@ class Face:
     def plan(self, observation: Mapping[str, Any]) -> Any:
         """The frozen planner's action for an observation."""
         if not isinstance(observation, Mapping) or not {"latent", "status"} <= observation.keys():
-            raise InputError("plan() takes an observation: the dict with 'latent' and 'status' that reset() and step() return first.")
+            raise InputError(
+                "plan() takes an observation: the dict with 'latent' and 'status' that reset() and step() return first."
+            )
         latent = self._take(observation["latent"], self.engine.planner.latent_shape, "latent")
         return self._give(self.engine.plan(latent, self._take(observation["status"], (STATUS,), "status")))
 
@@ -52,11 +54,17 @@ class Face:
         planner = self.engine.planner
         shapes = {"latent": planner.latent_shape, "status": (STATUS,)}
         reach = np.tile(np.array([PLAN_REACH_M, PLAN_REACH_M, np.pi], np.float32), (planner.poses, 1))
-        return spaces.Dict({key: spaces.Box(-LARGEST, LARGEST, shape) for key, shape in shapes.items()}), spaces.Box(-reach, reach)
+        return spaces.Dict({key: spaces.Box(-LARGEST, LARGEST, shape) for key, shape in shapes.items()}), spaces.Box(
+            -reach, reach
+        )
 
     def _pictures(self) -> list[np.ndarray] | None:
         self._check_started()
-        return [draw_env(self.engine, env) for env in range(self.engine.envs)] if self.engine.settings.render_mode else None
+        return (
+            [draw_env(self.engine, env) for env in range(self.engine.envs)]
+            if self.engine.settings.render_mode
+            else None
+        )
 
     def _check_started(self) -> None:
         if not self._started:
@@ -73,7 +81,9 @@ class Face:
         try:
             tensor = value if isinstance(value, Tensor) else torch.from_numpy(np.array(value, np.float32, order="C"))
         except (TypeError, ValueError) as error:
-            raise InputError(f"The {what} must be an array of numbers with shape {(*self._batch, *shape)}: {error}") from error
+            raise InputError(
+                f"The {what} must be an array of numbers with shape {(*self._batch, *shape)}: {error}"
+            ) from error
         if tensor.shape != (*self._batch, *shape):
             hint = " It is a plan: x, y and heading in the ego's frame, every 0.5 s." if what == "action" else ""
             raise InputError(f"The {what} must have shape {(*self._batch, *shape)}, not {tuple(tensor.shape)}.{hint}")

@@ -23,7 +23,9 @@ def draw_env(engine: Engine, env: int) -> np.ndarray:
     steps = frame - int(state.draws[env, FRAME])
     latent = {"sensor": "true", "copy": "copied"}.get(engine.source.name, "predicted") if steps else "logged"
     panels = {
-        f"Scene ({engine.store.origin})": draw_scene(window, frame, ego, sim.agents[env].cpu().numpy(), decoded["plan"]),
+        f"Scene ({engine.store.origin})": draw_scene(
+            window, frame, ego, sim.agents[env].cpu().numpy(), decoded["plan"]
+        ),
         f"Decoded from the {latent} latent": draw_decoded(decoded.get("segmentation"), boxes, decoded["plan"]),
     }
     scene = engine.store.names[engine.pool.spans[int(state.draws[env, WINDOW]), 0]]

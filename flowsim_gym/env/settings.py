@@ -41,10 +41,19 @@ class Settings:
     pool_mb: float = 1000.0
 
     def __post_init__(self) -> None:
-        choices = {"protocol": list(PROTOCOLS), "traffic": TRAFFIC, "reward": list(REWARDS), "render_mode": ["rgb_array"]}
+        choices = {
+            "protocol": list(PROTOCOLS),
+            "traffic": TRAFFIC,
+            "reward": list(REWARDS),
+            "render_mode": ["rgb_array"],
+        }
         for key, known in choices.items():
             value = getattr(self, key)
-            if value not in known and not (key == "reward" and callable(value)) and not (key == "render_mode" and not value):
+            if (
+                value not in known
+                and not (key == "reward" and callable(value))
+                and not (key == "render_mode" and not value)
+            ):
                 raise unknown(key, value, known)
         if not isinstance(self.tensors, bool):
             raise InputError(f"tensors must be True or False, not {self.tensors!r}.")

@@ -29,7 +29,9 @@ class FlowSimEnv(Face, gymnasium.Env[dict[str, Any], Any], EzPickle):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         super().reset(seed=seed)
-        self.engine.reset([int(self.np_random.integers(2**62)) if seed is None and not self._started else seed], options)
+        self.engine.reset(
+            [int(self.np_random.integers(2**62)) if seed is None and not self._started else seed], options
+        )
         self._started = True
         outcome = self.engine.outcome()
         return self._give_each(outcome.observation), self._info(outcome)

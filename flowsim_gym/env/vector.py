@@ -52,7 +52,9 @@ class FlowSimVectorEnv(Face, VectorEnv[dict[str, Any], Any, Any], EzPickle):
             self._check_started()
             mask = torch.as_tensor(mask).cpu().numpy()
             if mask.shape != (self.num_envs,) or mask.dtype != bool:
-                raise InputError(f"reset_mask must be {self.num_envs} booleans, not {mask.dtype} of shape {mask.shape}.")
+                raise InputError(
+                    f"reset_mask must be {self.num_envs} booleans, not {mask.dtype} of shape {mask.shape}."
+                )
         self.engine.reset(self._seeds(seed), options, mask)
         self._started = True
         outcome = self.engine.outcome()
@@ -63,7 +65,9 @@ class FlowSimVectorEnv(Face, VectorEnv[dict[str, Any], Any, Any], EzPickle):
         plans, finite = self._take_action(actions)
         ended = engine.state.end != RUNNING
         if mode is AutoresetMode.DISABLED and not self._deferred and ended.any():
-            raise ResetNeeded(f"Envs {_listed(ended)} have ended. Call reset(options={{'reset_mask': mask}}) for them first.")
+            raise ResetNeeded(
+                f"Envs {_listed(ended)} have ended. Call reset(options={{'reset_mask': mask}}) for them first."
+            )
         self._refuse(~finite & ~ended)
         engine.step(plans, finite)
         if mode is AutoresetMode.NEXT_STEP:
@@ -84,9 +88,13 @@ class FlowSimVectorEnv(Face, VectorEnv[dict[str, Any], Any, Any], EzPickle):
             super().reset(seed=int(seed))
             return list(range(int(seed), int(seed) + self.num_envs))
         seeds = [None] * self.num_envs if seed is None else list(seed)
-        if len(seeds) != self.num_envs or not all(s is None or (isinstance(s, int | np.integer) and s >= 0) for s in seeds):
+        if len(seeds) != self.num_envs or not all(
+            s is None or (isinstance(s, int | np.integer) and s >= 0) for s in seeds
+        ):
             raise InputError(f"seed must be a whole number of 0 or more, or a list of {self.num_envs} of them.")
-        return [int(s) if s is not None else None if self._started else int(self.np_random.integers(2**62)) for s in seeds]
+        return [
+            int(s) if s is not None else None if self._started else int(self.np_random.integers(2**62)) for s in seeds
+        ]
 
     def _refuse(self, bad: Tensor) -> None:
         if self._deferred:
@@ -97,7 +105,9 @@ class FlowSimVectorEnv(Face, VectorEnv[dict[str, Any], Any, Any], EzPickle):
             self._refused_seen.copy_(self._refused, non_blocking=not bad.any())
         if bad.any():
             which = "An earlier action" if self._deferred else "The action"
-            raise InputError(f"{which} held NaN or infinity for envs {_listed(bad)}, which did not move. Give finite plans.")
+            raise InputError(
+                f"{which} held NaN or infinity for envs {_listed(bad)}, which did not move. Give finite plans."
+            )
 
     def _restart(self, ended: Tensor) -> bool:
         needed = self._deferred or bool(ended.any())
@@ -118,7 +128,9 @@ class FlowSimVectorEnv(Face, VectorEnv[dict[str, Any], Any, Any], EzPickle):
         final: Any = observation
         if not self._tensors:
             final = np.full(self.num_envs, None, object)
-            final[mask] = [{key: value[env].copy() for key, value in observation.items()} for env in np.flatnonzero(mask)]
+            final[mask] = [
+                {key: value[env].copy() for key, value in observation.items()} for env in np.flatnonzero(mask)
+            ]
         return {"final_obs": final, "_final_obs": mask, "final_info": self._info(outcome, mask), "_final_info": mask}
 
 

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
-from flowsim_gym.progress import progress
 from flowsim_gym.env.anchors import FRAME, KEY, SLOT
 from flowsim_gym.env.engine import Engine
 from flowsim_gym.env.settings import Settings
 from flowsim_gym.errors import InputError
+from flowsim_gym.progress import progress
 from flowsim_gym.scenes.columns import FRAME_S
 
 BATCH = 125
@@ -22,7 +22,9 @@ def plan_agreement(settings: Settings, anchors: int = 1000, seed: int = 0) -> di
         raise InputError(f"Give 1 or more anchors and a seed of 0 or more, not {anchors} and {seed}.")
     engine = Engine(settings, min(anchors, BATCH))
     pool, simulator = engine.pool, engine.simulator
-    errors: dict[str, dict[float, list[torch.Tensor]]] = {name: {gap: [] for gap in GAPS_S} for name in ("source", "copy")}
+    errors: dict[str, dict[float, list[torch.Tensor]]] = {
+        name: {gap: [] for gap in GAPS_S} for name in ("source", "copy")
+    }
     for first in progress("Comparing", "batch", range(0, anchors, engine.envs)):
         engine.reset(range(seed + first, seed + first + engine.envs), {"horizon_s": max(GAPS_S)})
         slot, anchor_frame, key = engine.state.draws[:, [SLOT, FRAME, KEY]].T.contiguous()
@@ -38,5 +40,8 @@ def plan_agreement(settings: Settings, anchors: int = 1000, seed: int = 0) -> di
         "protocol": "anchored",
         "traffic": "log",
         "anchors": anchors,
-        **{f"{name}_ade_m": {f"{gap:g} s": float(torch.cat(parts).mean()) for gap, parts in by_gap.items()} for name, by_gap in errors.items()},
+        **{
+            f"{name}_ade_m": {f"{gap:g} s": float(torch.cat(parts).mean()) for gap, parts in by_gap.items()}
+            for name, by_gap in errors.items()
+        },
     }

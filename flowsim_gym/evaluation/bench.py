@@ -9,10 +9,10 @@ from typing import Any
 import gymnasium
 import torch
 
-from flowsim_gym.progress import progress
 from flowsim_gym.env.single import FlowSimEnv
 from flowsim_gym.errors import InputError
 from flowsim_gym.latent.sources import Predicted
+from flowsim_gym.progress import progress
 from flowsim_gym.scenes.columns import FRAME_S
 
 ENV_ID = "FlowSim-NavSim-v0"
@@ -47,16 +47,25 @@ def bench(batches: Sequence[int] = (64, 512), seconds: float = 5.0, **keywords: 
     if not 0 < seconds <= 3600:
         raise InputError(f"Give a time for each case of over 0 and at most 3600 seconds, not {seconds}.")
     cases = [(None, False), *((envs, tensors) for envs in batches for tensors in (False, True))]
-    rows = []
+    rows: list[dict[str, Any]] = []
     for envs, tensors in progress("Timing", "case", cases):
-        env = gymnasium.make_vec(ENV_ID, envs, tensors=tensors, **keywords) if envs is not None else gymnasium.make(ENV_ID, **keywords)
+        env = (
+            gymnasium.make_vec(ENV_ID, envs, tensors=tensors, **keywords)
+            if envs is not None
+            else gymnasium.make(ENV_ID, **keywords)
+        )
         interface = "single" if envs is None else "vector, tensors" if tensors else "vector, NumPy"
         rows.append({"interface": interface, "envs": envs or 1, **_time_env(env, seconds)})
         described = env.unwrapped.engine.describe()  # type: ignore[union-attr]
     peer = _time_highway(seconds) if find_spec("highway_env") else None
     for row in rows:
         row["times_highway"] = peer and row["steps_per_s"] / peer
-    return described | {"cpus": os.cpu_count(), "threads": torch.get_num_threads(), "highway_steps_per_s": peer, "cases": rows}
+    return described | {
+        "cpus": os.cpu_count(),
+        "threads": torch.get_num_threads(),
+        "highway_steps_per_s": peer,
+        "cases": rows,
+    }
 
 
 def _time_env(env: Any, seconds: float) -> dict[str, float]:
@@ -81,7 +90,9 @@ def _time_env(env: Any, seconds: float) -> dict[str, float]:
     steps_per_s = _rate(step, seconds, stopwatch.now)
     # A second run, because on a GPU the stopwatch itself makes the host wait.
     stopwatch.watch(engine.planner, "plan")
-    stopwatch.watch(*((engine.source.predictor, "predict") if isinstance(engine.source, Predicted) else (engine.planner, "encode")))
+    stopwatch.watch(
+        *((engine.source.predictor, "predict") if isinstance(engine.source, Predicted) else (engine.planner, "encode"))
+    )
     start = stopwatch.now()
     _rate(step, seconds / 2, stopwatch.now)
     return {"steps_per_s": steps_per_s, "network_share": stopwatch.seconds / (stopwatch.now() - start)}

@@ -9,10 +9,10 @@ import torch
 from scipy.stats import binomtest
 from torch import Tensor
 
-from flowsim_gym.progress import progress
 from flowsim_gym.env.engine import COLLISION, ENDS, HORIZON, OFF_ROAD, RUNNING, Engine
 from flowsim_gym.env.settings import Settings
 from flowsim_gym.errors import InputError, unknown
+from flowsim_gym.progress import progress
 from flowsim_gym.sim.baselines import constant_velocity_plans, log_plans
 
 BATCH = 128
@@ -57,7 +57,9 @@ def play(engine: Engine, driver: Driver, episodes: int, seed: int, title: str = 
             while (engine.state.end == RUNNING).any():
                 plans = driver(engine)
                 if not plans[engine.state.end == RUNNING].isfinite().all():
-                    raise InputError(f"Planner {engine.planner.name} made a plan with NaN or infinity. Check its weights.")
+                    raise InputError(
+                        f"Planner {engine.planner.name} made a plan with NaN or infinity. Check its weights."
+                    )
                 engine.step(plans)
                 total += engine.state.rewards.sum(0)
             info = engine.outcome().info

@@ -29,5 +29,9 @@ def load_predictor(path: str | os.PathLike[str]) -> FlowPredictor:
         raise InputError(f"{path} holds a {header['architecture']!r} predictor, which this release lacks. Upgrade it.")
     predictor = FlowPredictor(FlowSizes(**header["sizes"]))
     predictor.load_state_dict(tensors)
-    predictor.name, predictor.fingerprint, predictor.max_distance_m = str(path), header["fingerprint"], header["max_distance_m"]
+    predictor.name, predictor.fingerprint, predictor.max_distance_m = (
+        str(path),
+        header["fingerprint"],
+        header["max_distance_m"],
+    )
     return predictor.eval().requires_grad_(False)

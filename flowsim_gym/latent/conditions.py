@@ -20,8 +20,8 @@ from flowsim_gym.sim.state import PRESENT, SimState
 
 PIXELS = 32
 AGENTS = 24  # the nearest get a token; all are drawn in the picture
-# An agent's state is x, y, cos, sin, length, width, vx, vy. Its token holds the state now, in the ego's frame; the state
-# at the anchor, in the anchor's frame; its own motion between the two (x, y, turn); and flags.
+# An agent's state is x, y, cos, sin, length, width, vx, vy. Its token holds the state now, in the ego's frame;
+# the state at the anchor, in the anchor's frame; its own motion between the two (x, y, turn); and flags.
 NOW, THEN, MOTION, MATCHED, KIND, NEARNESS = 0, 8, 16, 19, 20, 24
 AGENT_FEATURES = 25
 EGO_FEATURES = 7
@@ -30,7 +30,9 @@ EGO_FEATURES = 7
 class Conditions(NamedTuple):
     picture: Any  # (envs, 32, 32, 10): map, lights and agents within 32 m; see `sim.raster`
     agents: Any  # (envs, 24, 25), nearest first, then rows of zeros
-    ego: Any  # (envs, 7): the pose in the anchor's frame (x, y, cos, sin), speed, and acceleration ahead and to the left
+    ego: (
+        Any  # (envs, 7): the pose in the anchor's frame (x, y, cos, sin), speed, and acceleration ahead and to the left
+    )
 
 
 def build_conditions(simulator: Simulator, anchor_frame: Tensor) -> Conditions:

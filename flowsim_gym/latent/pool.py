@@ -22,8 +22,9 @@ class Pool:
     """Windows are numbered across the store, and sit in slots.
 
     `stock` keeps windows resident for resets to draw on without the host. If they all fit in `budget_mb`, they stay.
-    Otherwise the pool has two halves: one is drawn from while episodes in the other run out and its next content is read
-    in the background. They swap every TURN_STEPS ticks, in an order that the seed fixes and that covers every window.
+    Otherwise the pool has two halves: one is drawn from while episodes in the other run out and its next content
+    is read in the background. They swap every TURN_STEPS ticks, in an order that the seed fixes and that covers
+    every window.
     """
 
     def __init__(self, latents: Latents, device: torch.device, budget_mb: float) -> None:
@@ -32,7 +33,9 @@ class Pool:
         self.spans = np.array(spans)  # (windows, 3): scene, first frame, end
         window, latent, _ = self._load([0])[0]
         self.bank = Bank(device, [window])
-        self.latents = torch.zeros((0, 0, *latent.shape[1:]), dtype=torch.float16, device=device)  # (slots, frames, C, H, W)
+        self.latents = torch.zeros(
+            (0, 0, *latent.shape[1:]), dtype=torch.float16, device=device
+        )  # (slots, frames, C, H, W)
         self.encoded = torch.zeros((0, 0), dtype=torch.bool, device=device)  # (slots, frames)
         window_bytes = np.ptp(self.spans[:, 1:], axis=1).max() * latent[0].nbytes + SYMBOLIC_BYTES
         self.capacity = max(int(budget_mb * 1e6 / window_bytes), 2)
@@ -88,7 +91,11 @@ class Pool:
     def _load(self, windows: Sequence[int] | np.ndarray) -> Loaded:
         source = self.source
         return [
-            (cut_window(source.store[scene], start, stop), source.read(scene, start, stop), source.encoded[scene][start:stop])
+            (
+                cut_window(source.store[scene], start, stop),
+                source.read(scene, start, stop),
+                source.encoded[scene][start:stop],
+            )
             for scene, start, stop in self.spans[windows].tolist()
         ]
 

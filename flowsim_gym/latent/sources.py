@@ -32,7 +32,11 @@ class Source(Protocol):
 
 class Predicted:
     def __init__(self, predictor: Predictor, planner: Planner, device: torch.device) -> None:
-        self.predictor, self.name, self.max_distance_m = predictor.to(device).eval(), predictor.name, predictor.max_distance_m
+        self.predictor, self.name, self.max_distance_m = (
+            predictor.to(device).eval(),
+            predictor.name,
+            predictor.max_distance_m,
+        )
         # Noise is a slice of one fixed table, so it costs one copy and depends only on where the slice starts.
         size = math.prod(planner.latent_shape)
         table = torch.randn(NOISE_OFFSETS + size, generator=torch.Generator().manual_seed(0))
@@ -57,7 +61,9 @@ class Sensed:
 def open_source(source: str | os.PathLike[str] | Predictor, planner: Planner, device: torch.device) -> Source:
     if source == "sensor":
         if not planner.reads_builtin_sensor:
-            raise InputError(f"Planner {planner.name} needs real sensors, so source 'sensor' cannot serve it. Give a predictor.")
+            raise InputError(
+                f"Planner {planner.name} needs real sensors, so source 'sensor' cannot serve it. Give a predictor."
+            )
         return Sensed(planner)
     if isinstance(source, Predictor):
         predictor = source
@@ -72,7 +78,8 @@ def open_source(source: str | os.PathLike[str] | Predictor, planner: Planner, de
         raise InputError(f"{unknown('source', source, SOURCES)} Or give a predictor's path, or a Predictor.")
     if predictor.fingerprint not in (None, planner.fingerprint):
         raise MismatchError(
-            f"Predictor {predictor.name} is for encoder {predictor.fingerprint}, but planner {planner.name} has encoder "
-            f"{planner.fingerprint}. Fit one with `flowsim train STORE OUT --planner {planner.name}`, and give OUT as the source."
+            f"Predictor {predictor.name} is for encoder {predictor.fingerprint}, but planner {planner.name} "
+            f"has encoder {planner.fingerprint}. Fit one with `flowsim train STORE OUT --planner {planner.name}`, "
+            "and give OUT as the source."
         )
     return Predicted(predictor, planner, device)

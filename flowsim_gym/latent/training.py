@@ -51,10 +51,14 @@ def train_predictor(
     pool = Pool(open_latents(store, planner.to(device).eval(), device), device, POOL_MB)
     paired = [_has_pair(pool.source.encoded[scene][start:stop]) for scene, start, stop in pool.spans]
     if not any(paired):
-        raise InputError(f"No log in {store.label} has two encoded frames within 8 s of each other. Encode more frames.")
+        raise InputError(
+            f"No log in {store.label} has two encoded frames within 8 s of each other. Encode more frames."
+        )
     pool.stock(np.flatnonzero(paired), settings.seed)
     torch.manual_seed(settings.seed)
-    sizes = FlowSizes(planner.latent_shape, planner.latent_reach_m, settings.width, settings.blocks, passes=settings.passes)
+    sizes = FlowSizes(
+        planner.latent_shape, planner.latent_reach_m, settings.width, settings.blocks, passes=settings.passes
+    )
     predictor = FlowPredictor(sizes).to(device)
     predictor.fingerprint = planner.fingerprint
     _survey(pool, predictor)
@@ -79,7 +83,9 @@ def train_predictor(
         return losses
 
     recipe = {"scenes": len(store), "first_scene": store.names[0], "encoder": predictor.fingerprint, **asdict(settings)}
-    losses = optimise(predictor, losses_at, steps=settings.steps, learning_rate=settings.learning_rate, out=out, recipe=recipe)
+    losses = optimise(
+        predictor, losses_at, steps=settings.steps, learning_rate=settings.learning_rate, out=out, recipe=recipe
+    )
     save_predictor(predictor, out, **recipe)
     checkpoint_path(out).unlink(missing_ok=True)
     return losses
@@ -105,6 +111,8 @@ def _survey(pool: Pool, predictor: FlowPredictor) -> None:
     """Record the latents' scale, and how far from the anchor the training pairs reach."""
     slot, frame, anchor_frame = _draw_pairs(pool, SURVEY_PAIRS)
     poses = pool.bank.slots.padded.ego[..., :2]
-    predictor.max_distance_m = float((poses[slot, frame] - poses[slot, anchor_frame]).norm(dim=1).quantile(RANGE_QUANTILE))
+    predictor.max_distance_m = float(
+        (poses[slot, frame] - poses[slot, anchor_frame]).norm(dim=1).quantile(RANGE_QUANTILE)
+    )
     spread, mean = torch.std_mean(pool.latent_at(slot[:256], frame[:256]), (0, 2, 3))
     predictor.mean, predictor.spread = mean[:, None, None], spread.clamp(min=0.05 * spread.mean())[:, None, None]

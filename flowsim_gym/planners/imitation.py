@@ -74,7 +74,9 @@ def imitate(store: Store, out: Path, settings: ImitationSettings, device: torch.
         return losses
 
     recipe = {"scenes": len(store), "first_scene": store.names[0], **asdict(settings)}
-    losses = optimise(planner, losses_at, steps=settings.steps, learning_rate=settings.learning_rate, out=out, recipe=recipe)
+    losses = optimise(
+        planner, losses_at, steps=settings.steps, learning_rate=settings.learning_rate, out=out, recipe=recipe
+    )
     for module in list(planner.modules()):
         for name in list(getattr(module, "parametrizations", ())):
             parametrize.remove_parametrizations(module, name)
@@ -110,13 +112,17 @@ def _restart(fleet: Simulator, mask: Tensor) -> None:
 
 def _box_loss(boxes: Tensor, logits: Tensor, truth: Tensor, real: Tensor, homes: Tensor) -> Tensor:
     """Hungarian matching, as in DETR. Each query prefers boxes near its home, which settles the matching early."""
+    missing = boxes.shape[1] - truth.shape[1]  # a store may have fewer agents than there are queries
+    truth, real = functional.pad(truth, (0, 0, 0, missing)), functional.pad(real, (0, missing))
     centres = truth[..., :2]
     with torch.no_grad():
         cost = torch.cdist(boxes[..., :2], centres) + torch.cdist(homes.expand(len(boxes), -1, -1), centres)
-        cost = ((cost - 4 * logits.sigmoid()[..., None]) * real[:, None]).cpu().numpy()
-    match = torch.from_numpy(np.stack([linear_sum_assignment(sample)[1] for sample in cost])).to(boxes.device)
+        costs = ((cost - 4 * logits.sigmoid()[..., None]) * real[:, None]).cpu().numpy()
+    match = torch.from_numpy(np.stack([linear_sum_assignment(sample)[1] for sample in costs])).to(boxes.device)
     error, real = boxes - truth.take_along_dim(match[..., None], 1), real.gather(1, match)
-    size_and_place = error[..., :2].abs().sum(-1) + 0.3 * error[..., 3:].abs().sum(-1) + 2 * (error[..., 2] / 2).sin().abs()
+    size_and_place = (
+        error[..., :2].abs().sum(-1) + 0.3 * error[..., 3:].abs().sum(-1) + 2 * (error[..., 2] / 2).sin().abs()
+    )
     return 0.15 * (size_and_place * real).sum() / real.sum().clamp(min=1) + functional.binary_cross_entropy_with_logits(
         logits, real.float()
     )
@@ -160,5 +166,7 @@ def _ease_learning(planner: CompactSparse) -> Tensor:
         heads.queries[1:] = waves(homes)
         heads.queries[0] = 0.7 * (waves(torch.tensor([[8.0, 0.0]]))[0] + heads.positions[-1])
         for layer in heads.layers:
-            layer.get_parameter("multihead_attn.in_proj_weight")[: 2 * SIZES.width] = 0.9 * torch.eye(SIZES.width).repeat(2, 1)
+            layer.get_parameter("multihead_attn.in_proj_weight")[: 2 * SIZES.width] = 0.9 * torch.eye(
+                SIZES.width
+            ).repeat(2, 1)
     return homes

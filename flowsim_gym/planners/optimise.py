@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from flowsim_gym.progress import progress
 from flowsim_gym.errors import InputError
 from flowsim_gym.files import write_atomically
+from flowsim_gym.progress import progress
 
 WARM_UP_STEPS, DECAY_SHARE = 100, 0.6
 WEIGHT_DECAY = 0.02
@@ -72,7 +72,9 @@ def optimise(
     if checkpoint.exists():
         saved = torch.load(checkpoint, map_location="cpu", weights_only=True)
         if saved["recipe"] != recipe:
-            raise InputError(f"{checkpoint} is from a run with other settings: {saved['recipe']}. Use those, or delete it.")
+            raise InputError(
+                f"{checkpoint} is from a run with other settings: {saved['recipe']}. Use those, or delete it."
+            )
         for part, state in zip(parts, saved["states"], strict=True):
             part.load_state_dict(state)
         first = saved["step"]
@@ -94,7 +96,9 @@ def optimise(
         if step % 20 == 0:
             bar.set_postfix({name: f"{mean:.3f}" for name, mean in means.items()}, refresh=False)
         if time.monotonic() - saved_at > CHECKPOINT_S and step + 1 < steps:
-            torch.save({"recipe": recipe, "step": step + 1, "states": [p.state_dict() for p in parts]}, file := io.BytesIO())
+            torch.save(
+                {"recipe": recipe, "step": step + 1, "states": [p.state_dict() for p in parts]}, file := io.BytesIO()
+            )
             write_atomically(checkpoint, file.getvalue())
             saved_at = time.monotonic()
     model.eval()

@@ -50,7 +50,9 @@ class TransFuserHeads(nn.Module):
             nn.TransformerDecoderLayer(width, sizes.attention_heads, sizes.hidden, dropout=0.0, batch_first=True)
             for _ in range(sizes.layers)
         )
-        self.plan_head = nn.Sequential(nn.Linear(width, sizes.hidden), nn.ReLU(), nn.Linear(sizes.hidden, sizes.poses * 3))
+        self.plan_head = nn.Sequential(
+            nn.Linear(width, sizes.hidden), nn.ReLU(), nn.Linear(sizes.hidden, sizes.poses * 3)
+        )
         self.box_head = nn.Sequential(nn.Linear(width, sizes.hidden), nn.ReLU(), nn.Linear(sizes.hidden, 5))
         self.box_score = nn.Linear(width, 1)
         self.segment = nn.Sequential(
@@ -77,6 +79,8 @@ class TransFuserHeads(nn.Module):
         outputs = {"plan": torch.cat([plan[..., :2], math.pi * plan[..., 2:].tanh()], -1)}
         if boxes:
             box = self.box_head(tokens[:, 1:])
-            outputs["boxes"] = torch.cat([BOX_REACH_M * box[..., :2].tanh(), math.pi * box[..., 2:3].tanh(), box[..., 3:]], -1)
+            outputs["boxes"] = torch.cat(
+                [BOX_REACH_M * box[..., :2].tanh(), math.pi * box[..., 2:3].tanh(), box[..., 3:]], -1
+            )
             outputs["box_logits"] = self.box_score(tokens[:, 1:])[..., 0]
         return outputs

@@ -90,7 +90,7 @@ def _read_tracks(table: dict[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray, 
     ids, owner = np.unique(table["track_id"].astype(str), return_inverse=True)
     in_order = np.lexsort([steps, owner])
     rows_of = dict(zip(ids, np.split(in_order, np.bincount(owner).cumsum()[:-1]), strict=True))
-    ego_rows = rows_of.pop("AV", [])
+    ego_rows = rows_of.pop("AV", in_order[:0])
     if len(ego_rows) <= 2 * DISTORTED_STEPS + STEPS_PER_FRAME or (np.diff(steps[ego_rows]) != 1).any():
         raise ValueError("the track AV is missing, is too short, or skips or repeats a timestep")
     kept = slice(DISTORTED_STEPS, -DISTORTED_STEPS, STEPS_PER_FRAME)
@@ -129,15 +129,21 @@ def _read_map(archive: dict[str, Any], origin: np.ndarray) -> tuple[list[Lane], 
     lanes = [
         Lane(
             centre=xy(segment["centerline"]),
-            outline=shapely.make_valid(shapely.Polygon(xy(segment["left_lane_boundary"] + segment["right_lane_boundary"][::-1]))),
+            outline=shapely.make_valid(
+                shapely.Polygon(xy(segment["left_lane_boundary"] + segment["right_lane_boundary"][::-1]))
+            ),
             successors=[number_of[successor] for successor in segment["successors"] if successor in number_of],
         )
         for segment in segments
     ]
-    areas = [shapely.make_valid(shapely.Polygon(xy(area["area_boundary"]))) for area in archive["drivable_areas"].values()]
+    areas = [
+        shapely.make_valid(shapely.Polygon(xy(area["area_boundary"]))) for area in archive["drivable_areas"].values()
+    ]
     # The areas are tiles that meet only to the centimetre; growing and shrinking closes the seams.
     drivable = shapely.union_all(areas).buffer(0.05, join_style="mitre").buffer(-0.05, join_style="mitre")
     if drivable.is_empty:
         raise ValueError("it has no drivable area")
-    crossings = [(xy(crossing["edge1"]) + xy(crossing["edge2"])) / 2 for crossing in archive["pedestrian_crossings"].values()]
+    crossings = [
+        (xy(crossing["edge1"]) + xy(crossing["edge2"])) / 2 for crossing in archive["pedestrian_crossings"].values()
+    ]
     return lanes, drivable, crossings

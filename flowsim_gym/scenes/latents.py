@@ -8,9 +8,9 @@ import numpy as np
 import safetensors.numpy
 from filelock import FileLock
 
-from flowsim_gym.progress import progress
 from flowsim_gym.errors import InputError
 from flowsim_gym.files import dump_header, parse_header, write_atomically
+from flowsim_gym.progress import progress
 from flowsim_gym.scenes.shard import open_arrays
 from flowsim_gym.scenes.store import Store
 
@@ -36,7 +36,9 @@ class Latents:
         masks = []
         for shard, scenes in enumerate(self.store.shards):
             with open_arrays(self._path(shard)) as file:
-                masks += np.split(file.get_tensor("encoded"), np.cumsum([len(self.store.anchors[i]) for i in scenes])[:-1])
+                masks += np.split(
+                    file.get_tensor("encoded"), np.cumsum([len(self.store.anchors[i]) for i in scenes])[:-1]
+                )
         return masks
 
     def read(self, scene: int, start: int, stop: int) -> np.ndarray:
@@ -62,11 +64,15 @@ class Latents:
                         mask, latents = encode_scene(scene)
                         if not (np.abs(latents) <= np.finfo(np.float16).max).all():
                             name = self.store.names[scene]
-                            raise InputError(f"{planner} made NaN or huge latents of scene {name!r}. Check its weights.")
+                            raise InputError(
+                                f"{planner} made NaN or huge latents of scene {name!r}. Check its weights."
+                            )
                         arrays[str(scene)] = np.ascontiguousarray(latents, np.float16)
                         masks.append(mask)
                         bar.update()
-                    write_atomically(self._path(shard), safetensors.numpy.save(arrays | {"encoded": np.concatenate(masks)}))
+                    write_atomically(
+                        self._path(shard), safetensors.numpy.save(arrays | {"encoded": np.concatenate(masks)})
+                    )
             write_atomically(self.folder / HEADER, dump_header("latents", VERSION, planner=planner).encode())
 
     def _path(self, shard: int) -> Path:

@@ -37,7 +37,9 @@ class RoadMap(NamedTuple):
         x, y = points.astype(np.float32).T[:, :, None]
 
         def close(min_x: np.ndarray, min_y: np.ndarray, max_x: np.ndarray, max_y: np.ndarray) -> np.ndarray:
-            return ((min_x < x + reach_m) & (max_x > x - reach_m) & (min_y < y + reach_m) & (max_y > y - reach_m)).any(0)
+            return ((min_x < x + reach_m) & (max_x > x - reach_m) & (min_y < y + reach_m) & (max_y > y - reach_m)).any(
+                0
+            )
 
         mark_xy = np.ascontiguousarray(self.marks[:, :2].T)
         kept = close(*self.polygons[:, :4].T)

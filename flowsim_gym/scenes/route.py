@@ -41,7 +41,9 @@ def route_under(poses: np.ndarray, lanes: Sequence[Lane]) -> np.ndarray:
         distance[:, number], nearest[:, number] = gaps.min(1), gaps.argmin(1)
     if not lanes or np.median(distance.min(1)) > 5:
         ahead = poses[-1, :2] + RUN_ON_M * direction(poses[-1, 2])
-        return build_route(np.vstack([poses[0, :2] - 5 * direction(poses[0, 2]), poses[:, :2], ahead]), c.UNPOSTED_LIMIT_MPS)
+        return build_route(
+            np.vstack([poses[0, :2] - 5 * direction(poses[0, 2]), poses[:, :2], ahead]), c.UNPOSTED_LIMIT_MPS
+        )
 
     driven = _match_lanes(distance, lanes)
     pieces = [(driven[0], 0, len(centres[driven[0]]))]

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
-from flowsim_gym.progress import progress
 from flowsim_gym.errors import InputError, MissingError, unknown
 from flowsim_gym.files import dump_header, parse_header, write_atomically
+from flowsim_gym.progress import progress
 from flowsim_gym.scenes.scene import Scene
 from flowsim_gym.scenes.shard import pack_scenes, read_anchors, read_scene
 
@@ -94,7 +94,13 @@ def write_store(
     folder = Path(path).expanduser()
     if not names or len(set(names)) < len(names):
         raise InputError("A store needs at least one scene, and a different name for each. Remove the duplicates.")
-    header: dict[str, Any] = {"origin": origin, "split": split, "recipe": recipe, "shard_scenes": SHARD_SCENES, "scenes": list(names)}
+    header: dict[str, Any] = {
+        "origin": origin,
+        "split": split,
+        "recipe": recipe,
+        "shard_scenes": SHARD_SCENES,
+        "scenes": list(names),
+    }
     taken = InputError(f"{folder} already holds something else. Choose another path, or delete it first.")
     if folder.is_file() or (not (folder / HEADER).exists() and any(folder.glob("[!.]*"))):
         raise taken

@@ -109,7 +109,9 @@ def first_contact(window: Window, trail: Array, obstacles: Array, agents: Array)
                 moves = window.bodies[index, c.KIND] != c.STATIC
                 other_speed = math.hypot(step_x, step_y) * SUBSTEPS / c.FRAME_S if moves else 0.0
                 other = placed(other, x + share * step_x, y + share * step_y)
-                verdict = AT_FAULT if at_fault(window, ego, trail[substep, c.SPEED], other, other_speed) else NOT_AT_FAULT
+                verdict = (
+                    AT_FAULT if at_fault(window, ego, trail[substep, c.SPEED], other, other_speed) else NOT_AT_FAULT
+                )
     return verdict
 
 

@@ -69,7 +69,9 @@ def _stop_line(window: Window, frame: int, ego: Array) -> float:
         x, y = np.float64(window.lights[light, c.X]), np.float64(window.lights[light, c.Y])
         along, left, heading = project(window.route, x, y, ego[c.ROUTE_M], ego[c.ROUTE_M] + SIGHT_M)
         ours = abs(left) < driving.STOP_LINE_REACH_M and math.cos(window.lights[light, c.HEADING] - heading) > 0.7
-        if ours and driving.stops_for(int(window.light_states[light, frame]), ego[c.SPEED], along - ego[c.ROUTE_M] - NOSE_M):
+        if ours and driving.stops_for(
+            int(window.light_states[light, frame]), ego[c.SPEED], along - ego[c.ROUTE_M] - NOSE_M
+        ):
             nearest = min(nearest, along)
     return nearest
 
@@ -98,9 +100,12 @@ def _mark_blocking(hazards: Array, ego: Array, path: tuple[float, float, float, 
         to_go = -left if hazard[LEFT_MPS] > 0 else left
         enters, leaves = max((to_go - reach) / pace, 0.0), (to_go + reach) / pace
         passed_m = (ego[c.SPEED] - hazard[ALONG_MPS]) * (enters - 1.0)
-        if ahead_m < c.AXLE_TO_CENTRE_M or leaves < 0 or enters > hazard[DRIFT_S]:
-            enters = math.inf
-        elif enters > 1.0 and passed_m > ahead_m + hazard[HALF_ALONG] + 1.5:
+        if (
+            ahead_m < c.AXLE_TO_CENTRE_M
+            or leaves < 0
+            or enters > hazard[DRIFT_S]
+            or (enters > 1.0 and passed_m > ahead_m + hazard[HALF_ALONG] + 1.5)
+        ):
             enters = math.inf
         hazard[BLOCKS_FROM_S] = enters
         hazard[BLOCKS_UNTIL_S] = leaves + 0.5 if leaves < hazard[DRIFT_S] else math.inf
@@ -122,7 +127,9 @@ def _roll_out(
     along, speed, cost = ego[c.ROUTE_M], max(ego[c.SPEED], 0.0), 0.0
     for tick in range(TICKS * len(plan)):
         time_s = tick * TICK_S
-        wanted = pace * min(route[route_row(route, along), c.ADVISED], route[route_row(route, along + speed), c.ADVISED])
+        wanted = pace * min(
+            route[route_row(route, along), c.ADVISED], route[route_row(route, along + speed), c.ADVISED]
+        )
         acceleration = clamp(0.8 * (wanted - speed), -3.0 if pace else -5.0, driving.ACCELERATION_MPS2)
         acceleration = min(acceleration, driving.idm_limit(speed, stop_m - along - NOSE_M, 0.0, STOP_LINE_GAP_M, 1.3))
         left = _swerve(path, along - ego[c.ROUTE_M])[0]
@@ -131,7 +138,9 @@ def _roll_out(
             ahead_m = hazard[ALONG] + hazard[ALONG_MPS] * time_s - along
             if hazard[BLOCKS_FROM_S] < math.inf and time_s <= hazard[BLOCKS_UNTIL_S]:
                 gap_m = ahead_m - hazard[HALF_ALONG] - NOSE_M
-                acceleration = min(acceleration, driving.idm_limit(speed, gap_m, hazard[ALONG_MPS], REST_GAP_M, headway_s))
+                acceleration = min(
+                    acceleration, driving.idm_limit(speed, gap_m, hazard[ALONG_MPS], REST_GAP_M, headway_s)
+                )
             aside_m = hazard[LEFT] + hazard[LEFT_MPS] * min(time_s, hazard[DRIFT_S]) - left
             beside = abs(ahead_m - c.AXLE_TO_CENTRE_M) < hazard[HALF_ALONG] + c.EGO_LENGTH_M / 2
             follows = hazard[ALONG] < ego[c.ROUTE_M] and abs(hazard[LEFT] - path[0]) < c.EGO_WIDTH_M

@@ -1,11 +1,13 @@
 """Runs one scalar Python function per batch item, compiled by Numba for CPU threads or CUDA, on tensors' memory."""
 
-import math
+import inspect
 import os
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 import numba
@@ -19,7 +21,6 @@ Array: TypeAlias = Any  # inside a kernel: a NumPy array or a CUDA device array
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 ITEMS_PER_THREAD = 24  # with fewer, waking a thread costs more than it saves
-CUDA_BLOCK = 64
 # Kernels allocate nothing, and counting references to their arrays would take longer than their arithmetic.
 OPTIONS = {"_nrt": False, "error_model": "numpy"}
 
@@ -32,7 +33,14 @@ def scalar(function: Function) -> Function:
 def launch(body: Callable[..., None], items: int, device: torch.device, *arguments: Any) -> None:
     """Call `body(item, *arguments)` for each item. Tensors, alone or in named tuples, arrive as arrays."""
     if device.type == "cuda":
-        return _launch_cuda(body, items, device, arguments)
+        from flowsim_gym.sim import cuda
+
+        cuda.launch(body, items, device, partial(_convert, arguments))
+    else:
+        _launch_cpu(body, items, arguments)
+
+
+def _launch_cpu(body: Callable[..., None], items: int, arguments: tuple[Any, ...]) -> None:
     loop, arrays = cpu_loop(body), _convert(arguments, torch.Tensor.numpy)
     if not loop.signatures:
         _announce_compiling(loop, body)
@@ -66,40 +74,16 @@ def cpu_loop(body: Callable[..., None]) -> Any:
             body(item, *arguments)
 
     # Numba's cache watches only this file, so the name has to change with the code that the loop calls.
-    loop.__qualname__ = f"{body.__name__}_{source_digest('scenes', 'sim', body.__module__.split('.')[1])}"
+    loop.__qualname__ = f"{body.__name__}_{source_digest('scenes', 'sim', Path(inspect.getfile(body)).parent)}"
     return numba.njit(nogil=True, cache=True, no_cfunc_wrapper=True, **OPTIONS)(loop)
 
 
-@cache
-def cuda_kernel(body: Callable[..., None]) -> Any:
-    """`body` with one CUDA thread per item."""
-    from numba import cuda
-
-    def kernel(items: int, arguments: tuple[Any, ...]) -> None:
-        item = cuda.grid(1)
-        if item < items:
-            body(item, *arguments)
-
-    return cuda.jit(kernel)
-
-
-def _launch_cuda(body: Callable[..., None], items: int, device: torch.device, arguments: tuple[Any, ...]) -> None:
-    from numba import cuda
-
-    with cuda.gpus[device.index]:
-        stream = cuda.external_stream(torch.cuda.current_stream(device).cuda_stream)
-        arrays = _convert(arguments, lambda tensor: cuda.as_cuda_array(tensor, sync=False))
-        cuda_kernel(body)[math.ceil(items / CUDA_BLOCK), CUDA_BLOCK, stream](items, arrays)
-
-
 def _cuda_works() -> bool:
-    if not torch.cuda.is_available():
+    if not torch.cuda.is_available() or not find_spec("numba_cuda"):
         return False
-    from importlib.util import find_spec
+    from flowsim_gym.sim import cuda
 
-    from numba import cuda
-
-    return find_spec("numba_cuda") is not None and cuda.is_available()
+    return cuda.works()
 
 
 def _convert(value: Any, to_array: Callable[[torch.Tensor], Any]) -> Any:

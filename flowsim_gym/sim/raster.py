@@ -105,7 +105,7 @@ def draw_box(image: Array, box: Box, channel: int, ink: float, vx: float, vy: fl
 @scalar
 def draw_agent(image: Array, box: Box, kind: int, ink: float, vx: float, vy: float) -> None:
     """People and cyclists are drawn bolder, because their outlines are short."""
-    if kind == c.PEDESTRIAN or kind == c.CYCLIST:  # noqa: SIM109
+    if kind == c.PEDESTRIAN or kind == c.CYCLIST:
         draw_box(image, box, VULNERABLE, 2 * ink, vx, vy)
     else:
         draw_box(image, box, SOLID, ink, vx, vy)

@@ -104,7 +104,14 @@ def start_episode(env: int, slots: Slots, state: SimState, mask: Array, egos: Ar
 
 @scalar
 def advance(
-    env: int, slots: Slots, state: SimState, mask: Array, plans: Array, speed_fit: Array, scratch: Scratch, reactive: bool
+    env: int,
+    slots: Slots,
+    state: SimState,
+    mask: Array,
+    plans: Array,
+    speed_fit: Array,
+    scratch: Scratch,
+    reactive: bool,
 ) -> None:
     window, frame = window_in(slots, state.slot[env]), state.frame[env]
     if not mask[env] or frame + 1 >= len(window.ego):

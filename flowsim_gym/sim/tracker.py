@@ -92,7 +92,9 @@ def control(ego: Array, reference: Array, substep: int) -> tuple[float, float]:
         angle += distance * (ego[c.STEERING] / c.WHEELBASE_M - reference[min(substep + step, ahead), FITTED_CURVATURE])
         offset_gain += distance * angle_gain
         angle_gain += distance * step * SUBSTEP_S / c.WHEELBASE_M
-    return acceleration, -(offset_gain * offset + 10 * angle_gain * wrap(angle)) / (offset_gain**2 + 10 * angle_gain**2 + 1)
+    return acceleration, -(offset_gain * offset + 10 * angle_gain * wrap(angle)) / (
+        offset_gain**2 + 10 * angle_gain**2 + 1
+    )
 
 
 @scalar

@@ -25,7 +25,9 @@ class _Canvas:
 
     def __init__(self, pose: np.ndarray, background: Image.Image | None = None) -> None:
         self.pose, self.size = pose, PANEL_PX * OVERSAMPLE
-        self.image = (background or Image.new("RGB", (1, 1), GROUND)).resize((self.size, self.size), Image.Resampling.NEAREST)
+        self.image = (background or Image.new("RGB", (1, 1), GROUND)).resize(
+            (self.size, self.size), Image.Resampling.NEAREST
+        )
         self.pen = ImageDraw.Draw(self.image)
 
     def pixels(self, points: np.ndarray) -> np.ndarray:
@@ -38,7 +40,9 @@ class _Canvas:
         for line in pixels[(np.abs(pixels - self.size / 2) < self.size).all(-1).any(-1)]:
             self.pen.line(line.ravel().tolist(), colour, round(width_m * self.size / REACH_M / 2), joint="curve")
 
-    def polygon(self, points: np.ndarray, fill: tuple[int, int, int] | None, outline: tuple[int, int, int] | None = None) -> None:
+    def polygon(
+        self, points: np.ndarray, fill: tuple[int, int, int] | None, outline: tuple[int, int, int] | None = None
+    ) -> None:
         self.pen.polygon(self.pixels(points).ravel().tolist(), fill, outline, OVERSAMPLE)
 
     def finish(self, plan: np.ndarray | None) -> np.ndarray:
@@ -67,7 +71,9 @@ def draw_scene(window: Window, frame: int, ego: np.ndarray, agents: np.ndarray, 
         across = direction(light[c.HEADING] + np.pi / 2) * [[-1.5], [1.5]]
         canvas.lines((light[:2] + across)[None], LIGHT_COLOURS[state], 0.7)
     present = np.flatnonzero(agents[:, PRESENT])
-    for corners, kind in zip(box_corners(agents[present], window.bodies[present]), window.bodies[present, c.KIND], strict=True):
+    for corners, kind in zip(
+        box_corners(agents[present], window.bodies[present]), window.bodies[present, c.KIND], strict=True
+    ):
         canvas.polygon(corners, KIND_COLOURS[int(kind)], INK)
     return canvas.finish(plan)
 
@@ -78,7 +84,7 @@ def draw_decoded(segmentation: np.ndarray | None, boxes: np.ndarray | None, plan
     if segmentation is not None:
         size = (PANEL_PX, PANEL_PX)
         scores = [Image.fromarray(layer[::-1, ::-1]).resize(size, Image.Resampling.BILINEAR) for layer in segmentation]
-        background = Image.fromarray(np.array(CLASS_COLOURS, np.uint8)[np.argmax(scores, 0)])
+        background = Image.fromarray(np.array(CLASS_COLOURS, np.uint8)[np.array(scores).argmax(0)])
     canvas = _Canvas(np.zeros(3), background)
     for corners in [] if boxes is None else box_corners(boxes[:, :3], boxes[:, 3:]):
         canvas.polygon(corners, None, INK)

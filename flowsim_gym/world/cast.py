@@ -1,12 +1,14 @@
 """Who is in a generated scene, and what each would do with the road to itself."""
 
+from functools import partial
+
 import numpy as np
 import shapely
 
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.polyline import direction, interpolate
 from flowsim_gym.scenes.scene import Scene, track_rows
-from flowsim_gym.world.layouts import PARKING_M, SPACING_M, Layout, Way
+from flowsim_gym.world.layouts import PARKING_M, Layout, Way
 
 AMBER_S, ALL_RED_S = 3.0, 2.0
 # Length and width, and how common each is: cars, vans, buses.
@@ -142,15 +144,8 @@ class Cast:
         parked_share, people_per_m = rng.uniform(0.1, 0.85), rng.choice([0.005, 0.025, 0.07])
         for number, arm in enumerate(self.layout.arms):
             seen_m = {ego.entry[0]: ego.entry_m - self.start_m + 20, ego.exit[0]: 170}.get(number, 45)
-            along_m = np.arange(len(arm.spine)) * SPACING_M
             for outwards, kerb_m, shoulder_m in zip((1, -1), arm.kerbs_m, arm.shoulders_m, strict=True):
-                kerb = np.column_stack([arm.line(kerb_m), arm.headings])
-
-                def beside(at_m: np.ndarray, beyond_m: np.ndarray, kerb=kerb, outwards=outwards * arm.side) -> np.ndarray:
-                    poses = interpolate(at_m, along_m, kerb)
-                    poses[..., :2] += (outwards * beyond_m)[..., None] * direction(poses[..., 2] + np.pi / 2)
-                    return poses
-
+                beside = partial(arm.beside_kerb, kerb_m)
                 bays_m = np.arange(18, seen_m, 7.2)
                 bays_m = bays_m[(rng.random(len(bays_m)) < parked_share) & (shoulder_m >= PARKING_M), None]
                 poses = beside(bays_m + rng.normal(0, 0.3, bays_m.shape), rng.uniform(-1.05, -0.8, bays_m.shape))
@@ -192,7 +187,9 @@ class Cast:
         along_m = self._cruise(self.way, np.array([self.start_m]), np.array(0.85))[0, int(meets_s / c.FRAME_S)]
         x, y, heading = self.way.route[int(along_m), :3]
         across = self.rng.choice([-1, 1]) * direction(heading + np.pi / 2 + self.rng.normal(0, 0.2))
-        self._add_walker(np.array([x, y]) - 7 * across, np.array([x, y]) + 14 * across, meets_s - self.rng.uniform(4, 8))
+        self._add_walker(
+            np.array([x, y]) - 7 * across, np.array([x, y]) + 14 * across, meets_s - self.rng.uniform(4, 8)
+        )
 
     def _add_cyclists(self) -> None:
         """Along the outer edge of the ego's road."""

@@ -42,7 +42,7 @@ def open_scenes(scenes: str | os.PathLike[str] | Store) -> Store:
 
 
 def generate(path: str | os.PathLike[str], scenes: int, seed: int) -> Store:
-    """Write a store of generated scenes. A scene depends only on `seed` and its index; each seed has its own layouts."""
+    """Write generated scenes. Each depends only on `seed` and its index, and each seed has its own layouts."""
     if not 1 <= scenes <= MAX_SCENES or seed < 0:
         raise InputError(f"Give 1 to {MAX_SCENES:,} scenes and a seed of 0 or more, not {scenes} and {seed}.")
     return write_store(

@@ -29,7 +29,9 @@ def true_boxes(simulator: Simulator, count: int) -> tuple[Tensor, Tensor]:
     offsets = torch.view_as_complex(state.agents[..., :2] - ego[..., :2]) * torch.exp(-1j * ego[..., c.HEADING])
     heading = (state.agents[..., c.HEADING] - ego[..., c.HEADING] + math.pi) % math.tau - math.pi
     boxes = torch.cat([torch.view_as_real(offsets), heading[..., None], bodies[..., :2]], -1)
-    real = (state.agents[..., PRESENT] > 0) & (bodies[..., c.KIND] != c.STATIC) & (boxes[..., :2].abs() < REACH_M).all(-1)
+    real = (
+        (state.agents[..., PRESENT] > 0) & (bodies[..., c.KIND] != c.STATIC) & (boxes[..., :2].abs() < REACH_M).all(-1)
+    )
     nearest = offsets.abs().where(real, math.inf).argsort(1)[:, :count]
     return boxes.take_along_dim(nearest[..., None], 1), real.gather(1, nearest)
 
@@ -61,7 +63,9 @@ def render_classes(env: int, slots: Slots, state: SimState, images: Array) -> No
     window, origin, classes = window_in(slots, state.slot[env]), pose_of(state.ego[env]), images[env]
     # Drivable polygons do not overlap, so flipping each row beyond every edge that crosses it leaves the road set.
     for polygon in window.polygons:
-        for edge in range(int(polygon[c.EDGE_START]), int(polygon[c.EDGE_STOP]) if polygon[c.LAYER] == c.DRIVABLE else 0):
+        for edge in range(
+            int(polygon[c.EDGE_START]), int(polygon[c.EDGE_STOP]) if polygon[c.LAYER] == c.DRIVABLE else 0
+        ):
             x0, y0 = seen_from(origin, np.float64(window.edges[edge, 0]), np.float64(window.edges[edge, 1]))
             x1, y1 = seen_from(origin, np.float64(window.edges[edge, 2]), np.float64(window.edges[edge, 3]))
             for row in range(_first_pixel_from(min(x0, x1)), _first_pixel_from(max(x0, x1))):

@@ -7,7 +7,7 @@ from itertools import combinations
 import numpy as np
 import shapely
 
-from flowsim_gym.scenes.polyline import arc_lengths, direction, headings, wrap
+from flowsim_gym.scenes.polyline import arc_lengths, direction, headings, interpolate, wrap
 from flowsim_gym.scenes.roadmap import Lane, RoadMap, build_map
 from flowsim_gym.scenes.route import build_route
 
@@ -33,6 +33,13 @@ class Arm:
     @cached_property
     def headings(self) -> np.ndarray:
         return headings(self.spine)
+
+    def beside_kerb(self, kerb_m: float, along_m: np.ndarray, beyond_m: np.ndarray) -> np.ndarray:
+        """Poses, facing outwards along the arm, at distances along one of `kerbs_m` and beyond it. (..., 3)"""
+        kerb = np.column_stack([self.line(kerb_m), self.headings])
+        poses = interpolate(along_m, np.arange(len(kerb)) * SPACING_M, kerb)
+        poses[..., :2] += (np.sign(kerb_m) * self.side * beyond_m)[..., None] * direction(poses[..., 2] + np.pi / 2)
+        return poses
 
     def lane_offset(self, lane: float) -> float:
         return self.median_m / 2 + (lane + 0.5) * self.lane_m
@@ -85,7 +92,9 @@ def random_layout(rng: np.random.Generator) -> Layout:
         lanes.append(Lane(centre, outline, limit_mps))
         return len(lanes) - 1
 
-    entries = {(a, n): add_lane(arm.line(arm.lane_offset(n))[::-1]) for a, arm in enumerate(arms) for n in range(arm.inbound)}
+    entries = {
+        (a, n): add_lane(arm.line(arm.lane_offset(n))[::-1]) for a, arm in enumerate(arms) for n in range(arm.inbound)
+    }
     exits = {(a, n): add_lane(arm.line(-arm.lane_offset(n))) for a, arm in enumerate(arms) for n in range(arm.outbound)}
     ways, surfaces = [], [arm.surface for arm in arms]
     swing_m = rng.uniform(0.7, 1.6) if kind == "junction" else 0.3

@@ -62,10 +62,22 @@ def scenery(window: Window, mark: int, origin: tuple[float, ...]) -> tuple[int, 
     if plot:
         channel, half_length, half_depth, behind_m = BUILDING, 3 + 4 * uniform(key, 1), 3.5, 7.5 + 5 * uniform(key, 2)
     else:
-        channel, half_length, half_depth, behind_m = CLUTTER, 0.3 + 0.5 * uniform(key, 1), 0.4, 1.2 + 5 * uniform(key, 2)
+        channel, half_length, half_depth, behind_m = (
+            CLUTTER,
+            0.3 + 0.5 * uniform(key, 1),
+            0.4,
+            1.2 + 5 * uniform(key, 2),
+        )
     dx, dy = np.float64(window.marks[mark, c.DX]), np.float64(window.marks[mark, c.DY])
     length_m = math.hypot(dx, dy) + 1e-9
-    box = (x + behind_m * dy / length_m, y - behind_m * dx / length_m, dx / length_m, dy / length_m, half_length, half_depth)
+    box = (
+        x + behind_m * dy / length_m,
+        y - behind_m * dx / length_m,
+        dx / length_m,
+        dy / length_m,
+        half_length,
+        half_depth,
+    )
     if corners_on_road(window.polygons, window.edges, box) > 0:
         return nothing
     return channel, box_seen_from(origin, box)

@@ -1,0 +1,82 @@
+import json
+import shutil
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import shapely
+from conftest import shared
+
+from flowsim_gym.errors import FlowSimError, MissingError
+from flowsim_gym.scenes import columns as c
+from flowsim_gym.scenes.av2 import convert_av2, read_scenario
+from flowsim_gym.scenes.route import locate
+from flowsim_gym.scenes.scene import track_rows
+
+pytestmark = pytest.mark.shared
+
+
+def files():
+    return sorted(shared("data/av2").rglob("*.parquet"))
+
+
+@pytest.fixture
+def scenario(tmp_path):
+    folder = shutil.copytree(files()[0].parent, tmp_path / "source", copy_function=shutil.copyfile)
+    folder.chmod(0o755)
+    return next(folder.glob("*.parquet")), next(folder.glob("*.json"))
+
+
+def test_poses_are_those_of_the_files(av2_store):
+    for file, scene in zip(files(), av2_store, strict=True):
+        rows = [row for row in pq.read_table(file).to_pylist() if row["timestep"] == 50]
+        ego = [(row["position_x"], row["position_y"]) for row in rows if row["track_id"] == "AV"]
+        others = [(row["position_x"], row["position_y"]) for row in rows if row["track_id"] != "AV"]
+        np.testing.assert_allclose(scene.ego[8, :2] + scene.origin, ego[0], atol=1e-3, rtol=0)
+        ours = scene.tracks[track_rows(scene.bodies)[1] == 8, :2] + scene.origin
+        assert len(ours) == len(others)
+        assert shapely.hausdorff_distance(shapely.multipoints(ours), shapely.multipoints(others)) < 1e-3
+
+
+def test_every_route_lies_under_the_log_and_runs_on_past_it(av2_store):
+    for scene in av2_store:
+        along, aside = locate(scene.route, scene.ego)
+        assert aside.max() < 3 and len(scene.route) > along.max() + 10, scene.name
+        assert np.abs(np.diff(scene.route[:, c.HEADING])).max() < 0.5, scene.name
+        assert np.ptp(along) == pytest.approx(np.trapezoid(scene.ego[:, c.SPEED], dx=c.FRAME_S), abs=2.5)
+
+
+def test_the_order_of_rows_and_a_byte_order_mark_change_nothing(scenario):
+    tracks, road = scenario
+    clean, table = read_scenario(tracks), pq.read_table(tracks)
+    pq.write_table(table.take(np.random.default_rng(0).permutation(len(table))), tracks)
+    road.write_text(json.dumps(json.loads(road.read_text()), indent=2), "utf-8-sig", newline="\r\n")
+    again = read_scenario(tracks)
+    np.testing.assert_array_equal(again.tracks, clean.tracks)
+    np.testing.assert_array_equal(again.route, clean.route)
+
+
+def rewrite(tracks, change):
+    pq.write_table(pa.Table.from_pylist([change(row) for row in pq.read_table(tracks).to_pylist()]), tracks)
+
+
+DAMAGE = {
+    "json is missing": lambda tracks, road: road.unlink(),
+    "json is not a valid": lambda tracks, road: road.write_bytes(road.read_bytes()[:999]),
+    "parquet is not a valid": lambda tracks, road: tracks.write_bytes(tracks.read_bytes()[:999]),
+    "track AV is missing": lambda tracks, road: rewrite(tracks, lambda row: row | {"track_id": "x" + row["track_id"]}),
+    "NaN": lambda tracks, road: rewrite(tracks, lambda row: row | {"heading": float("nan")}),
+}
+
+
+@pytest.mark.parametrize("message", DAMAGE)
+def test_a_damaged_scenario_is_named(scenario, tmp_path, message):
+    DAMAGE[message](*scenario)
+    with pytest.raises(FlowSimError, match=message):
+        convert_av2(tmp_path / "source", tmp_path / "store")
+
+
+def test_a_folder_without_scenarios_is_refused(tmp_path):
+    with pytest.raises(MissingError, match="scenario_"):
+        convert_av2(tmp_path, tmp_path / "store")

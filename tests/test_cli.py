@@ -1,0 +1,73 @@
+import json
+import runpy
+import subprocess
+import sys
+
+import imageio.v3 as imageio
+import pytest
+from conftest import ROOT, shared
+
+from flowsim_gym.cli.main import main
+
+
+@pytest.fixture
+def flowsim(monkeypatch, capsys, tmp_path):
+    """Runs a command in a scratch folder, and returns its JSON, or else its error."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["flowsim", *map(str, arguments), "--json"])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        return stopped.value.code or json.loads(capsys.readouterr().out)
+
+    return run
+
+
+def test_from_generated_scenes_to_a_driven_predictor_of_ones_own(flowsim):
+    assert flowsim("generate", "my store", "--scenes", 3, "--seed", 5)["scenes"] == 3
+    assert "flowsim encode 'my store' --planner compact-sparse" in flowsim("drive", "my store")
+    assert flowsim("imitate", "my store", "planner.safetensors", "--steps", 2, "--batch", 4)["losses"]["plan"] > 0
+    own = ("--planner", "planner.safetensors")
+    assert flowsim("encode", "my store", *own)["encoded_frames"] == 99
+    assert "flowsim train" in flowsim("drive", "my store", *own)
+    assert flowsim("train", "my store", "predictor.safetensors", *own, "--steps", 2)["losses"]["latent"] > 0
+    assert "already exists" in flowsim("train", "my store", "predictor.safetensors", *own)
+    report = flowsim("drive", "my store", *own, "--source", "predictor.safetensors", "--episodes", 5)
+    assert sum(report["ends"].values()) == 5
+    assert (report["scenes"], report["source"], report["traffic"]) == ("my store", "predictor.safetensors", "reactive")
+
+
+@pytest.mark.shared
+def test_convert_reads_every_real_scenario(flowsim):
+    source = shared("data/av2")
+    assert flowsim("convert", "av2", source, "real")["scenes"] == len(list(source.rglob("*.parquet")))
+
+
+def test_the_demo_writes_a_video_and_keeps_an_older_one(flowsim, tmp_path):
+    (tmp_path / "demo.mp4").write_text("mine")
+    report = flowsim("demo", "--episodes", 2, "--filmed", 1)
+    frames = imageio.imread(report["video"])
+    assert frames.shape[1:] == (512, 896, 3) and abs(frames[0].astype(int) - frames[-1]).mean() > 1
+    assert (tmp_path / "demo.mp4").read_text() == "mine"
+
+
+def test_bench_times_every_interface(flowsim, store):
+    cases = flowsim("bench", store.path, "--envs", 2, "--seconds", 0.05)["cases"]
+    assert [(case["interface"], case["envs"]) for case in cases] == [
+        ("single", 1),
+        ("vector, NumPy", 2),
+        ("vector, tensors", 2),
+    ]
+
+
+def test_help_does_not_import_torch():
+    code = "import sys, flowsim_gym.cli.main; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
+def test_example_runs(path, capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(path), run_name="__main__")
+    assert capsys.readouterr().out.strip()

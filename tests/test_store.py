@@ -1,0 +1,110 @@
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from roads import agent, road_scene, store_of
+
+from flowsim_gym.errors import InputError, MissingError
+from flowsim_gym.scenes import columns as c
+from flowsim_gym.scenes import store as store_module
+from flowsim_gym.scenes.latents import Latents
+from flowsim_gym.scenes.shard import SCENE_ARRAYS
+from flowsim_gym.scenes.store import Store, write_store
+from flowsim_gym.scenes.window import cut_window
+
+
+@pytest.fixture
+def scenes(monkeypatch):
+    monkeypatch.setattr(store_module, "SHARD_SCENES", 2)
+    return [road_scene(*[agent(30 + 9 * n, first=n) for n in range(k)], frames=9 + k, name=f"é/{k}") for k in range(5)]
+
+
+def test_scenes_come_back_exactly(tmp_path, scenes):
+    store = store_of(tmp_path / "a store", scenes)
+    assert len(store.shards) == 3
+    for written, read in zip(scenes, store, strict=True):
+        assert read.name == written.name
+        for before, after in [
+            *((getattr(written, k), getattr(read, k)) for k in SCENE_ARRAYS),
+            *zip(written.road, read.road, strict=True),
+        ]:
+            np.testing.assert_array_equal(before, after, strict=True)
+
+
+def test_an_interrupted_store_is_not_whole_and_resumes(tmp_path, scenes):
+    made = []
+
+    def write(names, fail_at=None):
+        def make(indices):
+            if indices.start == fail_at:
+                raise KeyboardInterrupt
+            made.extend(indices)
+            return [next(scene for scene in scenes if scene.name == names[i]) for i in indices]
+
+        return write_store(tmp_path, names, make, origin="test", split="", recipe={})
+
+    names = [scene.name for scene in scenes]
+    with pytest.raises(KeyboardInterrupt):
+        write(names, fail_at=4)
+    with pytest.raises(InputError, match="unfinished"):
+        Store(tmp_path)
+    del names[2]  # the user removed a source file in the meantime
+    assert [len(scene.bodies) for scene in write(names)] == [0, 1, 3, 4]
+    assert made == [0, 1, 2, 3, 2, 3]
+
+
+def test_nothing_is_overwritten(tmp_path, scenes):
+    store_of(tmp_path / "store", scenes)
+    with pytest.raises(InputError, match="already holds"):
+        store_of(tmp_path / "store", scenes[:2])
+    with pytest.raises(InputError, match="already holds"):
+        store_of(tmp_path, scenes)
+    assert len(Store(tmp_path / "store")) == 5
+
+
+def test_missing_newer_and_damaged_stores_name_the_cause(tmp_path, scenes):
+    with pytest.raises(MissingError, match="flowsim generate"):
+        Store(tmp_path / "none")
+    store = store_of(tmp_path, scenes)
+    shard = tmp_path / "scenes" / "00001.safetensors"
+    shard.write_bytes(shard.read_bytes()[:-100])
+    with pytest.raises(InputError, match=r"00001\.safetensors is missing or damaged"):
+        store[2]
+    header = tmp_path / "store.json"
+    header.write_text(json.dumps(json.loads(header.read_text()) | {"version": 99}))
+    with pytest.raises(InputError, match="Upgrade"):
+        Store(tmp_path)
+
+
+def test_a_scene_with_nan_is_refused(tmp_path, scenes):
+    with pytest.raises(InputError, match="NaN"):
+        store_of(tmp_path, [replace(scenes[1], tracks=scenes[1].tracks * np.nan)])
+
+
+def test_anchors_exclude_contact_and_off_road_frames():
+    assert np.flatnonzero(~road_scene(agent(26.5)).anchors).tolist() == [5]
+    assert road_scene(heading=-0.05).anchors.tolist() == [True] * 5 + [False] * 20
+
+
+def test_latents_may_skip_frames(tmp_path, scenes):
+    def encode(scene):
+        mask = np.arange(9 + scene) % 3 == 1
+        return mask, np.flatnonzero(mask).reshape(-1, 1, 1, 1) + 100.0 * scene
+
+    latents = Latents(store_of(tmp_path, scenes), "encoder")
+    assert not latents.complete
+    latents.write(encode, "planner")
+    assert latents.complete
+    assert latents.read(3, 3, 9).ravel().tolist() == [0, 304, 0, 0, 307, 0]
+
+
+def test_a_window_of_a_long_log_keeps_only_what_is_near_it():
+    scene = road_scene(agent(20, vx=10), agent(20, 3.5, vx=10, first=190), frames=200, length=1500)
+    window = cut_window(scene, 72, 160)
+    assert window.bodies[:, c.FIRST :].tolist() == [[0, 87]]
+    np.testing.assert_allclose(window.tracks[0, :, c.X], 20 + 5 * np.arange(72, 160))
+    np.testing.assert_allclose(
+        window.route[window.ego[:, c.ROUTE_M].round().astype(int), c.X], window.ego[:, c.X], atol=1e-3
+    )
+    assert len(window.marks) < 0.7 * len(scene.road.marks)

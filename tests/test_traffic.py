@@ -1,0 +1,78 @@
+import numpy as np
+import pytest
+import torch
+from roads import agent, road_scene, simulate, straight
+
+from flowsim_gym.scenes import columns as c
+from flowsim_gym.sim import state as s
+
+
+def run(simulator, plan, steps=20):
+    """Agents (steps + 1, agents, 8) and the ego's events (steps, events)."""
+    agents, events = [simulator.state.agents[0].clone()], []
+    for _ in range(steps):
+        simulator.step(plan(simulator) if callable(plan) else torch.tensor(plan)[None])
+        agents.append(simulator.state.agents[0].clone())
+        events.append(simulator.state.events[0].clone())
+    return torch.stack(agents), torch.stack(events)
+
+
+def expert(simulator):
+    return simulator.expert_plans()
+
+
+@pytest.mark.parametrize("reactive", [False, True])
+def test_undisturbed_agents_keep_to_their_logs(reactive):
+    agents, _ = run(
+        simulate(road_scene(agent(-16, vx=10), agent(5, 3.5, vx=8, first=3)), reactive=reactive), straight(10)
+    )
+    np.testing.assert_allclose(agents[:, 0, c.X], -16 + 5 * np.arange(21), atol=1e-4)
+    np.testing.assert_allclose(agents[3:, 1, c.X], 5 + 4 * np.arange(3, 21), atol=1e-4)
+    assert agents[:, 1, s.PRESENT].tolist() == [0] * 3 + [1] * 18
+
+
+def test_a_queue_forms_behind_a_braking_ego_where_the_log_would_hit_it():
+    scene = road_scene(agent(-14, vx=10), agent(-30, vx=10))
+    assert run(simulate(scene), straight(0))[1][:, s.STRUCK].any()
+    agents, events = run(simulate(scene, reactive=True), straight(0))
+    assert not events[:, [s.COLLISION, s.STRUCK]].any()
+    assert (agents[:, 0, c.X] - agents[:, 1, c.X]).min() > 4.5
+    speeds = agents[..., c.X].diff(dim=0) / c.FRAME_S
+    assert speeds.min() >= 0 and speeds[-1].max() < 0.5 and speeds.diff(dim=0).abs().max() <= 7.01 * c.FRAME_S
+
+
+def test_a_delayed_agent_stops_for_a_light_that_its_log_passed():
+    simulator = simulate(road_scene(agent(-14, vx=10), red_at=45, frames=41), reactive=True)
+    run(simulator, straight(0), 6)
+    agents, _ = run(simulator, straight(12), 30)
+    assert 35 < agents[-1, 0, c.X] + 4.5 / 2 < 45
+
+
+@pytest.mark.parametrize(
+    "scene",
+    [
+        lambda: road_scene(agent(50)),
+        lambda: road_scene(agent(25, vx=3)),
+        lambda: road_scene(agent(45, -6, vy=1.4, kind=c.PEDESTRIAN)),
+        lambda: road_scene(agent(40, -30, vy=8)),
+        lambda: road_scene(red_at=45),
+    ],
+    ids=["parked car", "slow car", "pedestrian", "crossing car", "red light"],
+)
+def test_the_expert_avoids_what_driving_on_would_not(scene):
+    harm = [s.COLLISION, s.STRUCK, s.OFF_ROAD, s.RAN_RED]
+    assert run(simulate(scene()), straight(10))[1][:, harm].any()
+    events = run(simulate(scene()), expert)[1]
+    assert not events[:, harm].any() and events[:, s.PROGRESS_M].sum() > 30
+
+
+def test_the_expert_steers_round_a_cone_and_back():
+    events = run(simulate(road_scene(agent(50, -1.3, kind=c.STATIC))), expert, 24)[1]
+    assert not events[:, s.COLLISION].any() and events[:, s.PROGRESS_M].sum() > 100
+    assert events[:, s.ROUTE_OFFSET_M].max() > 0.4 and events[-1, s.ROUTE_OFFSET_M].abs() < 0.2
+
+
+def test_the_expert_does_not_see_the_future():
+    plain, ambush = road_scene(), road_scene(agent(30, first=2))
+    plans = simulate(plain, ambush).expert_plans()
+    assert torch.equal(plans[0], plans[1])

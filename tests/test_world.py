@@ -1,0 +1,65 @@
+import numpy as np
+import pytest
+import torch
+from roads import agent, road_scene, simulate
+
+from flowsim_gym.scenes import columns as c
+from flowsim_gym.scenes.scene import track_rows
+from flowsim_gym.sim import raster
+from flowsim_gym.world import labels, sensor
+from flowsim_gym.world.generator import generate_scenes, open_scenes
+
+
+def test_a_scene_depends_only_on_its_seed_and_index(store):
+    (alone,) = generate_scenes(7, [11])
+    np.testing.assert_array_equal(alone.ego, store[11].ego)
+    np.testing.assert_array_equal(alone.tracks, store[11].tracks)
+    assert not np.array_equal(generate_scenes(8, [11])[0].route, alone.route)
+
+
+def test_the_test_scenes_are_many_crowded_and_varied():
+    scenes = list(open_scenes("builtin:test"))
+    crowd = [
+        (np.linalg.norm(s.tracks[track_rows(s.bodies)[1] == 16, :2] - s.ego[16, :2], axis=1) < 51).sum() for s in scenes
+    ]
+    assert len(scenes) >= 500 and np.median(crowd) >= 16  # the median of the Argoverse logs
+    turns = np.array([np.unwrap(s.ego[:, c.HEADING])[-1] - s.ego[0, c.HEADING] for s in scenes])
+    assert (turns > 1).mean() > 0.03 and (turns < -1).mean() > 0.03
+    assert np.mean([(s.light_states == c.RED).any() for s in scenes]) > 0.3
+    assert {c.VEHICLE, c.CYCLIST, c.PEDESTRIAN, c.STATIC} == {kind for s in scenes for kind in s.bodies[:, c.KIND]}
+
+
+def shown(scene, channel, x, y):
+    """The ink near a point, averaged over noise."""
+    images = sensor.sense(simulate(*[scene] * 16), torch.arange(16))
+    return images[:, channel, 32 + x - 4 : 32 + x + 4, 32 + y - 3 : 32 + y + 3].sum().item() / 16
+
+
+def test_a_car_hides_a_pedestrian_behind_it():
+    walker = agent(22, kind=c.PEDESTRIAN)
+    assert shown(road_scene(walker), raster.VULNERABLE, 22, 0) > 3
+    assert shown(road_scene(walker, agent(10)), raster.VULNERABLE, 22, 0) < 0.1
+
+
+def test_the_sensor_shows_position_and_velocity_in_the_egos_frame():
+    scene = road_scene(agent(0, 12, vx=10), heading=np.pi / 2, speed=0)
+    assert shown(scene, raster.VELOCITY_Y, 12, 0) == pytest.approx(-shown(scene, raster.SOLID, 12, 0), rel=0.05)
+    assert shown(scene, raster.SOLID, 12, 0) > 8
+
+
+def test_noise_follows_the_key_and_scenery_the_scene():
+    images = sensor.sense(
+        simulate(*[road_scene(agent(15))] * 3, road_scene(agent(15), name="other")), torch.tensor([1, 2, 1, 1])
+    )
+    assert torch.equal(images[0], images[2]) and not torch.equal(images[0], images[1])
+    buildings = images[:, sensor.BUILDING]
+    assert (buildings[0] - buildings[1]).abs().sum() < 2 < (buildings[0] - buildings[3]).abs().sum()
+
+
+def test_labels_show_the_road_and_the_agents():
+    simulator = simulate(road_scene(agent(15, 3.5), agent(50), agent(9, kind=c.STATIC)))
+    classes = labels.true_segmentation(simulator, 1)[0]
+    assert [classes[47, 35], classes[20, 33], classes[41, 32]] == [labels.VEHICLE, labels.ROAD, labels.STATIC]
+    assert labels.ROAD not in classes[:, :29] and labels.ROAD not in classes[:, 42:]
+    boxes, real = labels.true_boxes(simulator, 4)
+    assert boxes[real].tolist() == [[15, 3.5, 0, 4.5, 2]]
