@@ -1,6 +1,36 @@
 """Closed-loop driving on an end-to-end planner's own latents. Importing this package registers the envs."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 import gymnasium
+
+if TYPE_CHECKING:
+    from flowsim_gym.evaluation.score import score_plans
+    from flowsim_gym.latent.predictor import Predictor
+    from flowsim_gym.planners.base import Planner
+    from flowsim_gym.planners.checkpoints import load_planner
+    from flowsim_gym.scenes.edits import SceneEdit, save_edits
+    from flowsim_gym.world.generator import open_scenes
+
+__all__ = ["Planner", "Predictor", "SceneEdit", "load_planner", "open_scenes", "save_edits", "score_plans"]
+_HOMES = {
+    "Planner": "planners.base",
+    "Predictor": "latent.predictor",
+    "SceneEdit": "scenes.edits",
+    "load_planner": "planners.checkpoints",
+    "open_scenes": "world.generator",
+    "save_edits": "scenes.edits",
+    "score_plans": "evaluation.score",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Public names are imported on first use, because torch takes seconds to load."""
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
 
 gymnasium.register(
     "FlowSim-NavSim-v0",

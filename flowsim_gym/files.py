@@ -72,5 +72,5 @@ def cache_folder() -> Path:
 @cache
 def source_digest(*packages: str | Path) -> str:
     """A name for the present code of some subpackages, so that nothing cached outlives the code that made it."""
-    sources = sorted(path for package in packages for path in (PACKAGE / package).glob("*.py"))
+    sources = sorted(path for package in packages for path in (PACKAGE / package).rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]

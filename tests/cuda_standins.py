@@ -16,12 +16,12 @@ from flowsim_gym.world.labels import true_segmentation
 
 def use_every_kernel(store):
     results = []
-    for source in ("flowsim", "sensor"):
-        engine = Engine(Settings(store, source=source, device="cpu"), 2)
+    for source, reward in [("flowsim", "epdms"), ("sensor", "dense")]:
+        engine = Engine(Settings(store, source=source, reward=reward, device="cpu"), 2)
         engine.reset([0, 1])
         for _ in range(2):
             engine.step(engine.simulator.expert_plans())
-        results += [*engine.simulator.state, engine.state.latent]
+        results += [*engine.simulator.state, engine.state.latent, *engine.state.tallies.values()]
     return [*results, true_segmentation(engine.simulator, 2)]
 
 

@@ -35,12 +35,12 @@ def road_scene(*agents, speed=10.0, x=0.0, y=0.0, heading=0.0, frames=25, red_at
     time_s = np.arange(frames) * c.FRAME_S
     ego = np.tile([x, y, heading, speed, 0.0, 0.0], (frames, 1))
     ego[:, :2] += speed * time_s[:, None] * [np.cos(heading), np.sin(heading)]
-    bodies, tracks = [np.zeros((0, 5))], [np.zeros((0, 5))]
+    bodies, tracks = [np.zeros((0, 5))], [np.zeros((0, 6))]
     for ax, ay, vx, vy, kind, first in agents:
         bodies.append([*SIZES[kind], kind, first, frames - 1])
-        tracks.append([[ax + vx * t, ay + vy * t, np.arctan2(vy, vx), vx, vy] for t in time_s[first:]])
+        tracks.append([[ax + vx * t, ay + vy * t, np.arctan2(vy, vx), vx, vy, 1] for t in time_s[first:]])
     lights = (
-        {} if red_at is None else {"lights": np.array([[red_at, 0, 0]]), "light_states": np.full((1, frames), c.RED)}
+        {} if red_at is None else {"lights": np.array([[red_at, 0, 0, 1]]), "light_states": np.full((1, frames), c.RED)}
     )
     return assemble_scene(
         name,
@@ -48,7 +48,8 @@ def road_scene(*agents, speed=10.0, x=0.0, y=0.0, heading=0.0, frames=25, red_at
         bodies=np.vstack(bodies),
         tracks=np.vstack(tracks),
         route=build_route(np.array([[-100.0, 0], [length, 0]]), 12.0),
-        road=build_map(lanes, drivable, []),
+        route_lanes=range(4),
+        road=build_map(lanes, drivable),
         drivable=drivable,
         **lights,
     )

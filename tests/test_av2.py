@@ -6,13 +6,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import shapely
+import torch
 from conftest import shared
+from roads import simulate, store_of, straight
 
+from flowsim_gym import score_plans
 from flowsim_gym.errors import FlowSimError, MissingError
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.av2 import convert_av2, read_scenario
 from flowsim_gym.scenes.route import locate
 from flowsim_gym.scenes.scene import track_rows
+from flowsim_gym.sim import state as s
 
 pytestmark = pytest.mark.shared
 
@@ -80,3 +84,46 @@ def test_a_damaged_scenario_is_named(scenario, tmp_path, message):
 def test_a_folder_without_scenarios_is_refused(tmp_path):
     with pytest.raises(MissingError, match="scenario_"):
         convert_av2(tmp_path, tmp_path / "store")
+
+
+def moved(file, folder, shift, angle):
+    """A copy of a scenario, turned about the city's origin and then shifted."""
+    turn = np.exp(1j * angle)
+
+    def place(point, x="x", y="y", shift=shift):
+        at = complex(point[x], point[y]) * turn + shift
+        return point | {x: at.real, y: at.imag}
+
+    folder.mkdir()
+    road = next(file.parent.glob("*.json"))
+    archive = json.loads(road.read_text(), object_hook=lambda item: place(item) if "x" in item else item)
+    (folder / road.name).write_text(json.dumps(archive))
+    rows = [
+        place(place(row, "position_x", "position_y"), "velocity_x", "velocity_y", 0)
+        for row in pq.read_table(file).to_pylist()
+    ]
+    pq.write_table(
+        pa.Table.from_pylist([row | {"heading": row["heading"] + angle} for row in rows]), folder / file.name
+    )
+    return read_scenario(folder / file.name)
+
+
+@pytest.mark.parametrize(("shift", "angle"), [(5e5 + 4e6j, 0.0), (0, 2.1)], ids=["4000 km away", "turned"])
+def test_no_verdict_depends_on_where_a_scene_is(tmp_path, shift, angle):
+    rng, chosen = np.random.default_rng(0), files()[::3]
+    plans = np.array([[*map(straight, rng.uniform(0, 15, 40), rng.normal(0, 3, 40))] for _ in chosen])
+
+    def verdicts(name, scenes):
+        scores = score_plans(store_of(tmp_path / name, scenes), [(n, 4) for n in range(len(scenes))], plans)
+        simulator, events = simulate(*[scene for scene in scenes for _ in range(40)], reactive=True), []
+        for _ in range(8):
+            simulator.step(torch.from_numpy(plans).flatten(0, 1))
+            events.append(simulator.state.events[:, : s.RAN_RED].numpy().copy())
+        return scores, np.array(events)
+
+    scores, events = verdicts("here", [read_scenario(file) for file in chosen])
+    other_scores, other_events = verdicts("there", [moved(f, tmp_path / f.stem, shift, angle) for f in chosen])
+    assert events[..., s.COLLISION].any() and events[..., s.OFF_ROAD].any()
+    np.testing.assert_array_equal(events, other_events)
+    for key in scores:
+        np.testing.assert_allclose(scores[key], other_scores[key], atol=5e-3, err_msg=key)

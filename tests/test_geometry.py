@@ -2,10 +2,10 @@ import numpy as np
 import shapely
 from shapely import affinity
 
-from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.roadmap import build_map
 from flowsim_gym.scenes.route import build_route
-from flowsim_gym.sim.geometry import MISS, first_touch, next_polygon_at, project
+from flowsim_gym.sim.geometry import MISS, first_touch, project
+from flowsim_gym.sim.polygons import polygon_at, touches
 
 
 def random_box(rng):
@@ -41,7 +41,7 @@ def test_the_drivable_area_agrees_with_shapely_on_concave_shapes_with_holes():
         road = build_map([], area, [])
         points = rng.uniform(-60, 60, (400, 2))
         points = points[shapely.distance(area.boundary, shapely.points(points)) > 1e-3]
-        inside = [next_polygon_at(road.polygons, road.edges, 0, c.DRIVABLE, x, y) >= 0 for x, y in points]
+        inside = [polygon_at(road.polygons, road.edges, 3, x, y) >= 0 for x, y in points]
         assert inside == shapely.contains_xy(area, *points.T).tolist()
 
 
@@ -53,3 +53,14 @@ def test_projection_onto_a_route_agrees_with_shapely():
         along, left, _ = project(route, *point, 0.0, 200.0)
         assert abs(along - line.project(shapely.Point(point))) < 0.05
         assert abs(left - (40 - np.hypot(*(point - [0, 40])))) < 0.02
+
+
+def test_boxes_touch_concave_polygons_with_holes_exactly_when_shapely_says_so():
+    rng = np.random.default_rng(3)
+    shape = shapely.Polygon(
+        [(-9, -9), (9, -9), (9, 9), (3, 9), (3, -3), (-9, 0)], [[(-7, -8), (2, -8), (2, -4), (-7, -2)]]
+    )
+    road = build_map([], shape)
+    boxes = [random_box(rng) for _ in range(1000)]
+    verdicts = [touches(road.polygons, road.edges, 0, box) for box, _ in boxes]
+    assert verdicts == [shape.intersects(outline) for _, outline in boxes] and 0.5 < np.mean(verdicts) < 0.95

@@ -1,6 +1,10 @@
 """What the shipped planner and predictor have to achieve. docs/fidelity.md has the figures on more episodes."""
 
+import runpy
+
+import numpy as np
 import pytest
+from conftest import ROOT
 
 from flowsim_gym.env.settings import Settings
 from flowsim_gym.evaluation.agreement import plan_agreement
@@ -36,3 +40,12 @@ def test_real_scenarios_drive_in_closed_loop(av2_store):
 
 def test_the_weights_are_small():
     assert 0 < sum(path.stat().st_size for path in WEIGHTS.iterdir()) < 20e6
+
+
+def test_decoded_latents_show_an_edited_lead_car_leaving(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    result = runpy.run_path(str(ROOT / "examples/red_light_counterfactual.py"))
+    logged_m, edited_m = np.array(result["logged_m"]), np.array(result["edited_m"])
+    assert logged_m[-4:].max() < 13 and edited_m[0] == pytest.approx(logged_m[0], abs=2)
+    assert edited_m[-4:].min() > logged_m[-1] + 6
+    assert (tmp_path / "counterfactual.mp4").stat().st_size > 10_000

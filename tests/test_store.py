@@ -102,7 +102,7 @@ def test_latents_may_skip_frames(tmp_path, scenes):
 def test_a_window_of_a_long_log_keeps_only_what_is_near_it():
     scene = road_scene(agent(20, vx=10), agent(20, 3.5, vx=10, first=190), frames=200, length=1500)
     window = cut_window(scene, 72, 160)
-    assert window.bodies[:, c.FIRST :].tolist() == [[0, 87]]
+    assert window.bodies[:, c.FIRST : c.LAST + 1].tolist() == [[0, 87]]
     np.testing.assert_allclose(window.tracks[0, :, c.X], 20 + 5 * np.arange(72, 160))
     np.testing.assert_allclose(
         window.route[window.ego[:, c.ROUTE_M].round().astype(int), c.X], window.ego[:, c.X], atol=1e-3

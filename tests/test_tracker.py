@@ -12,10 +12,10 @@ EGO_COLUMNS = [0, 1, 2, 3, 5, 7]  # of NAVSIM's state
 
 
 @scalar
-def track_whole_plan(case, plans, speed_fit, references, states):
+def track_whole_plan(case, plans, references, states):
     reference, trail = references[case], states[case]
     tracker.interpolate_plan(trail[0], plans[case], reference)
-    tracker.fit_profiles(reference, speed_fit)
+    tracker.fit_profiles(reference)
     for substep in range(len(trail) - 1):
         for column in range(trail.shape[1]):
             trail[substep + 1, column] = trail[substep, column]
@@ -26,16 +26,16 @@ def track_whole_plan(case, plans, speed_fit, references, states):
 def test_tracker_parity_with_navsim_to_a_millimetre():
     recorded = np.load(shared("reference/navsim") / "tracker.npz")
     official = recorded["simulated_states"][..., EGO_COLUMNS]
-    states = torch.zeros(official.shape, dtype=torch.float64)
-    states[:, 0] = torch.from_numpy(official[:, 0])
+    states = torch.zeros(*official.shape[:2], c.EGO_COLUMNS, dtype=torch.float64)
+    states[:, 0, : c.ROUTE_M] = torch.from_numpy(official[:, 0])
     references = states.new_zeros(len(states), 41, tracker.REFERENCE_COLUMNS)
-    plans, speed_fit = torch.from_numpy(recorded["plan"]).float(), torch.from_numpy(tracker.speed_fit_matrix(8))
-    launch(track_whole_plan, len(states), CPU, plans, speed_fit, references, states)
+    plans = torch.from_numpy(recorded["plan"]).float()
+    launch(track_whole_plan, len(states), CPU, plans, references, states)
 
     apart_m = np.linalg.norm(states.numpy()[..., :2] - official[..., :2], axis=-1).max(1)
     print(f"{len(apart_m)} cases, worst {1000 * apart_m.max():.3f} mm")
     assert apart_m.max() < 1e-3, recorded["kind"][apart_m >= 1e-3]
-    np.testing.assert_allclose(states[..., c.SPEED :], official[..., c.SPEED :], atol=1e-3)
+    np.testing.assert_allclose(states[..., c.SPEED : c.ROUTE_M], official[..., c.SPEED :], atol=1e-3)
 
 
 @pytest.mark.shared

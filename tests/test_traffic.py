@@ -5,6 +5,7 @@ from roads import agent, road_scene, simulate, straight
 
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.sim import state as s
+from flowsim_gym.sim.baselines import log_plans
 
 
 def run(simulator, plan, steps=20):
@@ -76,3 +77,47 @@ def test_the_expert_does_not_see_the_future():
     plain, ambush = road_scene(), road_scene(agent(30, first=2))
     plans = simulate(plain, ambush).expert_plans()
     assert torch.equal(plans[0], plans[1])
+
+
+def real_rollouts(store, plan, reactive):
+    """Every real scenario from three frames: rear-endings, and agents' distances from their logs and their strides."""
+    struck, apart_m, excess_m = 0, [], []
+    for frame in (0, 3, 7):
+        simulator = simulate(*store, reactive=reactive, frame=frame)
+        state, log = simulator.state, simulator.bank.slots.padded
+        running, first, last = (
+            torch.ones(len(store), dtype=torch.bool),
+            log.bodies[..., c.FIRST],
+            log.bodies[..., c.LAST],
+        )
+        steps = torch.arange(1, log.tracks.shape[2])
+        alive = (steps > first[..., None]) & (steps <= last[..., None])
+        longest_m = (log.tracks[..., :2].diff(dim=2).norm(dim=-1) * alive).amax(-1)
+        for now in range(frame + 1, frame + 11):
+            before = state.agents.clone()
+            simulator.step(plan(simulator), running)
+            logged, present = log.tracks[:, :, now], running[:, None] & (state.agents[..., s.PRESENT] > 0)
+            moving = present & (now <= last) & (logged[..., c.VX : c.VY + 1].norm(dim=-1) > 0.5)
+            apart_m.append((state.agents[..., :2] - logged[..., :2]).norm(dim=-1)[moving])
+            stride_m = (state.agents[..., :2] - before[..., :2]).norm(dim=-1)
+            excess_m.append((stride_m - longest_m.clamp(min=2))[present & (before[..., s.PRESENT] > 0)])
+            struck += int(state.events[running, s.STRUCK].sum())
+            running = running & ~state.events[:, : s.RAN_RED].any(1)
+    return struck, torch.cat(apart_m), torch.cat(excess_m)
+
+
+@pytest.mark.shared
+def test_on_real_logs_agents_keep_to_their_logs_while_the_ego_does(av2_store):
+    _, apart_m, _ = real_rollouts(av2_store, log_plans, reactive=True)
+    print(f"moving agents are {apart_m.mean():.3f} m from their logs on average")
+    assert apart_m.mean() < 0.5
+
+
+@pytest.mark.shared
+def test_on_real_logs_a_braking_ego_is_seldom_rear_ended_and_nobody_jumps(av2_store):
+    replayed, reactive = (
+        real_rollouts(av2_store, lambda sim: torch.zeros(sim.envs, 8, 3), flag) for flag in (False, True)
+    )
+    print(f"rear-ended {reactive[0]} times, against {replayed[0]} under log replay")
+    assert replayed[0] >= 10 and reactive[0] <= replayed[0] / 10
+    assert reactive[2].max() < 0.5  # no stride is much beyond the agent's longest logged one

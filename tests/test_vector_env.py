@@ -8,7 +8,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers.vector import RecordEpisodeStatistics
 from roads import straight
 
-from flowsim_gym.env.engine import ENDS
+from flowsim_gym.env.state import ENDS
 from flowsim_gym.errors import InputError
 
 ID = "FlowSim-NavSim-v0"

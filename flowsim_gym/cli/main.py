@@ -177,6 +177,7 @@ def drive(
     ] = "planner",
     protocol: Annotated[str, Option(help="nearest or anchored.")] = "nearest",
     traffic: Annotated[str, Option(help="reactive or log.")] = "reactive",
+    reward: Annotated[str, Option(help="dense, pdms or epdms.")] = "dense",
     horizon_s: Annotated[float | None, Option(help="By default drawn from 4 to 8 s.")] = None,
     episodes: Count = 1000,
     seed: Seed = 0,
@@ -187,7 +188,7 @@ def drive(
     from flowsim_gym.env.settings import Settings
     from flowsim_gym.evaluation import drive as evaluation
 
-    settings = Settings(store, planner, source, protocol, traffic, **_given(horizon_s=horizon_s, device=device))
+    settings = Settings(store, planner, source, protocol, traffic, reward, **_given(horizon_s=horizon_s, device=device))
     show(evaluation.drive(settings, episodes, seed, driver), as_json)
 
 

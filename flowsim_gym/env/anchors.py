@@ -29,16 +29,19 @@ class Choices(NamedTuple):
 
 
 class Anchors:
-    """Every encoded frame of a store at which the ego is on the road and touches nothing."""
+    """Every encoded frame of a store at which the ego is on the road and touches nothing.
 
-    def __init__(self, pool: Pool) -> None:
-        self.pool, self.store = pool, pool.source.store
+    Episodes end at least `margin` frames before the log does.
+    """
+
+    def __init__(self, pool: Pool, margin: int) -> None:
+        self.pool, self.store, self._margin = pool, pool.source.store, margin
         first_windows = np.searchsorted(pool.spans[:, 0], np.arange(len(self.store)))
         parts = []
         for first, clean, encoded in zip(first_windows, self.store.anchors, pool.source.encoded, strict=True):
             frames = np.flatnonzero(clean & encoded)
             window = first + frames // WINDOW_ANCHORS
-            room = np.minimum(len(encoded) - 1 - encoded[::-1].argmax() - frames, MAX_STEPS)
+            room = (len(encoded) - 1 - max(int(encoded[::-1].argmax()), margin) - frames).clip(0, MAX_STEPS)
             parts.append(np.column_stack([window, 0 * window, frames - pool.spans[window, 1], room]))
         rows = np.concatenate(parts)
         self.rows = rows[np.argsort(-rows[:, ROOM], kind="stable")]
@@ -68,7 +71,9 @@ class Anchors:
         if rows[0, ROOM] < fewest_steps:
             raise InputError(
                 f"A horizon of {fewest_steps * FRAME_S:g} s is too long for {where}, whose log and latents "
-                f"cover at most {rows[0, ROOM] * FRAME_S:g} s. Choose a shorter horizon_s."
+                f"cover at most {rows[0, ROOM] * FRAME_S:g} s"
+                + (f" besides the {self._margin * FRAME_S:g} s that the reward looks ahead" if self._margin else "")
+                + ". Choose a shorter horizon_s."
             )
         return rows[: np.count_nonzero(rows[:, ROOM] >= fewest_steps)]
 

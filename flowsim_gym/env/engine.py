@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -11,9 +10,10 @@ import torch
 from torch import Tensor
 
 from flowsim_gym.env import anchors as a
-from flowsim_gym.env.rewards import REWARDS, Step
+from flowsim_gym.env.rewards import PLAN_REWARDS, REWARDS, Step, read_step
 from flowsim_gym.env.settings import Settings, horizon_steps
-from flowsim_gym.errors import InputError, unknown
+from flowsim_gym.env.state import COLLISION, OFF_ROAD, RUNNING, EpisodeState, Snapshot, choose, choose_each
+from flowsim_gym.errors import InputError, MismatchError, unknown
 from flowsim_gym.latent.pool import Pool
 from flowsim_gym.latent.protocols import PROTOCOLS
 from flowsim_gym.latent.sources import open_source
@@ -21,31 +21,15 @@ from flowsim_gym.planners.base import Tensors
 from flowsim_gym.planners.checkpoints import load_planner
 from flowsim_gym.planners.encoding import open_latents
 from flowsim_gym.scenes import columns as c
-from flowsim_gym.scenes.scene import ROUTE_END_M, ROUTE_REACH_M
-from flowsim_gym.sim import state as s
+from flowsim_gym.scenes.window import SCORED_FRAMES
 from flowsim_gym.sim.kernels import choose_device, launch
 from flowsim_gym.sim.noise import mix
+from flowsim_gym.sim.scoring.comfort import STATES
+from flowsim_gym.sim.scoring.scorer import SCORES, Previous, Scorer
 from flowsim_gym.sim.simulator import Simulator
 from flowsim_gym.world.generator import open_scenes
 
-# Why an episode ended, by code. Where several apply, the first wins. The first two terminate; the others truncate.
-ENDS = (None, "collision", "off_road", "struck", "out_of_range", "horizon")
-RUNNING, COLLISION, OFF_ROAD, STRUCK, OUT_OF_RANGE, HORIZON = range(len(ENDS))
 RESET_OPTIONS = ("scene", "frame", "horizon_s")
-
-
-@dataclass
-class EpisodeState:
-    """What the engine holds besides the simulator's state. Only `draws` is changed in place."""
-
-    draws: Tensor  # (envs, 7); `anchors` names the columns
-    latent: Tensor  # (envs, C, H, W)
-    end: Tensor  # (envs,), an index into ENDS
-    progress_m: Tensor  # (envs,), since the reset
-    anchor_distance_m: Tensor  # (envs,)
-    rewards: Tensor  # (terms, envs), of the last step
-    memory: Tensors  # the planner's
-    next_memory: Tensors  # what the last call of `plan` made of it; the next step keeps that
 
 
 class Outcome(NamedTuple):
@@ -70,23 +54,25 @@ class Engine:
         self.source = open_source(settings.source, self.planner, device)
         self.store = open_scenes(settings.scenes)
         self.pool = Pool(open_latents(self.store, self.planner, device), device, settings.pool_mb)
-        self.anchors = a.Anchors(self.pool)
         self.simulator = Simulator(self.pool.bank, envs, self.planner.poses, settings.traffic == "reactive")
         self._horizon = horizon_steps(settings.horizon_s)
-        self._reward = REWARDS[settings.reward] if isinstance(settings.reward, str) else settings.reward
+        self._reward: Any = REWARDS[settings.reward] if isinstance(settings.reward, str) else settings.reward
+        self._scorer = Scorer(self.simulator) if settings.reward in list(PLAN_REWARDS) else None
+        self.anchors = a.Anchors(self.pool, margin=SCORED_FRAMES if self._scorer else 0)
         self._spans = torch.from_numpy(self.pool.spans).to(device)
         self._generator, self._plan_key = torch.Generator(device), 0
 
         zeros = torch.zeros(envs, device=device)
-        self.reward_terms = list(self._terms(Step(*[zeros.bool()] * 5, *[zeros + 1] * (len(Step._fields) - 5))))
+        scores = dict.fromkeys(SCORES if self._scorer else (), zeros)
+        self._reward_terms = list(self._terms(read_step(self.simulator.state, zeros.bool(), scores)[0]))
+        self._sub_scores = PLAN_REWARDS[str(settings.reward)] if self._scorer else []
         memory = self.planner.initial_state(envs, device)
         self.state = EpisodeState(
             draws=zeros.new_zeros((envs, a.COUNT + 1), dtype=torch.int64),
             latent=zeros.new_zeros((envs, *self.planner.latent_shape)),
             end=zeros.long(),
-            progress_m=zeros,
-            anchor_distance_m=zeros,
-            rewards=zeros.new_zeros((len(self.reward_terms), envs)),
+            tallies=dict.fromkeys(["progress_m", "anchor_distance_m", *self._reward_terms, *self._sub_scores], zeros),
+            trail=self.simulator.state.ego.new_zeros((envs, STATES, c.EGO_COLUMNS) if self._scorer else (envs, 0, 0)),
             memory=memory,
             next_memory=memory,
         )
@@ -150,22 +136,27 @@ class Engine:
         moving = moving if mask is None else moving & mask
         if self.pool.tick():
             self._refresh_choices()
+        _, _, reset_frame, horizon, key, _, _ = state.draws.T.contiguous()
+        scores = self._score(plans, moving, reset_frame)
         self.simulator.step(plans, moving)
-        sim, (_, _, reset_frame, horizon, key, _, _) = self.simulator.state, state.draws.T.contiguous()
+        sim = self.simulator.state
 
         anchor_frame = PROTOCOLS[self.settings.protocol](self.pool, sim, reset_frame)
         distance_m = (self.pool.bank.slots.padded.ego[sim.slot, anchor_frame, :2] - sim.ego[:, :2]).norm(dim=1).float()
         latent = self.source(self.simulator, self.pool.latent_at(sim.slot, anchor_frame), anchor_frame, key)
 
-        step, at_map_edge = self._read_events(distance_m)
+        step, at_map_edge = read_step(sim, distance_m > self.source.max_distance_m, scores)
         reasons = [~moving, step.collision, step.off_road, step.struck, step.strayed | at_map_edge]
         end = torch.stack([*reasons, sim.frame - reset_frame >= horizon]).byte().argmax(0)
         state.end = end.where(moving, state.end)
-        state.rewards = torch.stack(list(self._terms(step).values())).where(moving, 0)
-        state.progress_m = state.progress_m + step.progress_m * moving
-        state.anchor_distance_m = distance_m.where(moving, state.anchor_distance_m)
-        state.latent = _choose(moving, latent.float(), state.latent)
-        state.memory = state.next_memory = _choose_each(moving, state.next_memory, state.memory)
+        earned = self._terms(step) | {name: scores[name].nan_to_num(1) for name in self._sub_scores}
+        state.tallies = {
+            "progress_m": state.tallies["progress_m"] + step.progress_m * moving,
+            "anchor_distance_m": distance_m.where(moving, state.tallies["anchor_distance_m"]),
+            **dict(zip(earned, torch.stack(list(earned.values())).where(moving, 0), strict=True)),
+        }
+        state.latent = choose(moving, latent.float(), state.latent)
+        state.memory = state.next_memory = choose_each(moving, state.next_memory, state.memory)
         self._plan_key = mix(self._plan_key, 1)
 
     @torch.no_grad()
@@ -186,56 +177,75 @@ class Engine:
             "end": state.end.clone(),
             "collision": state.end == COLLISION,
             "off_road": state.end == OFF_ROAD,
-            "progress_m": state.progress_m.clone(),
-            "anchor_distance_m": state.anchor_distance_m.clone(),
-            **{f"reward_{name}": term for name, term in zip(self.reward_terms, state.rewards.clone(), strict=True)},
+            **dict(zip(state.tallies, torch.stack(list(state.tallies.values())), strict=True)),
         }
         observation = {
             "latent": state.latent.clone(memory_format=torch.contiguous_format),
             "status": sim.status.clone(),
         }
-        return Outcome(
-            observation, state.rewards.sum(0), info["collision"] | info["off_road"], state.end > OFF_ROAD, info
-        )
+        return Outcome(observation, self.reward(), info["collision"] | info["off_road"], state.end > OFF_ROAD, info)
 
+    def reward(self) -> Tensor:
+        """Of the last step. (envs,)"""
+        return torch.stack([self.state.tallies[name] for name in self._reward_terms]).sum(0)
+
+    def save(self) -> Snapshot:
+        return self._live().take(torch.arange(self.envs, device=self.device))
+
+    def restore(self, snapshot: Snapshot, rows: Tensor, seed: int | None = None) -> None:
+        """Make env `i` what env `rows[i]` of the snapshot was, on the same scenes and planner."""
+        for name, own in self._live().task.items():
+            if snapshot.task[name] != own:
+                raise MismatchError(f"That state was saved by an env with other {name}. Make this env the same way.")
+        copy = snapshot.take(rows)
+        draws = copy.episodes.draws
+        draws[:, a.SLOT] = copy.sim.slot[:] = draws.new_tensor(self.pool.require(draws[:, a.WINDOW].tolist()))
+        self._adopt(copy, seed)
+
+    def fork(self, rows: Tensor, seed: int | None = None) -> None:
+        """Make env `i` what env `rows[i]` is now, without reading anything back from the device."""
+        self._adopt(self._live().take(rows), seed)
+
+    def _live(self) -> Snapshot:
+        task = {"scenes": self.store.identity, "encoder": self.pool.source.folder.name, "reward": self._reward_terms}
+        return Snapshot(self.simulator.state, self.state, self._plan_key, task | {"heads": list(self.state.memory)})
+
+    def _adopt(self, copy: Snapshot, seed: int | None) -> None:
+        """The episodes become the copy's. Which ones come after them stays each env's own."""
+        draws = copy.episodes.draws
+        draws[:, a.SEED :], self._plan_key = self.state.draws[:, a.SEED :], copy.plan_key
+        if seed is not None:
+            self._plan_key = mix(self._plan_key, seed)
+            draws[:, a.KEY] = mix(mix(draws[:, a.KEY], seed), torch.arange(self.envs, device=self.device))  # type: ignore
+        self.state = copy.episodes
+        self.simulator.load(copy.sim)
+
+    @torch.no_grad()
     def _begin(self, mask: Tensor) -> None:
         state = self.state
-        slot, frame = state.draws[:, a.SLOT], state.draws[:, a.FRAME]
+        _, slot, frame, _, key, _, _ = state.draws.T.contiguous()
         self.simulator.start(slot, frame, mask)
-        state.latent = _choose(mask, self.pool.latent_at(slot, frame), state.latent)
-        state.end, state.progress_m, state.anchor_distance_m, state.rewards = (
-            values.masked_fill(mask, 0)
-            for values in (state.end, state.progress_m, state.anchor_distance_m, state.rewards)
-        )
+        latent = self.pool.latent_at(slot, frame)
+        if self.store.edited:  # the stored latent shows the log, so it does not serve where an edit shows
+            touched = self.pool.bank.slots.padded.touched[slot, frame]
+            latent = choose(touched, self.source(self.simulator, latent, frame, key).float(), latent)
+        state.latent, state.end = choose(mask, latent, state.latent), state.end.masked_fill(mask, RUNNING)
+        tallies = torch.stack(list(state.tallies.values())).masked_fill(mask, 0)
+        state.tallies = dict(zip(state.tallies, tallies, strict=True))
         fresh = self.planner.initial_state(self.envs, self.device)
-        state.memory, state.next_memory = (
-            _choose_each(mask, fresh, state.memory),
-            _choose_each(mask, fresh, state.next_memory),
-        )
+        state.memory = choose_each(mask, fresh, state.memory)
+        state.next_memory = choose_each(mask, fresh, state.next_memory)
 
-    def _read_events(self, anchor_distance_m: Tensor) -> tuple[Step, Tensor]:
-        """The step, and whether the ego has come to the end of the map, where a missing road is not its fault."""
-        sim = self.simulator.state
-        events = sim.events.T.clone(memory_format=torch.contiguous_format)
-        flags, at_map_edge = events.bool().unbind(), events[s.ROUTE_LEFT_M] < ROUTE_END_M
-        values = events.unbind()
-        step = Step(
-            collision=flags[s.COLLISION],
-            struck=flags[s.STRUCK],
-            off_road=flags[s.OFF_ROAD] & ~at_map_edge,
-            strayed=(values[s.ROUTE_OFFSET_M].abs() > ROUTE_REACH_M) | (anchor_distance_m > self.source.max_distance_m),
-            ran_red=flags[s.RAN_RED],
-            progress_m=values[s.PROGRESS_M],
-            wrong_way_m=values[s.WRONG_WAY_M],
-            route_offset_m=values[s.ROUTE_OFFSET_M],
-            speed_mps=sim.ego[:, c.SPEED].float(),
-            limit_mps=values[s.LIMIT_MPS],
-            acceleration_mps2=values[s.PEAK_ACCELERATION],
-            braking_mps2=values[s.PEAK_BRAKING],
-            lateral_mps2=values[s.PEAK_LATERAL],
-            jerk_mps3=values[s.JERK],
-        )
-        return step, at_map_edge
+    def _score(self, plans: Tensor, moving: Tensor, reset_frame: Tensor) -> Tensors:
+        """NAVSIM's scores of the plans from the present state, where the reward is one of them."""
+        if self._scorer is None:
+            return {}
+        at_anchor = self.simulator.state.frame == reset_frame
+        unknown_m = self.state.trail.new_full((self.envs, 2), torch.nan)
+        previous = Previous(self.state.trail[:, None], ~at_anchor[:, None])
+        scores, trails = self._scorer.score(plans[:, None], moving, at_anchor, unknown_m, previous)
+        self.state.trail = choose(moving, trails[:, 0], self.state.trail)
+        return dict(zip(SCORES, scores[..., 0].float(), strict=True))
 
     def _terms(self, step: Step) -> Tensors:
         terms = self._reward(step)
@@ -244,18 +254,10 @@ class Engine:
             raise InputError(
                 "A reward function must return a tensor with one value per env, or a dict of such tensors."
             )
-        return {name: term.float() for name, term in terms.items()}
+        return {f"reward_{name}": term.float() for name, term in terms.items()}
 
     def _refresh_choices(self) -> None:
         self._choices = self.anchors.choices(self.anchors.drawable(self._usual_rows), self._horizon)
-
-
-def _choose(mask: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
-    return chosen.where(mask.view(-1, *[1] * (chosen.ndim - 1)), other)
-
-
-def _choose_each(mask: Tensor, chosen: Tensors, other: Tensors) -> Tensors:
-    return {name: _choose(mask, chosen[name], other[name]) for name in other}
 
 
 @cache

@@ -1,5 +1,6 @@
 """What the single and the vector env share: spaces, checking actions, and turning tensors into what users get."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,8 +10,9 @@ from gymnasium import spaces
 from gymnasium.error import ResetNeeded
 from torch import Tensor
 
-from flowsim_gym.env.engine import ENDS, Engine
+from flowsim_gym.env.engine import Engine
 from flowsim_gym.env.picture import draw_env
+from flowsim_gym.env.state import ENDS, Snapshot
 from flowsim_gym.errors import InputError
 from flowsim_gym.planners.base import Tensors
 from flowsim_gym.planners.transfuser_heads import STATUS
@@ -22,7 +24,7 @@ METADATA = {"render_modes": ["rgb_array"], "render_fps": round(1 / FRAME_S)}
 LARGEST = float(np.finfo(np.float16).max)  # stores hold latents as float16
 
 
-class Face:
+class Face(ABC):
     """`batch` is `(envs,)` for a vector env, and `()` for a single one."""
 
     def __init__(self, engine: Engine, batch: tuple[int, ...]) -> None:
@@ -48,6 +50,40 @@ class Face:
         """The action that follows the logged driver from here."""
         self._check_started()
         return self._give(log_plans(self.engine.simulator))
+
+    def save_state(self) -> Snapshot:
+        """The present moment of every env, for `restore_state`."""
+        self._check_started()
+        return self.engine.save()
+
+    def restore_state(self, state: Snapshot, rows: Any = None, seed: int | None = None) -> tuple[Any, dict[str, Any]]:
+        """Go back to a saved moment, and return its observation and info.
+
+        Env `i` becomes the saved env `rows[i]`. By default that is env `i`, or the only one. With a `seed`, each env
+        gets new sensor and flow noise from here on.
+        """
+        self._check_started()
+        if not isinstance(state, Snapshot):
+            raise InputError(f"restore_state takes what save_state returned, not a {type(state).__name__}.")
+        saved, envs = len(state.sim.slot), self.engine.envs
+        if rows is None and saved not in (1, envs):
+            raise InputError(
+                f"The state is of {saved} envs, and there are {envs} here. Give `rows` to choose among them."
+            )
+        self.engine.restore(state, self._take_rows(np.arange(envs) % saved if rows is None else rows, saved), seed)
+        return self._observe()
+
+    @abstractmethod
+    def _observe(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The present observation and info."""
+
+    def _take_rows(self, rows: Any, available: int) -> Tensor:
+        """An index for each env. Those that are on a GPU already are not read back to check them."""
+        index = torch.as_tensor(rows).reshape(-1)
+        whole = index.dtype in (torch.int32, torch.int64) and len(index) == self.engine.envs
+        if not whole or (index.is_cpu and not 0 <= index.min() <= index.max() < available):
+            raise InputError(f"rows must be {self.engine.envs} whole numbers from 0 to {available - 1}.")
+        return index.to(self.engine.device)
 
     def _spaces(self) -> tuple[spaces.Dict, spaces.Box]:
         """One env's observation space and action space."""

@@ -4,7 +4,8 @@ import numpy as np
 import torch
 
 from flowsim_gym.env.anchors import FRAME, WINDOW
-from flowsim_gym.env.engine import ENDS, Engine
+from flowsim_gym.env.engine import Engine
+from flowsim_gym.env.state import ENDS
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.viz.scene import draw_decoded, draw_scene, side_by_side
 
@@ -21,7 +22,8 @@ def draw_env(engine: Engine, env: int) -> np.ndarray:
 
     window, frame, ego = engine.pool.bank.get(int(sim.slot[env])), int(sim.frame[env]), sim.ego[env].cpu().numpy()
     steps = frame - int(state.draws[env, FRAME])
-    latent = {"sensor": "true", "copy": "copied"}.get(engine.source.name, "predicted") if steps else "logged"
+    real = not steps and not window.touched[frame]
+    latent = {"sensor": "true", "copy": "copied"}.get(engine.source.name, "predicted") if not real else "logged"
     panels = {
         f"Scene ({engine.store.origin})": draw_scene(
             window, frame, ego, sim.agents[env].cpu().numpy(), decoded["plan"]

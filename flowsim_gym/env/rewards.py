@@ -3,18 +3,23 @@
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
+import torch
 from torch import Tensor
 
-from flowsim_gym.scenes.columns import FRAME_S
+from flowsim_gym.scenes.columns import FRAME_S, SPEED
+from flowsim_gym.scenes.scene import ROUTE_END_M, ROUTE_REACH_M
+from flowsim_gym.sim import state as s
+from flowsim_gym.sim.scoring.comfort import HIGHEST, LOWEST
+from flowsim_gym.sim.scoring.scorer import SCORES
 
 # NAVSIM's comfort bounds. They are applied to the real lateral acceleration, which NAVSIM takes to be zero.
-MAX_ACCELERATION, MAX_BRAKING, MAX_LATERAL, MAX_JERK = 2.40, 4.05, 4.89, 4.13
+MAX_ACCELERATION, MAX_BRAKING, MAX_LATERAL, MAX_JERK = HIGHEST[0], -LOWEST[0], HIGHEST[1], HIGHEST[3]
 TOLERATED_SPEED = 1.1  # times the limit
 FAILURE = 10.0
 
 
 class Step(NamedTuple):
-    """What happened in one step. Each field is a tensor (envs,)."""
+    """What happened in one step. Each value is a tensor (envs,)."""
 
     collision: Tensor  # bool: a contact that is the ego's fault
     struck: Tensor  # bool: any other contact
@@ -30,6 +35,32 @@ class Step(NamedTuple):
     braking_mps2: Tensor
     lateral_mps2: Tensor
     jerk_mps3: Tensor
+    scores: dict[str, Tensor]  # of the plan, as in `score_plans`; computed only for the rewards "pdms" and "epdms"
+
+
+def read_step(sim: s.SimState, too_far: Tensor, scores: dict[str, Tensor]) -> tuple[Step, Tensor]:
+    """The step, and whether the ego has come to the end of the map, where a missing road is not its fault."""
+    events = sim.events.T.clone(memory_format=torch.contiguous_format)
+    flags, values = events.bool().unbind(), events.unbind()
+    at_map_edge = values[s.ROUTE_LEFT_M] < ROUTE_END_M
+    step = Step(
+        collision=flags[s.COLLISION],
+        struck=flags[s.STRUCK],
+        off_road=flags[s.OFF_ROAD] & ~at_map_edge,
+        strayed=(values[s.ROUTE_OFFSET_M].abs() > ROUTE_REACH_M) | too_far,
+        ran_red=flags[s.RAN_RED],
+        progress_m=values[s.PROGRESS_M],
+        wrong_way_m=values[s.WRONG_WAY_M],
+        route_offset_m=values[s.ROUTE_OFFSET_M],
+        speed_mps=sim.ego[:, SPEED].float(),
+        limit_mps=values[s.LIMIT_MPS],
+        acceleration_mps2=values[s.PEAK_ACCELERATION],
+        braking_mps2=values[s.PEAK_BRAKING],
+        lateral_mps2=values[s.PEAK_LATERAL],
+        jerk_mps3=values[s.JERK],
+        scores=scores,
+    )
+    return step, at_map_edge
 
 
 Reward: TypeAlias = Callable[[Step], Tensor | dict[str, Tensor]]
@@ -55,4 +86,14 @@ def dense(step: Step) -> dict[str, Tensor]:
     }
 
 
-REWARDS: dict[str, Reward] = {"dense": dense}
+def pdms(step: Step) -> dict[str, Tensor]:
+    return {"pdms": step.scores["pdms"]}
+
+
+def epdms(step: Step) -> dict[str, Tensor]:
+    return {"epdms": step.scores["epdms"]}
+
+
+REWARDS: dict[str, Reward] = {"dense": dense, "pdms": pdms, "epdms": epdms}
+# The rewards that score the plan, with the sub-scores that `info` then reports.
+PLAN_REWARDS = {name: [key for key in SCORES if key.startswith(v)] for name, v in [("pdms", "v1"), ("epdms", "v2")]}

@@ -18,9 +18,8 @@ from flowsim_gym.latent.sources import SOURCES
 from flowsim_gym.planners.base import Planner
 from flowsim_gym.planners.checkpoints import DEFAULT_PLANNER, SHIPPED_PLANNERS
 from flowsim_gym.scenes.columns import FRAME_S
-from flowsim_gym.scenes.store import Store
 from flowsim_gym.scenes.window import MAX_STEPS
-from flowsim_gym.world.generator import BUILTIN
+from flowsim_gym.world.generator import BUILTIN, Scenes
 
 TRAFFIC = ("reactive", "log")
 NAMES = {"scenes": BUILTIN, "planner": SHIPPED_PLANNERS, "source": SOURCES}  # any other value of these is a path
@@ -28,7 +27,7 @@ NAMES = {"scenes": BUILTIN, "planner": SHIPPED_PLANNERS, "source": SOURCES}  # a
 
 @dataclass(frozen=True)
 class Settings:
-    scenes: str | os.PathLike[str] | Store = "builtin:train"
+    scenes: Scenes = "builtin:train"
     planner: str | os.PathLike[str] | Planner = DEFAULT_PLANNER
     source: str | os.PathLike[str] | Predictor = "flowsim"
     protocol: str = "nearest"

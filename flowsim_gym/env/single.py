@@ -7,9 +7,10 @@ import numpy as np
 from gymnasium.error import ResetNeeded
 from gymnasium.utils import EzPickle
 
-from flowsim_gym.env.engine import ENDS, RUNNING, Engine, Outcome
+from flowsim_gym.env.engine import Engine, Outcome
 from flowsim_gym.env.face import METADATA, Face
 from flowsim_gym.env.settings import read_settings
+from flowsim_gym.env.state import ENDS, RUNNING
 from flowsim_gym.errors import InputError
 
 
@@ -33,8 +34,7 @@ class FlowSimEnv(Face, gymnasium.Env[dict[str, Any], Any], EzPickle):
             [int(self.np_random.integers(2**62)) if seed is None and not self._started else seed], options
         )
         self._started = True
-        outcome = self.engine.outcome()
-        return self._give_each(outcome.observation), self._info(outcome)
+        return self._observe()
 
     def step(self, action: Any) -> tuple[dict[str, Any], Any, Any, Any, dict[str, Any]]:
         plans, finite = self._take_action(action)
@@ -50,6 +50,10 @@ class FlowSimEnv(Face, gymnasium.Env[dict[str, Any], Any], EzPickle):
     def render(self) -> np.ndarray | None:  # type: ignore[override]
         pictures = self._pictures()
         return pictures[0] if pictures else None
+
+    def _observe(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        outcome = self.engine.outcome()
+        return self._give_each(outcome.observation), self._info(outcome)
 
     def _info(self, outcome: Outcome) -> dict[str, Any]:
         if self._tensors:

@@ -11,9 +11,10 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from torch import Tensor
 
-from flowsim_gym.env.engine import RUNNING, Engine, Outcome
+from flowsim_gym.env.engine import Engine, Outcome
 from flowsim_gym.env.face import METADATA, Face
 from flowsim_gym.env.settings import read_settings
+from flowsim_gym.env.state import RUNNING
 from flowsim_gym.errors import InputError, unknown
 
 
@@ -57,8 +58,7 @@ class FlowSimVectorEnv(Face, VectorEnv[dict[str, Any], Any, Any], EzPickle):
                 )
         self.engine.reset(self._seeds(seed), options, mask)
         self._started = True
-        outcome = self.engine.outcome()
-        return self._give_each(outcome.observation), self._info(outcome, mask)
+        return self._observe(mask)
 
     def step(self, actions: Any) -> tuple[dict[str, Any], Any, Any, Any, dict[str, Any]]:
         engine, mode = self.engine, self.autoreset_mode
@@ -82,6 +82,19 @@ class FlowSimVectorEnv(Face, VectorEnv[dict[str, Any], Any, Any], EzPickle):
     def render(self) -> tuple[np.ndarray, ...] | None:  # type: ignore[override]
         pictures = self._pictures()
         return tuple(pictures) if pictures else None
+
+    def fork(self, rows: Any, seed: int | None = None) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Make env `i` a copy of env `rows[i]`, and return the observation and info.
+
+        Copies share their sensor and flow noise, unless a `seed` gives each its own.
+        """
+        self._check_started()
+        self.engine.fork(self._take_rows(rows, self.num_envs), seed)
+        return self._observe()
+
+    def _observe(self, mask: np.ndarray | None = None) -> tuple[dict[str, Any], dict[str, Any]]:
+        outcome = self.engine.outcome()
+        return self._give_each(outcome.observation), self._info(outcome, mask)
 
     def _seeds(self, seed: int | Sequence[int | None] | None) -> list[int | None]:
         if isinstance(seed, int | np.integer):

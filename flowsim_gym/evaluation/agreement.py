@@ -21,6 +21,10 @@ def plan_agreement(settings: Settings, anchors: int = 1000, seed: int = 0) -> di
     if anchors < 1 or seed < 0:
         raise InputError(f"Give 1 or more anchors and a seed of 0 or more, not {anchors} and {seed}.")
     engine = Engine(settings, min(anchors, BATCH))
+    if engine.store.edited:
+        raise InputError(
+            f"{engine.store.label} has edited scenes, of which no real latents exist. Give the store of their logs."
+        )
     pool, simulator = engine.pool, engine.simulator
     errors: dict[str, dict[float, list[torch.Tensor]]] = {
         name: {gap: [] for gap in GAPS_S} for name in ("source", "copy")

@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
-from flowsim_gym.env.engine import RUNNING, Engine
+from flowsim_gym.env.engine import Engine
 from flowsim_gym.env.picture import draw_env
 from flowsim_gym.env.settings import Settings
+from flowsim_gym.env.state import RUNNING
 from flowsim_gym.evaluation.drive import DRIVERS
 from flowsim_gym.progress import progress
 from flowsim_gym.scenes.columns import FRAME_S

@@ -9,8 +9,9 @@ import torch
 from scipy.stats import binomtest
 from torch import Tensor
 
-from flowsim_gym.env.engine import COLLISION, ENDS, HORIZON, OFF_ROAD, RUNNING, Engine
+from flowsim_gym.env.engine import Engine
 from flowsim_gym.env.settings import Settings
+from flowsim_gym.env.state import COLLISION, ENDS, HORIZON, OFF_ROAD, RUNNING
 from flowsim_gym.errors import InputError, unknown
 from flowsim_gym.progress import progress
 from flowsim_gym.sim.baselines import constant_velocity_plans, log_plans
@@ -61,7 +62,7 @@ def play(engine: Engine, driver: Driver, episodes: int, seed: int, title: str = 
                         f"Planner {engine.planner.name} made a plan with NaN or infinity. Check its weights."
                     )
                 engine.step(plans)
-                total += engine.state.rewards.sum(0)
+                total += engine.reward()
             info = engine.outcome().info
             results.append([values.cpu().numpy() for values in (info["scene"], info["end"], info["progress_m"], total)])
             bar.update(min(engine.envs, episodes - first))
@@ -84,6 +85,7 @@ def drive(settings: Settings, episodes: int = 1000, seed: int = 0, driver: str =
     success = played.end == HORIZON
     return engine.describe() | {
         "driver": driver,
+        "reward": settings.reward if isinstance(settings.reward, str) else "custom",
         "horizon_s": settings.horizon_s,
         "seed": seed,
         "episodes": episodes,

@@ -90,8 +90,9 @@ def write_conditions(env: int, slots: Slots, state: SimState, anchor_frames: Arr
         token = conditions.agents[env, rank]
         _write_state(token, NOW, box, vx, vy)
         token[KIND + int(body[c.KIND])], token[NEARNESS] = 1.0, math.exp(-math.hypot(box[0], box[1]) / 16)
-        if body[c.FIRST] <= frame <= body[c.LAST]:
-            then = window.tracks[index, frame]
+        original = int(body[c.ORIGINAL])  # the anchor's latent shows the unedited log
+        if original >= 0 and window.bodies[original, c.FIRST] <= frame <= window.bodies[original, c.LAST]:
+            then = window.tracks[original, frame]
             vx, vy = turn_into(anchor, np.float64(then[c.VX]), np.float64(then[c.VY]))
             _write_state(token, THEN, raster.box_seen_from(anchor, agent_box(then, body)), vx, vy)
             moved_x, moved_y = np.float64(agent[c.X] - then[c.X]), np.float64(agent[c.Y] - then[c.Y])

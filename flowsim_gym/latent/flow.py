@@ -23,7 +23,7 @@ class FlowSizes:
     latent_reach_m: float
     width: int = 64
     blocks: int = 4
-    attention_every: int = 2  # the other blocks mix only neighbouring cells, which costs half as much
+    attention_every: int = 4  # the other blocks mix only neighbouring cells, which costs a third as much
     attention_heads: int = 2
     passes: int = 1  # Euler steps from noise to latent
 
@@ -37,8 +37,8 @@ def warp(anchor: Tensor, change: Tensor, reach_m: float) -> Tensor:
     return functional.grid_sample(anchor, grid, align_corners=False)
 
 
-def _mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
-    return nn.Sequential(nn.Linear(inputs, hidden), nn.ReLU(inplace=True), nn.Linear(hidden, outputs))
+def _mlp(inputs: int, hidden: int, outputs: int, bias: bool = True) -> nn.Sequential:
+    return nn.Sequential(nn.Linear(inputs, hidden, bias), nn.ReLU(inplace=True), nn.Linear(hidden, outputs, bias))
 
 
 class _Block(nn.Module):
@@ -49,7 +49,8 @@ class _Block(nn.Module):
         self.attention = nn.MultiheadAttention(width, attention_heads) if attention_heads else None
         self.neighbours = nn.Conv2d(width, width, 3, padding=1, groups=width)
         self.modulation = nn.Linear(width, 2 * width)
-        self.mlp = _mlp(width, 2 * width, width)
+        # No biases on the grid's layers: adding them takes as long as the products do, and the shift serves instead.
+        self.mlp = _mlp(width, 2 * width, width, bias=False)
 
     def forward(self, cells: Tensor, agents: Tensor, context: Tensor) -> Tensor:
         """Cells are (envs, H, W, width)."""
@@ -78,17 +79,19 @@ class FlowPredictor(Predictor):
         self.register_buffer("spread", torch.ones(channels, 1, 1))
         self.register_buffer("agent_units", torch.tensor(AGENT_UNITS), persistent=False)
         self.register_buffer("ego_units", torch.tensor(EGO_UNITS), persistent=False)
-        self.read_picture = nn.Sequential(
-            nn.Conv2d(raster.CHANNELS, width * 3 // 4, 2, stride=2),
-            nn.ReLU(inplace=True),
-            nn.Conv2d(width * 3 // 4, width, 4, stride=2, padding=1),
-        )
-        self.read_latents = nn.Linear(3 * channels + 1, width)
+        self.read_patches = nn.Linear(4 * raster.CHANNELS, width * 3 // 4)  # of 2×2 pixels
+        self.read_picture = nn.Conv2d(width * 3 // 4, width, 4, stride=2, padding=1)
+        self.read_latents = nn.Linear(3 * channels + 1, width, bias=False)
         self.read_agents = nn.Sequential(_mlp(cond.AGENT_FEATURES, width, width), nn.LayerNorm(width))
         self.read_context = _mlp(cond.EGO_FEATURES + 1 + channels, width, width)
         self.positions = nn.Parameter(0.1 * torch.randn(rows, columns, width))
         self.blocks = nn.ModuleList(
-            _Block(width, sizes.attention_heads if (block + 1) % sizes.attention_every == 0 else 0)
+            _Block(
+                width,
+                sizes.attention_heads
+                if block % sizes.attention_every == min(1, sizes.blocks - 1, sizes.attention_every - 1)
+                else 0,
+            )
             for block in range(sizes.blocks)
         )
         self.write = nn.Linear(width, 2 * channels)
@@ -105,7 +108,8 @@ class FlowPredictor(Predictor):
         moved = warp(torch.cat([anchor, torch.ones_like(anchor[:, :1])], 1), conditions.ego, self.sizes.latent_reach_m)
         moved = moved.permute(0, 2, 3, 1)
         latents = torch.cat([moved, anchor.permute(0, 2, 3, 1), noisy.permute(0, 2, 3, 1)], -1)
-        picture = self.read_picture(conditions.picture.permute(0, 3, 1, 2))
+        patches = conditions.picture.unflatten(1, (-1, 2)).unflatten(3, (-1, 2)).transpose(2, 3).flatten(3)
+        picture = self.read_picture(self.read_patches(patches).relu_().permute(0, 3, 1, 2))
         if picture.shape[2:] != anchor.shape[2:]:
             picture = functional.interpolate(picture, anchor.shape[2:], mode="bilinear")
         cells = self.read_latents(latents) + picture.permute(0, 2, 3, 1) + self.positions

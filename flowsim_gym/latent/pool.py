@@ -27,8 +27,8 @@ class Pool:
     every window.
     """
 
-    def __init__(self, latents: Latents, device: torch.device, budget_mb: float) -> None:
-        self.source, self.device = latents, device
+    def __init__(self, latents: Latents, device: torch.device, budget_mb: float, edits: bool = True) -> None:
+        self.source, self.device, self._edits = latents, device, edits
         spans = [(scene, *span) for scene, mask in enumerate(latents.encoded) for span in window_spans(len(mask))]
         self.spans = np.array(spans)  # (windows, 3): scene, first frame, end
         window, latent, _ = self._load([0])[0]
@@ -92,7 +92,7 @@ class Pool:
         source = self.source
         return [
             (
-                cut_window(source.store[scene], start, stop),
+                cut_window(source.store[scene], start, stop, self._edits),
                 source.read(scene, start, stop),
                 source.encoded[scene][start:stop],
             )

@@ -48,7 +48,7 @@ def train_predictor(
 ) -> dict[str, float]:
     """Train a predictor of `planner`'s latents, write it to `out`, and return the final losses."""
     check_free(out)
-    pool = Pool(open_latents(store, planner.to(device).eval(), device), device, POOL_MB)
+    pool = Pool(open_latents(store, planner.to(device).eval(), device), device, POOL_MB, edits=False)
     paired = [_has_pair(pool.source.encoded[scene][start:stop]) for scene, start, stop in pool.spans]
     if not any(paired):
         raise InputError(

@@ -7,6 +7,7 @@ import torch
 
 from flowsim_gym.errors import MismatchError
 from flowsim_gym.planners.base import Planner
+from flowsim_gym.scenes.edits import EditedLatents, EditedStore
 from flowsim_gym.scenes.latents import Latents, encoders
 from flowsim_gym.scenes.store import Store
 from flowsim_gym.world.generator import BUILTIN
@@ -32,6 +33,8 @@ def encode_store(store: Store, planner: Planner, device: torch.device) -> Latent
 
 def open_latents(store: Store, planner: Planner, device: torch.device) -> Latents:
     """A planner's latents of a store. Built-in scenes are encoded on first use; a user's store is never written to."""
+    if isinstance(store, EditedStore):
+        return EditedLatents(store, open_latents(store.parent, planner, device))
     latents = Latents(store, planner.fingerprint)
     if latents.complete:
         return latents

@@ -12,7 +12,7 @@ from scipy.signal import savgol_filter
 from flowsim_gym.errors import InputError, MissingError
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.polyline import direction, interpolate, wrap
-from flowsim_gym.scenes.roadmap import Lane, build_map
+from flowsim_gym.scenes.roadmap import Lane, RoadMap, build_map
 from flowsim_gym.scenes.route import route_under
 from flowsim_gym.scenes.scene import Scene, assemble_scene
 from flowsim_gym.scenes.store import Store, write_store
@@ -66,15 +66,23 @@ def read_scenario(file: Path) -> Scene:
         table = pyarrow.parquet.ParquetFile(file).read(["track_id", "object_type", "timestep", *POSE_COLUMNS])
         origin, ego, bodies, tracks = _read_tracks({name: table[name].to_numpy() for name in table.column_names})
         reading = map_file
-        lanes, drivable, crossings = _read_map(archive, origin)
+        lanes, drivable, road = _read_map(archive, origin)
     except (ValueError, KeyError, TypeError, OSError, shapely.errors.ShapelyError) as error:
         raise InputError(
             f"{reading} is not a valid Argoverse 2 file ({type(error).__name__}: {error}). "
             "Download it again, or remove the scenario, and run the command again."
         ) from error
-    road, route = build_map(lanes, drivable, crossings), route_under(ego[:, :3], lanes)
+    route, route_lanes = route_under(ego[:, :3], lanes)
     return assemble_scene(
-        _name(file), origin=origin, ego=ego, bodies=bodies, tracks=tracks, route=route, road=road, drivable=drivable
+        _name(file),
+        origin=origin,
+        ego=ego,
+        bodies=bodies,
+        tracks=tracks,
+        route=route,
+        route_lanes=route_lanes,
+        road=road,
+        drivable=drivable,
     )
 
 
@@ -97,13 +105,14 @@ def _read_tracks(table: dict[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray, 
     frame_steps, origin = steps[ego_rows][kept], poses[ego_rows[DISTORTED_STEPS], :2].round()
     poses[:, :2] -= origin
 
-    bodies, tracks = [np.zeros((0, 5))], [np.zeros((0, 5))]
+    bodies, tracks = [np.zeros((0, 5))], [np.zeros((0, 6))]
     for rows in rows_of.values():
         frames = np.flatnonzero((frame_steps >= steps[rows[0]]) & (frame_steps <= steps[rows[-1]]))
         if len(frames):
             poses[rows, c.HEADING] = np.unwrap(poses[rows, c.HEADING])
             bodies.append(np.array([*BODIES[table["object_type"][rows[0]]], frames[0], frames[-1]]))
-            tracks.append(interpolate(frame_steps[frames], steps[rows], poses[rows]))
+            track = interpolate(frame_steps[frames], steps[rows], poses[rows])
+            tracks.append(np.column_stack([track, np.isin(frame_steps[frames], steps[rows])]))
     return origin, _ego_states(poses[ego_rows])[kept], np.vstack(bodies), np.vstack(tracks)
 
 
@@ -117,7 +126,7 @@ def _ego_states(poses: np.ndarray) -> np.ndarray:
     return np.column_stack([poses[:, :2], wrap(heading), speed, acceleration, np.arctan(c.WHEELBASE_M * curvature)])
 
 
-def _read_map(archive: dict[str, Any], origin: np.ndarray) -> tuple[list[Lane], shapely.Geometry, list[np.ndarray]]:
+def _read_map(archive: dict[str, Any], origin: np.ndarray) -> tuple[list[Lane], shapely.Geometry, RoadMap]:
     def xy(points: list[dict[str, float]]) -> np.ndarray:
         values = np.array([(point["x"], point["y"]) for point in points], float).reshape(-1, 2) - origin
         if len(values) < 2 or not (np.abs(values) < 10_000).all():
@@ -146,4 +155,10 @@ def _read_map(archive: dict[str, Any], origin: np.ndarray) -> tuple[list[Lane], 
     crossings = [
         (xy(crossing["edge1"]) + xy(crossing["edge2"])) / 2 for crossing in archive["pedestrian_crossings"].values()
     ]
-    return lanes, drivable, crossings
+    for lane, segment in zip(lanes, segments, strict=True):
+        beside = [number_of[key] for side in ("left", "right") if (key := segment[f"{side}_neighbor_id"]) in number_of]
+        lane.neighbours = [
+            n for n in beside if (lanes[n].centre[-1] - lanes[n].centre[0]) @ (lane.centre[-1] - lane.centre[0]) > 0
+        ]
+    connectors = [lane.outline for lane, segment in zip(lanes, segments, strict=True) if segment["is_intersection"]]
+    return lanes, drivable, build_map(lanes, drivable, crossings, [shapely.union_all(connectors)])

@@ -7,16 +7,20 @@ EGO_LENGTH_M, EGO_WIDTH_M, WHEELBASE_M, AXLE_TO_CENTRE_M = 5.176, 2.297, 3.089, 
 
 # Every pose starts with these three.
 X, Y, HEADING = range(3)
-# The ego. ROUTE_M is how far along the route it is.
-SPEED, ACCELERATION, STEERING, ROUTE_M = range(3, 7)
-# An agent's track, at its box centre. PATH_M is how far it has come along its own path.
-VX, VY, PATH_M = range(3, 6)
+# The ego. ROUTE_M is how far along the route it is, and LATE_S how long after its due time the frame was recorded.
+SPEED, ACCELERATION, STEERING, ROUTE_M, SIDE_SPEED, SIDE_ACCELERATION, LATE_S = range(3, 10)
+EGO_COLUMNS = 10
+# An agent's track, at its box centre. ANNOTATED is 0 where a reader filled a gap.
+# Windows add PATH_M, how far the agent has come along its own path.
+VX, VY, ANNOTATED, PATH_M = range(3, 7)
 # An agent's body. It exists from frame FIRST to frame LAST, inclusive.
-LENGTH, WIDTH, KIND, FIRST, LAST = range(5)
+# Windows add ORIGINAL, its row in the unedited log (-1 if an edit added it), and whether an edit has HIDDEN it.
+LENGTH, WIDTH, KIND, FIRST, LAST, ORIGINAL, HIDDEN = range(7)
 VEHICLE, CYCLIST, PEDESTRIAN, STATIC = range(4)
 
 # A route has a row every metre. ADVISED is the limit, lowered for the bends ahead.
-LIMIT, ADVISED = 3, 4
+# POSTED is the map's own limit, 0 where it gives none.
+LIMIT, ADVISED, POSTED = range(3, 6)
 UNPOSTED_LIMIT_MPS = 11.2  # 25 mph, for lanes whose map gives no limit
 
 # A mark is a short stroke of a line on the map: its middle, the vector along it, its line, and a detail:
@@ -24,8 +28,10 @@ UNPOSTED_LIMIT_MPS = 11.2  # 25 mph, for lanes whose map gives no limit
 DX, DY, LINE, DETAIL = range(2, 6)
 LANE_CENTRE, KERB, CROSSING = range(3)
 
-# A polygon: its bounds, its run of rows in `edges`, its layer and its number within the layer.
+# A polygon: its bounds, its run of rows in `edges`, its layer and its number. Polygons are sorted by layer.
 MIN_X, MIN_Y, MAX_X, MAX_Y, EDGE_START, EDGE_STOP, LAYER, NUMBER = range(8)
-DRIVABLE, LANE = range(2)
+DRIVABLE, INTERSECTION, OTHER_LANE, ROUTE_LANE = range(4)
 
+# A light is the pose of its stop line, and the number of the lane beyond it (-1 if unknown).
+GUARDED_LANE = 3
 GREEN, AMBER, RED = range(3)

@@ -51,6 +51,11 @@ class Latents:
                 latents[mask[start:stop]] = rows[int(mask[:start].sum()) : int(mask[:stop].sum())]
         return latents
 
+    def read_encoded(self, scene: int) -> tuple[np.ndarray, np.ndarray]:
+        """Which of a scene's frames are encoded, and their latents, as `write` takes them."""
+        mask = self.encoded[scene]
+        return mask, self.read(scene, 0, len(mask))[mask]
+
     def write(self, encode_scene: Callable[[int], tuple[np.ndarray, np.ndarray]], planner: str) -> None:
         """Store what `encode_scene` gives: which frames it encoded, and their latents. Run again, it resumes."""
         self.folder.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,6 @@
 """Turns lanes and areas into the flat arrays that kernels read."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -20,8 +20,9 @@ class Lane:
 
     centre: np.ndarray  # (points, 2), in the direction of travel
     outline: shapely.Geometry
-    limit_mps: float = c.UNPOSTED_LIMIT_MPS
+    limit_mps: float = 0.0  # where the map gives none
     successors: list[int] = field(default_factory=list)
+    neighbours: list[int] = field(default_factory=list)  # beside it, and running the same way
 
 
 class RoadMap(NamedTuple):
@@ -42,28 +43,45 @@ class RoadMap(NamedTuple):
             )
 
         mark_xy = np.ascontiguousarray(self.marks[:, :2].T)
-        kept = close(*self.polygons[:, :4].T)
-        counts = (self.polygons[:, c.EDGE_STOP] - self.polygons[:, c.EDGE_START]).astype(int)
-        polygons = self.polygons[kept]
-        polygons[:, c.EDGE_STOP] = counts[kept].cumsum()
-        polygons[:, c.EDGE_START] = polygons[:, c.EDGE_STOP] - counts[kept]
-        return RoadMap(self.marks[close(*mark_xy, *mark_xy)], self.edges[kept.repeat(counts)], polygons, self.links)
+        kept = self._with_polygons(self.polygons[close(*self.polygons[:, :4].T)])
+        return kept._replace(marks=self.marks[close(*mark_xy, *mark_xy)])
+
+    def routed(self, lanes: Collection[int]) -> "RoadMap":
+        """The same map, with these lanes on the route."""
+        polygons = self.polygons.copy()
+        is_lane = polygons[:, c.LAYER] >= c.OTHER_LANE
+        polygons[is_lane, c.LAYER] = c.OTHER_LANE + np.isin(polygons[is_lane, c.NUMBER], list(lanes))
+        return self._with_polygons(polygons[polygons[:, c.LAYER].argsort(kind="stable")])
+
+    def _with_polygons(self, polygons: np.ndarray) -> "RoadMap":
+        """With only these polygons, which are changed in place, and their edges."""
+        starts, stops = polygons[:, c.EDGE_START : c.EDGE_STOP + 1].astype(int).T
+        ends = (stops - starts).cumsum()
+        polygons[:, c.EDGE_START], polygons[:, c.EDGE_STOP] = ends - (stops - starts), ends
+        rows = np.arange((stops - starts).sum()) + (stops - ends).repeat(stops - starts)
+        return self._replace(edges=self.edges[rows], polygons=polygons)
 
 
-def build_map(lanes: Sequence[Lane], drivable: shapely.Geometry, crossings: Sequence[np.ndarray]) -> RoadMap:
-    """The arrays for lanes, a drivable area and the lines (points, 2) along which people cross."""
+def build_map(
+    lanes: Sequence[Lane],
+    drivable: shapely.Geometry,
+    crossings: Sequence[np.ndarray] = (),
+    intersections: Sequence[shapely.Geometry] = (),
+) -> RoadMap:
+    """The arrays for lanes, areas, and the lines (points, 2) along which people cross."""
     kerbs = [
         shapely.get_coordinates(ring)
         for part in map(shapely.geometry.polygon.orient, _polygons(drivable))
         for ring in shapely.get_rings(part)
     ]
     marks = [
-        *(_marks(lane.centre, c.LANE_CENTRE, lane.limit_mps) for lane in lanes),
+        *(_marks(lane.centre, c.LANE_CENTRE, lane.limit_mps or c.UNPOSTED_LIMIT_MPS) for lane in lanes),
         *(_marks(kerb, c.KERB) for kerb in kerbs),
         *(_marks(crossing, c.CROSSING) for crossing in crossings),
     ]
     shapes = [(c.DRIVABLE, number, tile) for number, tile in enumerate(_tiles(drivable))]
-    shapes += [(c.LANE, number, part) for number, lane in enumerate(lanes) for part in _polygons(lane.outline)]
+    shapes += [(c.INTERSECTION, number, part) for number, area in enumerate(intersections) for part in _polygons(area)]
+    shapes += [(c.OTHER_LANE, number, part) for number, lane in enumerate(lanes) for part in _polygons(lane.outline)]
     layers, numbers, parts = zip(*shapes, strict=True)
     rings, owner = shapely.get_rings(parts, return_index=True)
     points, ring = shapely.get_coordinates(rings, return_index=True)

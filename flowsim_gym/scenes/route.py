@@ -15,21 +15,22 @@ LANE_CHANGE_M = 12  # half the length of the ramp that joins two neighbouring la
 
 
 def build_route(points: np.ndarray, limit_mps: np.ndarray | float) -> np.ndarray:
-    """The route along `points` (points, 2), given the speed limit at each. (metres, 5)"""
+    """The route along `points` (points, 2), given the speed limit at each, or 0. (metres, 6)"""
     along = arc_lengths(points)
     at = np.arange(int(along[-1]) + 1.0)
     xy = interpolate(at, along, points)
     heading = headings(xy)
-    limit = np.interp(at, along, np.broadcast_to(limit_mps, along.shape))
+    posted = np.broadcast_to(limit_mps, along.shape)[np.searchsorted(along, at).clip(max=len(along) - 1)]
+    limit = np.where(posted > 0, posted, c.UNPOSTED_LIMIT_MPS)
     curvature = np.abs(uniform_filter1d(np.gradient(heading), 7))
     squared = np.minimum(limit**2, CORNERING_MPS2 / np.maximum(curvature, 1e-6))
     braking = 2 * SLOWING_MPS2 * at
     advised = np.sqrt(np.minimum.accumulate((squared + braking)[::-1])[::-1] - braking)
-    return np.column_stack([xy, heading, limit, advised]).astype(np.float32)
+    return np.column_stack([xy, heading, limit, advised, posted]).astype(np.float32)
 
 
-def route_under(poses: np.ndarray, lanes: Sequence[Lane]) -> np.ndarray:
-    """The route along the lanes that `poses` (frames, 3) drove, run on along the lane graph. (metres, 5)
+def route_under(poses: np.ndarray, lanes: Sequence[Lane]) -> tuple[np.ndarray, set[int]]:
+    """The route along the lanes that `poses` (frames, 3) drove, run on along the lane graph, and its lanes.
 
     Running on hides where the driver stopped. A driver who is on no lane gets their own path, run on straight.
     """
@@ -41,9 +42,7 @@ def route_under(poses: np.ndarray, lanes: Sequence[Lane]) -> np.ndarray:
         distance[:, number], nearest[:, number] = gaps.min(1), gaps.argmin(1)
     if not lanes or np.median(distance.min(1)) > 5:
         ahead = poses[-1, :2] + RUN_ON_M * direction(poses[-1, 2])
-        return build_route(
-            np.vstack([poses[0, :2] - 5 * direction(poses[0, 2]), poses[:, :2], ahead]), c.UNPOSTED_LIMIT_MPS
-        )
+        return build_route(np.vstack([poses[0, :2] - 5 * direction(poses[0, 2]), poses[:, :2], ahead]), 0.0), set()
 
     driven = _match_lanes(distance, lanes)
     pieces = [(driven[0], 0, len(centres[driven[0]]))]
@@ -58,7 +57,12 @@ def route_under(poses: np.ndarray, lanes: Sequence[Lane]) -> np.ndarray:
             pieces += [(number, 0, len(centres[number])) for number in [*bridge, entered]]
     pieces += [(number, 0, len(centres[number])) for number in _run_on(lanes, centres, driven[-1])]
     rows = np.vstack([np.insert(centres[n][start:stop], 2, lanes[n].limit_mps, axis=1) for n, start, stop in pieces])
-    return build_route(rows[:, :2], rows[:, 2])
+    on_route: set[int] = set()
+    beside = {int(number) for number, _, _ in pieces}
+    while beside:  # as in nuPlan, a route takes in the whole width of its carriageway
+        on_route |= beside
+        beside = {neighbour for number in beside for neighbour in lanes[number].neighbours} - on_route
+    return build_route(rows[:, :2], rows[:, 2]), on_route
 
 
 def locate(route: np.ndarray, poses: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

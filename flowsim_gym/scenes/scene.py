@@ -1,12 +1,15 @@
 """One whole log at 2 Hz, with its map and route."""
 
+import zlib
+from collections.abc import Collection
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import shapely
 
 from flowsim_gym.scenes import columns as c
-from flowsim_gym.scenes.polyline import box_corners, direction
+from flowsim_gym.scenes.polyline import arc_lengths, box_corners, direction
 from flowsim_gym.scenes.roadmap import RoadMap
 from flowsim_gym.scenes.route import locate
 
@@ -15,20 +18,36 @@ ROUTE_END_M = 6.0  # with less route than this ahead of the rear axle, the ego i
 MAP_REACH_M = 60.0
 
 
+class Overlay(NamedTuple):
+    """Edits, kept apart from the log that the stored latents show."""
+
+    bodies: np.ndarray  # (agents, 5), added agents and new versions of logged ones
+    tracks: np.ndarray  # (rows, 6)
+    originals: np.ndarray  # (agents,), the logged agent that each stands for, or -1
+    hidden: np.ndarray  # (hidden,), the logged agents that are removed or replaced
+    frames: np.ndarray  # (touched,), those that differ from the log
+
+
+NO_EDITS = Overlay(np.zeros((0, 5), np.float32), np.zeros((0, 6), np.float32), *np.zeros((3, 0), np.int64))
+
+
 @dataclass(frozen=True)
 class Scene:
     """Float32 arrays in metres from `origin`; `columns` names their columns."""
 
     name: str
     origin: np.ndarray  # (2,), float64, in the data set's own frame
-    ego: np.ndarray  # (frames, 7)
+    look: np.ndarray  # (1,), the seed of how the scene looks to the built-in sensor
+    ego: np.ndarray  # (frames, 10)
     anchors: np.ndarray  # (frames,), bool: an episode may start here
     bodies: np.ndarray  # (agents, 5)
-    tracks: np.ndarray  # (rows, 5), the frames FIRST to LAST of each agent in turn
-    lights: np.ndarray  # (lights, 3), the middle of the stop line and the heading of its lane
+    tracks: np.ndarray  # (rows, 6), the frames FIRST to LAST of each agent in turn
+    lights: np.ndarray  # (lights, 4)
     light_states: np.ndarray  # (lights, frames), uint8
-    route: np.ndarray  # (metres, 5)
+    route: np.ndarray  # (metres, 6)
+    centre_line: np.ndarray  # (points, 3), the route's own vertices and how far along it each is
     road: RoadMap
+    overlay: Overlay = NO_EDITS
 
 
 def track_rows(bodies: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -46,6 +65,15 @@ def ego_boxes(ego: np.ndarray) -> np.ndarray:
     return box_corners(centres, np.array([c.EGO_LENGTH_M, c.EGO_WIDTH_M]))
 
 
+def in_contact(ego: np.ndarray, bodies: np.ndarray, tracks: np.ndarray) -> np.ndarray:
+    """Whether the ego touches an agent, at each frame. (frames,)"""
+    agent, frame = track_rows(bodies)
+    near = np.linalg.norm(tracks[:, :2] - ego[frame, :2], axis=1) < c.EGO_LENGTH_M + bodies[agent, :2].sum(1) / 2
+    others = shapely.polygons(box_corners(tracks[near, :3], bodies[agent[near], :2]))
+    touching = shapely.intersects(shapely.polygons(ego_boxes(ego[frame[near]])), others)
+    return np.isin(np.arange(len(ego)), frame[near][touching])
+
+
 def assemble_scene(
     name: str,
     *,
@@ -53,30 +81,39 @@ def assemble_scene(
     bodies: np.ndarray,
     tracks: np.ndarray,
     route: np.ndarray,
+    route_lanes: Collection[int],
     road: RoadMap,
     drivable: shapely.Geometry,
     origin: np.ndarray | None = None,
     lights: np.ndarray | None = None,
     light_states: np.ndarray | None = None,
+    centre_line: np.ndarray | None = None,
 ) -> Scene:
-    """A scene from a reader's arrays: places the ego (frames, 6) on its route, and finds the anchors."""
+    """A scene from a reader's arrays: places the ego on its route, and finds the anchors.
+
+    `ego` may stop after STEERING; it then has no side slip, and its frames are on time.
+    """
+    if ego.shape[1] < c.EGO_COLUMNS:
+        ego = np.pad(ego, [(0, 0), (0, c.EGO_COLUMNS - ego.shape[1])])
+        ego[:, c.SIDE_ACCELERATION] = ego[:, c.SPEED] ** 2 * np.tan(ego[:, c.STEERING]) / c.WHEELBASE_M
     along, aside = locate(route, ego)
     corners = ego_boxes(ego)
-    anchors = shapely.contains_xy(drivable, corners[..., 0], corners[..., 1]).all(1)
+    anchors = shapely.contains_xy(drivable, corners[..., 0], corners[..., 1]).all(1) & ~in_contact(ego, bodies, tracks)
     anchors &= (aside < ROUTE_REACH_M / 2) & (along < len(route) - 2 * ROUTE_END_M)
-    agent, frame = track_rows(bodies)
-    near = np.linalg.norm(tracks[:, :2] - ego[frame, :2], axis=1) < c.EGO_LENGTH_M + bodies[agent, :2].sum(1) / 2
-    others = shapely.polygons(box_corners(tracks[near, :3], bodies[agent[near], :2]))
-    anchors[frame[near][shapely.intersects(shapely.polygons(corners)[frame[near]], others)]] = False
+    ego = ego.astype(np.float32)
+    ego[:, c.ROUTE_M] = along
+    line = route[:, :2] if centre_line is None else centre_line
     return Scene(
         name=name,
         origin=np.zeros(2) if origin is None else origin.astype(np.float64),
-        ego=np.column_stack([ego, along]).astype(np.float32),
+        look=np.array([zlib.crc32(name.encode())], np.int64),
+        ego=ego,
         anchors=anchors,
         bodies=bodies.astype(np.float32),
         tracks=tracks.astype(np.float32),
-        lights=np.zeros((0, 3), np.float32) if lights is None else lights.astype(np.float32),
+        lights=np.zeros((0, 4), np.float32) if lights is None else lights.astype(np.float32),
         light_states=np.zeros((0, len(ego)), np.uint8) if light_states is None else light_states.astype(np.uint8),
         route=route,
-        road=road.near(route[::15, :2], MAP_REACH_M),
+        centre_line=np.column_stack([line, arc_lengths(line.astype(float))]).astype(np.float32),
+        road=road.near(np.vstack([route[::15, :2], ego[::4, :2]]), MAP_REACH_M).routed(route_lanes),
     )

@@ -1,5 +1,7 @@
 """The scene store: a folder of shards, whose header says that it is whole only once it is."""
 
+import hashlib
+import json
 import os
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -13,7 +15,7 @@ from flowsim_gym.errors import InputError, MissingError, unknown
 from flowsim_gym.files import dump_header, parse_header, write_atomically
 from flowsim_gym.progress import progress
 from flowsim_gym.scenes.scene import Scene
-from flowsim_gym.scenes.shard import pack_scenes, read_anchors, read_scene
+from flowsim_gym.scenes.shard import has_edits, pack_scenes, read_anchors, read_scene
 
 VERSION = 1
 HEADER = "store.json"
@@ -34,6 +36,7 @@ class Store(Sequence[Scene]):
         if not header["complete"]:
             raise InputError(f"The store {self.path} is unfinished. Run the command that began it again to resume.")
         self.label = str(path)  # what reports and messages call it
+        self.identity = hashlib.sha256(json.dumps(header).encode()).hexdigest()  # the same for a copy
         self.origin: str = header["origin"]  # "generated", or the data set
         self.split: str = header["split"]
         self.names: list[str] = header["scenes"]
@@ -75,6 +78,11 @@ class Store(Sequence[Scene]):
     def anchors(self) -> list[np.ndarray]:
         """For each scene, whether an episode may start at each frame."""
         return [mask for shard in range(len(self.shards)) for mask in read_anchors(_shard_path(self.path, shard))]
+
+    @cached_property
+    def edited(self) -> bool:
+        """Whether any scene has an overlay."""
+        return any(has_edits(_shard_path(self.path, shard)) for shard in range(len(self.shards)))
 
     @cached_property
     def _index_of(self) -> dict[str, int]:

@@ -73,7 +73,7 @@ def window_in(slots: Slots, slot: int) -> Window:
     """A slot's window, without its padding."""
     rows, padded = slots.rows[slot], slots.padded
     return Window(
-        padded.seed[slot],
+        padded.look[slot],
         padded.ego[slot][: rows[1]],
         padded.bodies[slot][: rows[2]],
         padded.tracks[slot],
@@ -84,4 +84,6 @@ def window_in(slots: Slots, slot: int) -> Window:
         padded.edges[slot],
         padded.polygons[slot][: rows[9]],
         padded.links[slot][: rows[10]],
+        padded.centre_line[slot][: rows[11]],
+        padded.touched[slot],
     )

@@ -4,26 +4,18 @@ import torch
 from torch import Tensor
 
 from flowsim_gym.scenes import columns as c
+from flowsim_gym.sim.bank import Slots, window_in
+from flowsim_gym.sim.geometry import pose_of, seen_from, wrap
+from flowsim_gym.sim.kernels import Array, scalar
 from flowsim_gym.sim.simulator import Simulator
-
-
-def relative_poses(poses: Tensor, frame: Tensor) -> Tensor:
-    """Poses (..., 3 or more) as seen from the pose `frame` (..., 3 or more). (..., 3)"""
-    dx, dy, turn = (poses[..., :3] - frame[..., :3]).unbind(-1)
-    cos, sin = frame[..., c.HEADING].cos(), frame[..., c.HEADING].sin()
-    return torch.stack([cos * dx + sin * dy, cos * dy - sin * dx, (turn + torch.pi) % (2 * torch.pi) - torch.pi], -1)
+from flowsim_gym.sim.state import SimState
 
 
 def log_plans(simulator: Simulator) -> Tensor:
     """The logged ego's next poses in the simulated ego's frame, going on straight past the log's end."""
-    state, slots = simulator.state, simulator.bank.slots
-    wanted = state.frame[:, None] + torch.arange(1, simulator.poses + 1, device=simulator.device)
-    frames = wanted.minimum(simulator.bank.frames(state.slot)[:, None] - 1)
-    logged = slots.padded.ego[state.slot[:, None], frames]
-    beyond_m = (wanted - frames) * c.FRAME_S * logged[..., c.SPEED]
-    logged[..., c.X] += beyond_m * logged[..., c.HEADING].cos()
-    logged[..., c.Y] += beyond_m * logged[..., c.HEADING].sin()
-    return relative_poses(logged, state.ego[:, None]).float()
+    plans = torch.empty(simulator.envs, simulator.poses, 3, device=simulator.device)
+    simulator.run(write_log_plan, plans)
+    return plans
 
 
 def constant_velocity_plans(simulator: Simulator) -> Tensor:
@@ -32,3 +24,15 @@ def constant_velocity_plans(simulator: Simulator) -> Tensor:
     time_s = c.FRAME_S * torch.arange(1, simulator.poses + 1, device=simulator.device)
     plans[..., c.X] = simulator.state.ego[:, c.SPEED, None] * time_s
     return plans
+
+
+@scalar
+def write_log_plan(env: int, slots: Slots, state: SimState, plans: Array) -> None:
+    log, ego = window_in(slots, state.slot[env]).ego, state.ego[env]
+    for number in range(plans.shape[1]):
+        frame, pose = state.frame[env] + number + 1, plans[env, number]
+        logged = log[min(frame, len(log) - 1)]
+        beyond_m = max(frame - len(log) + 1, 0) * c.FRAME_S * logged[c.SPEED]
+        x, y, cos, sin = pose_of(logged)
+        pose[c.X], pose[c.Y] = seen_from(pose_of(ego), x + beyond_m * cos, y + beyond_m * sin)
+        pose[c.HEADING] = wrap(logged[c.HEADING] - ego[c.HEADING])

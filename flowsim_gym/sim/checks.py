@@ -9,21 +9,20 @@ from flowsim_gym.sim.geometry import (
     MISS,
     Box,
     corner,
-    corners_on_road,
     ego_box,
     first_touch,
-    next_polygon_at,
     placed,
     pose_of,
     seen_from,
     wrap,
 )
 from flowsim_gym.sim.kernels import Array, scalar
+from flowsim_gym.sim.polygons import corners_on_road, holds, layers
 from flowsim_gym.sim.state import PRESENT
 from flowsim_gym.sim.tracker import SUBSTEPS
 from flowsim_gym.sim.traffic import OBSTACLE_AGENT, obstacle_box
 
-NO_CONTACT, AT_FAULT, NOT_AT_FAULT = range(3)
+NO_CONTACT, AT_FAULT, NOT_AT_FAULT, IF_OUT_OF_LANE = range(4)
 STOPPED_MPS = 0.05
 BEHIND = math.cos(math.radians(150))
 
@@ -38,43 +37,48 @@ def _one_lane(links: Array, lane: int, other: int) -> bool:
 
 
 @scalar
-def straddles_lanes(polygons: Array, edges: Array, links: Array, box: Box) -> bool:
+def straddles_lanes(lanes: Array, edges: Array, links: Array, box: Box) -> bool:
     """Whether the two front corners, or the two rear ones, lie in lanes that are side by side."""
     for left_corner in range(0, 4, 2):
         left_x, left_y = corner(box, left_corner)
         right_x, right_y = corner(box, left_corner + 1)
         apart = together = False
-        left = next_polygon_at(polygons, edges, 0, c.LANE, left_x, left_y)
-        while left >= 0:
-            right = next_polygon_at(polygons, edges, 0, c.LANE, right_x, right_y)
-            while right >= 0:
-                apart = True
-                together |= _one_lane(links, int(polygons[left, c.NUMBER]), int(polygons[right, c.NUMBER]))
-                right = next_polygon_at(polygons, edges, right + 1, c.LANE, right_x, right_y)
-            left = next_polygon_at(polygons, edges, left + 1, c.LANE, left_x, left_y)
+        for left in range(len(lanes)):
+            for right in range(len(lanes) if holds(lanes, edges, left, left_x, left_y) else 0):
+                if holds(lanes, edges, right, right_x, right_y):
+                    apart = True
+                    together |= _one_lane(links, int(lanes[left, c.NUMBER]), int(lanes[right, c.NUMBER]))
         if apart and not together:
             return True
     return False
 
 
 @scalar
-def at_fault(window: Window, ego: Box, speed: float, other: Box, other_speed: float) -> bool:
-    """NAVSIM's order of rules, judged at the moment of contact. In reverse, the rear is the leading edge."""
+def bearing_cos(ego: Box, x: float, y: float) -> float:
+    """The cosine of the angle between the ego's heading and a point, seen from the rear axle."""
+    ahead, left = seen_from(ego, x, y)
+    return (ahead + c.AXLE_TO_CENTRE_M) / (math.hypot(ahead + c.AXLE_TO_CENTRE_M, left) + 1e-12)
+
+
+@scalar
+def blame(ego: Box, speed: float, other: Box, other_speed: float, slack_m: float) -> int:
+    """NAVSIM's rules for a contact, in its order. At a negative speed, the rear is the leading edge."""
     if abs(speed) <= STOPPED_MPS:
-        return False
+        return NOT_AT_FAULT
     if other_speed <= STOPPED_MPS:
-        return True
+        return AT_FAULT
     sense = 1.0 if speed > 0 else -1.0
-    ahead, left = seen_from(ego, other[0], other[1])
-    ahead += c.AXLE_TO_CENTRE_M
-    if sense * ahead < BEHIND * math.hypot(ahead, left):
-        return False
-    edge = (ego[0] + sense * ego[4] * ego[2], ego[1] + sense * ego[4] * ego[3], ego[2], ego[3], 0.01, ego[5] + 0.01)
-    if first_touch(edge, 0.0, 0.0, other) != MISS:
-        return True
-    return corners_on_road(window.polygons, window.edges, ego) < 4 or straddles_lanes(
-        window.polygons, window.edges, window.links, ego
+    if sense * bearing_cos(ego, other[0], other[1]) < BEHIND:
+        return NOT_AT_FAULT
+    edge = (
+        ego[0] + sense * ego[4] * ego[2],
+        ego[1] + sense * ego[4] * ego[3],
+        ego[2],
+        ego[3],
+        slack_m,
+        ego[5] + slack_m,
     )
+    return AT_FAULT if first_touch(edge, 0.0, 0.0, other) != MISS else IF_OUT_OF_LANE
 
 
 @scalar
@@ -109,9 +113,13 @@ def first_contact(window: Window, trail: Array, obstacles: Array, agents: Array)
                 moves = window.bodies[index, c.KIND] != c.STATIC
                 other_speed = math.hypot(step_x, step_y) * SUBSTEPS / c.FRAME_S if moves else 0.0
                 other = placed(other, x + share * step_x, y + share * step_y)
-                verdict = (
-                    AT_FAULT if at_fault(window, ego, trail[substep, c.SPEED], other, other_speed) else NOT_AT_FAULT
-                )
+                verdict = blame(ego, trail[substep, c.SPEED], other, other_speed, 0.01)  # the boxes only just touch
+                if verdict == IF_OUT_OF_LANE:
+                    lanes = window.polygons[layers(window.polygons, c.OTHER_LANE, c.ROUTE_LANE)]
+                    astride = straddles_lanes(lanes, window.edges, window.links, ego)
+                    verdict = (
+                        AT_FAULT if astride or corners_on_road(window.polygons, window.edges, ego) < 4 else NOT_AT_FAULT
+                    )
     return verdict
 
 

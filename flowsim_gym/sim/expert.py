@@ -12,8 +12,9 @@ from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.window import Window
 from flowsim_gym.sim import driving
 from flowsim_gym.sim.bank import Slots, window_in
-from flowsim_gym.sim.geometry import clamp, corners_on_road, pose_of, project, route_pose, route_row, seen_from, wrap
+from flowsim_gym.sim.geometry import clamp, pose_of, project, route_pose, route_row, seen_from, wrap
 from flowsim_gym.sim.kernels import Array, scalar
+from flowsim_gym.sim.polygons import corners_on_road
 from flowsim_gym.sim.state import PRESENT, SimState
 
 # A style: a factor on the advised speed, the preferred offset to the left of the route, and the time gap to a leader.
@@ -37,14 +38,16 @@ CRASH_COST = 1000.0
 
 
 @scalar
-def _list_hazards(window: Window, ego: Array, agents: Array, hazards: Array) -> int:
+def list_hazards(window: Window, ego: Array, agents: Array, hazards: Array, wary: bool) -> int:
+    """The agents that are in, or may come into, the ego's way. Unless `wary`, as PDM-Closed sees them."""
+    sight_m = SIGHT_M if wary else 100.0
     count = 0
     for index in range(len(window.bodies)):
         agent, body = agents[index], window.bodies[index]
         x, y = np.float64(agent[c.X]), np.float64(agent[c.Y])
-        if not agent[PRESENT] or (x - ego[c.X]) ** 2 + (y - ego[c.Y]) ** 2 > SIGHT_M**2:
+        if not agent[PRESENT] or (x - ego[c.X]) ** 2 + (y - ego[c.Y]) ** 2 > sight_m**2:
             continue
-        along, left, heading = project(window.route, x, y, ego[c.ROUTE_M] - 15, ego[c.ROUTE_M] + SIGHT_M)
+        along, left, heading = project(window.route, x, y, ego[c.ROUTE_M] - 15, ego[c.ROUTE_M] + sight_m)
         cos, sin = abs(math.cos(agent[c.HEADING] - heading)), abs(math.sin(agent[c.HEADING] - heading))
         hazard = hazards[count]
         hazard[ALONG], hazard[LEFT] = along, left
@@ -52,10 +55,10 @@ def _list_hazards(window: Window, ego: Array, agents: Array, hazards: Array) -> 
         hazard[LEFT_MPS] = agent[c.VY] * math.cos(heading) - agent[c.VX] * math.sin(heading)
         hazard[HALF_ALONG] = 0.5 * (body[c.LENGTH] * cos + body[c.WIDTH] * sin)
         hazard[HALF_ACROSS] = 0.5 * (body[c.LENGTH] * sin + body[c.WIDTH] * cos)
-        if body[c.KIND] == c.PEDESTRIAN:
+        if wary and body[c.KIND] == c.PEDESTRIAN:
             hazard[HALF_ACROSS] += 0.4
         # Traffic that runs along the road drifts sideways only briefly; whoever crosses it keeps going.
-        hazard[DRIFT_S] = 1.2 if cos > 0.85 else FORECAST_S
+        hazard[DRIFT_S] = 1.2 if wary and cos > 0.85 else FORECAST_S
         if abs(left) - hazard[HALF_ACROSS] - abs(hazard[LEFT_MPS]) * hazard[DRIFT_S] < 4.0:
             count += 1
     return count
@@ -173,7 +176,7 @@ def _fits_road(window: Window, ego: Array, offset_m: float) -> bool:
 @scalar
 def plan_expert(env: int, slots: Slots, state: SimState, styles: Array, scratch: Array, plans: Array) -> None:
     window, ego, style = window_in(slots, state.slot[env]), state.ego[env], styles[env]
-    hazards = scratch[env][: _list_hazards(window, ego, state.agents[env], scratch[env])]
+    hazards = scratch[env][: list_hazards(window, ego, state.agents[env], scratch[env], True)]
     stop_m = _stop_line(window, state.frame[env], ego)
     left = project(window.route, ego[c.X], ego[c.Y], ego[c.ROUTE_M] - 2, ego[c.ROUTE_M] + 2)[1]
     slope = math.tan(clamp(wrap(ego[c.HEADING] - route_pose(window.route, ego[c.ROUTE_M])[2]), -0.8, 0.8))

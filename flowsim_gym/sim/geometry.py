@@ -1,4 +1,4 @@
-"""Boxes, polygons and routes, one at a time."""
+"""Boxes and routes, one at a time."""
 
 import math
 from typing import TypeAlias
@@ -15,12 +15,18 @@ MISS = 2.0  # what `first_touch` gives for boxes that never touch
 @scalar
 def wrap(angle: float) -> float:
     """In [-pi, pi)."""
-    return angle - 2 * math.pi * math.floor(angle / (2 * math.pi) + 0.5)
+    return angle - 2 * math.pi * math.floor(angle * (0.5 / math.pi) + 0.5)
 
 
 @scalar
 def clamp(value: float, low: float, high: float) -> float:
     return min(max(value, low), high)
+
+
+@scalar
+def copy_row(source: Array, target: Array) -> None:
+    for column in range(len(target)):
+        target[column] = source[column]
 
 
 @scalar
@@ -91,34 +97,6 @@ def first_touch(box: Box, move_x: float, move_y: float, other: Box) -> float:
         if enter > leave:
             return MISS
     return enter
-
-
-@scalar
-def next_polygon_at(polygons: Array, edges: Array, start: int, layer: int, x: float, y: float) -> int:
-    """The first polygon of `layer`, from `start` on, that holds the point; -1 if none does."""
-    for index in range(start, len(polygons)):
-        if x < polygons[index, c.MIN_X] or x > polygons[index, c.MAX_X]:
-            continue
-        if y < polygons[index, c.MIN_Y] or y > polygons[index, c.MAX_Y] or polygons[index, c.LAYER] != layer:
-            continue
-        inside = False
-        for edge in range(int(polygons[index, c.EDGE_START]), int(polygons[index, c.EDGE_STOP])):
-            x0, y0, x1, y1 = edges[edge, 0], edges[edge, 1], edges[edge, 2], edges[edge, 3]
-            if (y0 > y) != (y1 > y) and x < x0 + (y - y0) * (x1 - x0) / (y1 - y0):
-                inside = not inside
-        if inside:
-            return index
-    return -1
-
-
-@scalar
-def corners_on_road(polygons: Array, edges: Array, box: Box) -> int:
-    count = 0
-    for number in range(4):
-        x, y = corner(box, number)
-        if next_polygon_at(polygons, edges, 0, c.DRIVABLE, x, y) >= 0:
-            count += 1
-    return count
 
 
 @scalar

@@ -30,6 +30,11 @@ def scalar(function: Function) -> Function:
     return register_jitable(no_cfunc_wrapper=True, **OPTIONS)(function)
 
 
+def inlined(function: Function) -> Function:
+    """Like `scalar`, for a small function of arrays in a hot loop, where passing them would cost more than the work."""
+    return register_jitable(no_cfunc_wrapper=True, forceinline=True, **OPTIONS)(function)
+
+
 def launch(body: Callable[..., None], items: int, device: torch.device, *arguments: Any) -> None:
     """Call `body(item, *arguments)` for each item. Tensors, alone or in named tuples, arrive as arrays."""
     if device.type == "cuda":
@@ -42,7 +47,7 @@ def launch(body: Callable[..., None], items: int, device: torch.device, *argumen
 
 def _launch_cpu(body: Callable[..., None], items: int, arguments: tuple[Any, ...]) -> None:
     loop, arrays = cpu_loop(body), _convert(arguments, torch.Tensor.numpy)
-    if not loop.signatures:
+    if not loop.overloads:
         _announce_compiling(loop, body)
     threads = max(1, min(torch.get_num_threads(), items // ITEMS_PER_THREAD))
     others = [_threads(os.getpid()).submit(loop, thread, items, threads, arrays) for thread in range(1, threads)]

@@ -10,8 +10,9 @@ from flowsim_gym.scenes import columns as c
 from flowsim_gym.sim import checks, expert, tracker, traffic
 from flowsim_gym.sim import state as s
 from flowsim_gym.sim.bank import Bank, Slots, grown, window_in
-from flowsim_gym.sim.geometry import corners_on_road, ego_box, pose_of, project, route_pose, route_row, seen_from
+from flowsim_gym.sim.geometry import copy_row, ego_box, pose_of, project, route_pose, route_row, seen_from
 from flowsim_gym.sim.kernels import Array, launch, scalar
+from flowsim_gym.sim.polygons import corners_on_road
 from flowsim_gym.sim.state import SimState
 
 # As in OpenScene, the command is a turn if the route, 20 m on, is more than 2 m to one side.
@@ -22,7 +23,7 @@ class Scratch(NamedTuple):
     """Working memory for kernels, which cannot allocate. Nothing in it outlives a call."""
 
     reference: Any  # (envs, substeps of a plan + 1, 6)
-    trail: Any  # (envs, 6, 7), the ego before and after each substep
+    trail: Any  # (envs, 6, 10), the ego before and after each substep
     others: Any  # (envs, agents + 1, 9), obstacles or hazards
 
 
@@ -34,7 +35,6 @@ class Simulator:
         self.device = bank.device
         self.state = s.empty_state(envs, self.device)
         self._all = torch.ones(envs, dtype=torch.bool, device=self.device)
-        self._speed_fit = torch.from_numpy(tracker.speed_fit_matrix(poses)).to(self.device).contiguous()
         self._plain_styles = self.state.ego.new_tensor(expert.PLAIN_STYLE).repeat(envs, 1)
         self._scratch = Scratch(
             reference=self.state.ego.new_zeros(envs, poses * tracker.SUBSTEPS + 1, tracker.REFERENCE_COLUMNS),
@@ -43,7 +43,7 @@ class Simulator:
         )
 
     def start(self, slot: Tensor, frame: Tensor, mask: Tensor | None = None, ego: Tensor | None = None) -> None:
-        """Put the envs in `mask` at a logged frame, with the ego as logged or as given (envs, 7)."""
+        """Put the envs in `mask` at a logged frame, with the ego as logged or as given (envs, 10)."""
         self._fit_bank()
         mask = self._all if mask is None else mask
         torch.where(mask, slot, self.state.slot, out=self.state.slot)
@@ -56,7 +56,13 @@ class Simulator:
         """Drive the envs in `mask` for 0.5 s along finite plans (envs, poses, 3), and fill in `state.events`."""
         self._fit_bank()
         mask = self._all if mask is None else mask
-        self.run(advance, mask, plans.detach().float().contiguous(), self._speed_fit, self._scratch, self.reactive)
+        self.run(advance, mask, plans.detach().float().contiguous(), self._scratch, self.reactive)
+
+    def load(self, state: SimState) -> None:
+        """Take over a state, which may be from a simulator whose bank has more or fewer agents."""
+        self._fit_bank()
+        agents = self.state.agents.shape
+        self.state = state._replace(agents=grown(state.agents, agents)[:, : agents[1]].contiguous())
 
     def expert_plans(self, styles: Tensor | None = None) -> Tensor:
         """What the expert would do now, in its plain style or in `styles` (envs, 3). (envs, poses, 3)"""
@@ -81,7 +87,8 @@ def _write_status(route: Array, ego: Array, status: Array) -> None:
     command = 0 if left > COMMAND_ASIDE_M else 2 if left < -COMMAND_ASIDE_M else 1
     for column in range(len(status)):
         status[column] = 1.0 if column == command else 0.0
-    status[4], status[6], status[7] = ego[c.SPEED], ego[c.ACCELERATION], tracker.lateral_acceleration(ego)
+    status[4], status[5] = ego[c.SPEED], ego[c.SIDE_SPEED]
+    status[6], status[7] = ego[c.ACCELERATION], ego[c.SIDE_ACCELERATION]
 
 
 @scalar
@@ -89,8 +96,11 @@ def start_episode(env: int, slots: Slots, state: SimState, mask: Array, egos: Ar
     if not mask[env]:
         return
     window, ego, agents = window_in(slots, state.slot[env]), state.ego[env], state.agents[env]
-    for column in range(len(ego)):
-        ego[column] = egos[env, column]
+    copy_row(egos[env], ego)
+    for row in range(state.past.shape[1]):
+        frame, past = state.frame[env] + row - state.past.shape[1], state.past[env, row]
+        copy_row(window.ego[max(frame, 0)], past)
+        past[c.HEADING] += min(frame, 0) * c.FRAME_S * tracker.yaw_rate(past)  # before the log, as at its start
     ego[c.ROUTE_M] = project(window.route, ego[c.X], ego[c.Y], ego[c.ROUTE_M] - 10, ego[c.ROUTE_M] + 10)[0]
     for index in range(len(agents)):
         for column in range(agents.shape[1]):
@@ -109,7 +119,6 @@ def advance(
     state: SimState,
     mask: Array,
     plans: Array,
-    speed_fit: Array,
     scratch: Scratch,
     reactive: bool,
 ) -> None:
@@ -124,16 +133,15 @@ def advance(
     traffic.move_agents(window, frame, agents, obstacles, off_log, reactive)
 
     tracker.interpolate_plan(ego, plans[env], reference)
-    tracker.fit_profiles(reference, speed_fit)
+    tracker.fit_profiles(reference)
     off_road, most, least, lateral = False, 0.0, 0.0, 0.0
     for substep in range(tracker.SUBSTEPS + 1):
         if substep > 0:
             tracker.track(ego, reference, substep - 1)
             off_road = off_road or corners_on_road(window.polygons, window.edges, ego_box(ego)) < 4
             most, least = max(most, ego[c.ACCELERATION]), min(least, ego[c.ACCELERATION])
-            lateral = max(lateral, abs(tracker.lateral_acceleration(ego)))
-        for column in range(len(ego)):
-            trail[substep, column] = ego[column]
+            lateral = max(lateral, abs(ego[c.SPEED] * tracker.yaw_rate(ego)))
+        copy_row(ego, trail[substep])
 
     before = trail[0]
     moved_m = math.hypot(ego[c.X] - before[c.X], ego[c.Y] - before[c.Y])
@@ -149,5 +157,8 @@ def advance(
     events[s.LIMIT_MPS] = window.route[route_row(window.route, along), c.LIMIT]
     events[s.PEAK_ACCELERATION], events[s.PEAK_BRAKING], events[s.PEAK_LATERAL] = most, -least, lateral
     events[s.JERK] = (ego[c.ACCELERATION] - before[c.ACCELERATION]) / c.FRAME_S
-    ego[c.ROUTE_M], state.frame[env] = along, frame + 1
+    ego[c.ROUTE_M], ego[c.SIDE_ACCELERATION], state.frame[env] = along, ego[c.SPEED] * tracker.yaw_rate(ego), frame + 1
+    past = state.past[env]
+    for row in range(len(past)):
+        copy_row(past[row + 1] if row + 1 < len(past) else before, past[row])
     _write_status(window.route, ego, state.status[env])

@@ -6,7 +6,7 @@ import numpy as np
 
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.sim.geometry import clamp, pose_of, seen_from, wrap
-from flowsim_gym.sim.kernels import Array, scalar
+from flowsim_gym.sim.kernels import Array, inlined, scalar
 
 SUBSTEPS = 5
 SUBSTEP_S = c.FRAME_S / SUBSTEPS
@@ -16,17 +16,8 @@ MAX_STEERING = math.pi / 3
 PLAN_REACH_M = 160.0  # a plan's x and y are clipped to this
 
 # A reference has a row per substep: a pose, the fitted profiles, and room for the fit to work in.
-FITTED_SPEED, FITTED_CURVATURE, WORK = range(3, 6)
+FITTED_SPEED, FITTED_CURVATURE, WEIGHT = range(3, 6)
 REFERENCE_COLUMNS = 6
-
-
-def speed_fit_matrix(poses: int) -> np.ndarray:
-    """The least-squares map from a reference's forward displacements to its speeds. (substeps, substeps)"""
-    count = poses * SUBSTEPS
-    acceleration = np.diff(np.eye(count), axis=0) / SUBSTEP_S
-    # NAVSIM calls this a jerk penalty, but only its last row is one; the others penalise acceleration itself.
-    penalty = np.vstack([acceleration[:-2], acceleration[-1] - acceleration[-2]])
-    return np.linalg.inv(SUBSTEP_S**2 * np.eye(count) + 1e-4 * penalty.T @ penalty) * SUBSTEP_S
 
 
 @scalar
@@ -46,31 +37,44 @@ def interpolate_plan(ego: Array, plan: Array, reference: Array) -> None:
             reference[row, c.HEADING] = ego[c.HEADING] + heading
 
 
-@scalar
-def fit_profiles(reference: Array, speed_fit: Array) -> None:
-    """Fit speed and curvature to all of the reference's poses."""
-    count = len(reference) - 1
-    for row in range(count):
-        reference[row, WORK] = seen_from(pose_of(reference[row]), reference[row + 1, c.X], reference[row + 1, c.Y])[0]
-    for row in range(count):
-        speed = 0.0
-        for column in range(count):
-            speed += speed_fit[row, column] * reference[column, WORK]
-        reference[row, FITTED_SPEED] = speed
+@inlined
+def _smooth(reference: Array, count: int, column: int) -> None:
+    """Replace a column by the x that minimises sum (WEIGHT x^2 - 2 column x) + sum (change of x)^2.
 
-    # Curvature minimises sum (distance * curvature - turn)^2 + sum (change of curvature)^2, a tridiagonal system.
-    # Eliminating in this form keeps NAVSIM's 1e-10 prior, which decides the result at a standstill, from rounding away.
-    weight, evidence = 1e-10, 0.0
+    Eliminating in this form keeps a tiny weight, which decides the result where all others are 0, from rounding away.
+    """
+    weight, evidence = 0.0, 0.0
     for row in range(count):
-        distance = reference[row, FITTED_SPEED] * SUBSTEP_S
-        weight += distance * distance
-        evidence += distance * (reference[row + 1, c.HEADING] - reference[row, c.HEADING])
-        reference[row, WORK], reference[row, FITTED_CURVATURE] = weight, evidence
-        weight, evidence = weight / (1 + weight), evidence / (1 + weight)
-    curvature = evidence / weight
+        weight, evidence = weight + reference[row, WEIGHT], evidence + reference[row, column]
+        damping = reference[row, WEIGHT] = 1 / (1 + weight)
+        reference[row, column] = evidence
+        weight, evidence = weight * damping, evidence * damping
+    value = evidence / weight
     for row in range(count - 1, -1, -1):
-        curvature = (reference[row, FITTED_CURVATURE] + curvature) / (reference[row, WORK] + 1)
-        reference[row, FITTED_CURVATURE] = curvature
+        value = reference[row, column] = (reference[row, column] + value) * reference[row, WEIGHT]
+
+
+@scalar
+def fit_profiles(reference: Array) -> None:
+    """Fit speed and curvature to all of the reference's poses. With NAVSIM's penalties, both fits are `_smooth`."""
+    last = len(reference) - 2
+    for row in range(last + 1):
+        forward_m = seen_from(pose_of(reference[row]), reference[row + 1, c.X], reference[row + 1, c.Y])[0]
+        reference[row, FITTED_SPEED], reference[row, WEIGHT] = forward_m / SUBSTEP_S, 1.0
+    # NAVSIM's "jerk" penalty is on acceleration, except for the last three speeds; the last two are solved by hand.
+    straight_on = 2 * reference[last - 1, FITTED_SPEED] - reference[last, FITTED_SPEED]
+    reference[last - 2, FITTED_SPEED] += straight_on / 6
+    reference[last - 2, WEIGHT] += 1 / 6
+    _smooth(reference, last - 1, FITTED_SPEED)
+    jerk = (reference[last - 2, FITTED_SPEED] - straight_on) / 6
+    reference[last - 1, FITTED_SPEED] += 2 * jerk
+    reference[last, FITTED_SPEED] -= jerk
+
+    for row in range(last + 1):
+        distance = reference[row, FITTED_SPEED] * SUBSTEP_S
+        reference[row, WEIGHT] = distance * distance + (1e-10 if row == 0 else 0.0)
+        reference[row, FITTED_CURVATURE] = distance * (reference[row + 1, c.HEADING] - reference[row, c.HEADING])
+    _smooth(reference, last + 1, FITTED_CURVATURE)
 
 
 @scalar
@@ -85,13 +89,13 @@ def control(ego: Array, reference: Array, substep: int) -> tuple[float, float]:
     # Roll the linearised errors on with the wheel held still, beside their response to a unit steering rate.
     offset = seen_from(pose_of(reference[substep]), ego[c.X], ego[c.Y])[1]
     angle = wrap(ego[c.HEADING] - reference[substep, c.HEADING])
-    offset_gain, angle_gain = 0.0, 0.0
+    offset_gain, angle_gain, curvature = 0.0, 0.0, ego[c.STEERING] / c.WHEELBASE_M
     for step in range(LOOK_AHEAD):
         distance = (speed + acceleration * step * SUBSTEP_S) * SUBSTEP_S
         offset += distance * angle
-        angle += distance * (ego[c.STEERING] / c.WHEELBASE_M - reference[min(substep + step, ahead), FITTED_CURVATURE])
+        angle += distance * (curvature - reference[min(substep + step, ahead), FITTED_CURVATURE])
         offset_gain += distance * angle_gain
-        angle_gain += distance * step * SUBSTEP_S / c.WHEELBASE_M
+        angle_gain += distance * step * (SUBSTEP_S / c.WHEELBASE_M)
     return acceleration, -(offset_gain * offset + 10 * angle_gain * wrap(angle)) / (
         offset_gain**2 + 10 * angle_gain**2 + 1
     )
@@ -109,8 +113,9 @@ def track(ego: Array, reference: Array, substep: int) -> None:
     ego[c.SPEED] += ego[c.ACCELERATION] * SUBSTEP_S
     steering = ego[c.STEERING] + SUBSTEP_S / (SUBSTEP_S + 0.05) * steering_rate * SUBSTEP_S
     ego[c.STEERING] = clamp(steering, -MAX_STEERING, MAX_STEERING)
+    ego[c.SIDE_SPEED], ego[c.SIDE_ACCELERATION], ego[c.LATE_S] = 0.0, 0.0, 0.0
 
 
 @scalar
-def lateral_acceleration(ego: Array) -> float:
-    return ego[c.SPEED] ** 2 * math.tan(ego[c.STEERING]) / c.WHEELBASE_M
+def yaw_rate(ego: Array) -> float:
+    return ego[c.SPEED] * math.tan(ego[c.STEERING]) / c.WHEELBASE_M

@@ -24,7 +24,7 @@ PARKED_M = 1.0  # a track with less path left than this has nowhere to go; what 
 def place_on_track(agent: Array, track: Array, body: Array, clock: float) -> None:
     """Put an agent where its log has it at `clock`, a fractional frame."""
     agent[CLOCK] = clock
-    agent[PRESENT] = 1.0 if body[c.FIRST] <= clock <= body[c.LAST] else 0.0
+    agent[PRESENT] = 1.0 if body[c.FIRST] <= clock <= body[c.LAST] and not body[c.HIDDEN] else 0.0
     if agent[PRESENT]:
         before = int(clock)
         after, share = min(before + 1, int(body[c.LAST])), clock - before
@@ -48,15 +48,15 @@ def _write_obstacle(obstacle: Array, box: Box, vx: float, vy: float, agent: int)
 
 @scalar
 def list_obstacles(bodies: Array, ego: Array, agents: Array, obstacles: Array) -> tuple[int, int]:
-    """Snapshot everyone: the ego, the driven agents, then the rest. Returns where the last two groups end."""
+    """Snapshot the ego, the driven or edited agents, and the rest. Returns where the last two groups end."""
     box = ego_box(ego)
     _write_obstacle(obstacles[0], box, ego[c.SPEED] * box[2], ego[c.SPEED] * box[3], -1)
     count = off_log = 1
-    for driven in range(1, -1, -1):
+    for group in range(2):
         off_log = count
         for index in range(len(bodies)):
             agent = agents[index]
-            if agent[PRESENT] and agent[DRIVEN] == driven:
+            if agent[PRESENT] and (agent[DRIVEN] == 0 and bodies[index, c.ORIGINAL] == index) == (group == 1):
                 vx, vy = np.float64(agent[c.VX]), np.float64(agent[c.VY])
                 _write_obstacle(obstacles[count], agent_box(agent, bodies[index]), vx, vy, index)
                 count += 1
@@ -125,7 +125,7 @@ def _look_ahead(window: Window, frame: int, index: int, agent: Array, obstacles:
 
 
 @scalar
-def _drive_on(agent: Array, track: Array, body: Array, frame: int, limit: float) -> None:
+def drive_on(agent: Array, track: Array, body: Array, frame: int, limit: float) -> None:
     """Move an agent along its path, accelerating by at most `limit`, and never ahead of its log."""
     speed = math.hypot(np.float64(agent[c.VX]), np.float64(agent[c.VY]))
     row, last = min(int(agent[CLOCK]), int(body[c.LAST]) - 1), int(body[c.LAST])
@@ -167,6 +167,6 @@ def move_agents(window: Window, frame: int, agents: Array, obstacles: Array, off
                 if agent[DRIVEN]:
                     limit = driving.idm_limit(speed, gap_m, leader_speed, rest_gap_m, HEADWAY_S)
         if limit < math.inf:
-            _drive_on(agent, track, body, frame, limit)
+            drive_on(agent, track, body, frame, limit)
         else:
             place_on_track(agent, track, body, frame + 1.0)

@@ -23,6 +23,7 @@ class Cast:
         self.rng, self.layout = rng, layout
         self.time_s = np.arange(frames) * c.FRAME_S
         self.way = layout.ways[rng.integers(len(layout.ways))]
+        self._route_ways = [w for w in layout.ways if (w.entry[0], w.exit[0]) == (self.way.entry[0], self.way.exit[0])]
         self.start_m = self.way.entry_m - rng.uniform(20, 100)
         self.speed = self.way.route[int(self.start_m), c.ADVISED] * rng.choice([0.0, 0.6, 0.9], p=[0.1, 0.2, 0.7])
         self._bodies: list[np.ndarray] = []
@@ -36,22 +37,37 @@ class Cast:
             if rng.random() < chance:
                 add()
 
+    @property
+    def route_lanes(self) -> set[int]:
+        """As in nuPlan, a route takes in the whole width of its carriageway."""
+        ways, ego = self.layout.ways, self.way
+        return (
+            {way.lanes[0] for way in ways if way.entry[0] == ego.entry[0]}
+            | {way.lanes[1] for way in self._route_ways}
+            | {way.lanes[2] for way in ways if way.exit[0] == ego.exit[0]}
+        )
+
     def draft(self, name: str) -> Scene:
         """A scene in which nobody heeds anybody, and the ego stays at its start."""
         bodies, poses = np.vstack(self._bodies), np.vstack(self._poses)
-        tracks = np.concatenate([poses, np.gradient(poses[..., :2], c.FRAME_S, axis=1)], -1)
-        ego = [*self.way.route[int(self.start_m), :3], self.speed, 0, 0, int(self.start_m)]
-        stops = {way.entry: way.route[int(way.entry_m), :3] for way in self.layout.ways if self.layout.phases}
+        tracks = np.concatenate(
+            [poses, np.gradient(poses[..., :2], c.FRAME_S, axis=1), np.ones_like(poses[..., :1])], -1
+        )
+        ego = [*self.way.route[int(self.start_m), :3], self.speed, 0, 0, int(self.start_m), 0, 0, 0]
+        ways = [*self.layout.ways, *self._route_ways] if self.layout.phases else []  # of a lane's ways, the last wins
+        stops = {way.entry: [*way.route[int(way.entry_m), :3], way.lanes[1]] for way in ways}
         return Scene(
             name=name,
             origin=np.zeros(2),
+            look=np.zeros(1, np.int64),
             ego=np.tile(np.array(ego, np.float32), (len(self.time_s), 1)),
             anchors=np.ones(len(self.time_s), bool),
             bodies=bodies.astype(np.float32),
             tracks=tracks[track_rows(bodies)].astype(np.float32),
-            lights=np.array(list(stops.values()), np.float32).reshape(-1, 3),
+            lights=np.array(list(stops.values()), np.float32).reshape(-1, 4),
             light_states=self._signals[[arm for arm, _ in stops]],
             route=self.way.route,
+            centre_line=np.zeros((0, 3), np.float32),
             road=self.layout.road,
         )
 

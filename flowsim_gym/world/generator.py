@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ import torch
 from flowsim_gym.errors import InputError
 from flowsim_gym.files import cache_folder, source_digest
 from flowsim_gym.scenes import columns as c
+from flowsim_gym.scenes.edits import EditedStore, SceneEdit
 from flowsim_gym.scenes.scene import MAP_REACH_M, Scene, assemble_scene, track_rows
 from flowsim_gym.scenes.store import Store, write_store
 from flowsim_gym.scenes.window import cut_window
@@ -27,10 +29,16 @@ MAX_SCENES = 1_000_000
 BUILTIN = {"builtin:train": (0, 1024), "builtin:test": (1, 512)}  # seed and scenes
 
 
-def open_scenes(scenes: str | os.PathLike[str] | Store) -> Store:
-    """A store, by path or by built-in name. A built-in one is generated on first use."""
+Scenes: TypeAlias = str | os.PathLike[str] | Store | SceneEdit | list[SceneEdit]
+
+
+def open_scenes(scenes: Scenes) -> Store:
+    """A store, from its path, a built-in name or some edits. A built-in one is generated on first use."""
     if isinstance(scenes, Store):
         return scenes
+    edits = scenes if isinstance(scenes, list) else [scenes]
+    if all(isinstance(edit, SceneEdit) for edit in edits):
+        return EditedStore(edits)  # type: ignore[arg-type]
     if not isinstance(scenes, str | os.PathLike) or (str(scenes).startswith("builtin:") and scenes not in BUILTIN):
         raise InputError(f"Unknown scenes {scenes!r}. Give the path of a store, or one of {', '.join(BUILTIN)}.")
     if scenes not in BUILTIN:
@@ -114,8 +122,9 @@ def _record(cast: Cast, draft: Scene, ego: np.ndarray, agents: np.ndarray) -> Sc
         draft.name,
         ego=ego[:, : c.ROUTE_M],
         bodies=bodies,
-        tracks=agents[kept][track_rows(bodies)][:, : c.VY + 1],
+        tracks=agents[kept][track_rows(bodies)][:, : s.PRESENT + 1],  # present is annotated
         route=draft.route[max(int(ego[0, c.ROUTE_M]) - 20, 0) :],
+        route_lanes=cast.route_lanes,
         road=draft.road,
         drivable=cast.layout.drivable,
         lights=draft.lights,

@@ -10,6 +10,7 @@ from flowsim_gym.scenes import columns as c
 from flowsim_gym.sim.bank import Slots, window_in
 from flowsim_gym.sim.geometry import Box, agent_box, pose_of, seen_from
 from flowsim_gym.sim.kernels import Array, launch, scalar
+from flowsim_gym.sim.polygons import layers
 from flowsim_gym.sim.raster import REACH_M, box_seen_from
 from flowsim_gym.sim.simulator import Simulator
 from flowsim_gym.sim.state import PRESENT, SimState
@@ -62,10 +63,8 @@ def _fill_box(classes: Array, box: Box, label: int) -> None:
 def render_classes(env: int, slots: Slots, state: SimState, images: Array) -> None:
     window, origin, classes = window_in(slots, state.slot[env]), pose_of(state.ego[env]), images[env]
     # Drivable polygons do not overlap, so flipping each row beyond every edge that crosses it leaves the road set.
-    for polygon in window.polygons:
-        for edge in range(
-            int(polygon[c.EDGE_START]), int(polygon[c.EDGE_STOP]) if polygon[c.LAYER] == c.DRIVABLE else 0
-        ):
+    for polygon in window.polygons[layers(window.polygons, c.DRIVABLE, c.DRIVABLE)]:
+        for edge in range(int(polygon[c.EDGE_START]), int(polygon[c.EDGE_STOP])):
             x0, y0 = seen_from(origin, np.float64(window.edges[edge, 0]), np.float64(window.edges[edge, 1]))
             x1, y1 = seen_from(origin, np.float64(window.edges[edge, 2]), np.float64(window.edges[edge, 3]))
             for row in range(_first_pixel_from(min(x0, x1)), _first_pixel_from(max(x0, x1))):

@@ -62,7 +62,8 @@ class Way:
 
     entry: tuple[int, int]  # arm and lane
     exit: tuple[int, int]
-    route: np.ndarray  # (metres, 5)
+    lanes: tuple[int, int, int]  # their numbers on the map
+    route: np.ndarray  # (metres, 6)
     entry_m: float  # where the node begins, and its stop line is
     exit_m: float
 
@@ -106,7 +107,17 @@ def random_layout(rng: np.random.Generator) -> Layout:
         surfaces.append(shapely.LineString(across).buffer(arms[0].lane_m / 2 + swing_m, quad_segs=2))
         entry_m = arc_lengths(before.centre)[-1]
         route = build_route(np.vstack([before.centre, across[1:-1], after.centre]), limit_mps)
-        ways.append(Way(entry, exit, route, entry_m, entry_m + arc_lengths(across)[-1]))
+        ways.append(
+            Way(
+                entry,
+                exit,
+                (entries[entry], len(lanes) - 1, exits[exit]),
+                route,
+                entry_m,
+                entry_m + arc_lengths(across)[-1],
+            )
+        )
+    intersections = [shapely.union_all(surfaces[len(arms) :]).simplify(0.2)] if kind == "junction" else []
     if kind == "road":
         surfaces.append(shapely.multipoints([arm.line(kerb)[1] for arm in arms for kerb in arm.kerbs_m]).convex_hull)
     # Growing and shrinking fills the slivers between connectors and rounds the corners.
@@ -123,7 +134,8 @@ def random_layout(rng: np.random.Generator) -> Layout:
         phases = [[0, 1], list(range(2, len(arms)))]
         if kind == "junction" and rng.random() < 0.25:
             phases = [[0], [1], phases[1]]
-    return Layout(kind, arms, ways, phases, crossings, drivable, build_map(lanes, drivable, list(crossings.values())))
+    road = build_map(lanes, drivable, list(crossings.values()), intersections)
+    return Layout(kind, arms, ways, phases, crossings, drivable, road)
 
 
 def _random_arms(rng: np.random.Generator, kind: str) -> list[Arm]:

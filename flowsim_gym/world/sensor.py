@@ -15,9 +15,10 @@ from flowsim_gym.scenes.scene import Scene
 from flowsim_gym.scenes.window import Window, cut_window
 from flowsim_gym.sim import raster
 from flowsim_gym.sim.bank import Bank, Slots, window_in
-from flowsim_gym.sim.geometry import Box, agent_box, corner, corners_on_road, placed, pose_of, turn_into
+from flowsim_gym.sim.geometry import Box, agent_box, corner, placed, pose_of, turn_into
 from flowsim_gym.sim.kernels import Array, scalar
 from flowsim_gym.sim.noise import jitter, mix, uniform
+from flowsim_gym.sim.polygons import corners_on_road
 from flowsim_gym.sim.raster import REACH_M, bearing, box_seen_from, draw_agent, draw_box, splat, visibility
 from flowsim_gym.sim.simulator import Simulator
 from flowsim_gym.sim.state import PRESENT, SimState
@@ -42,7 +43,7 @@ def sense(simulator: Simulator, keys: Tensor) -> Tensor:
 
 def sense_log(scene: Scene, frames: range, device: torch.device) -> Tensor:
     """What the logged ego's sensors showed. (frames, 12, 64, 64)"""
-    simulator = Simulator(Bank(device, [cut_window(scene, frames.start, frames.stop)]), len(frames))
+    simulator = Simulator(Bank(device, [cut_window(scene, frames.start, frames.stop, edits=False)]), len(frames))
     within = torch.arange(len(frames), device=device)
     simulator.start(torch.zeros_like(within), within)
     return sense(simulator, torch.full_like(within, frames.start))
@@ -55,9 +56,9 @@ def scenery(window: Window, mark: int, origin: tuple[float, ...]) -> tuple[int, 
     nothing = (-1, (0.0, 0.0, 1.0, 0.0, 0.0, 0.0))
     if window.marks[mark, c.LINE] != c.KERB or (x - origin[0]) ** 2 + (y - origin[1]) ** 2 > (1.6 * REACH_M) ** 2:
         return nothing
-    key = mix(mix(window.seed[0], int(x * 4)), int(y * 4))
+    key = mix(mix(window.look[0], int(x * 4)), int(y * 4))
     plot = int(window.marks[mark, c.DETAIL]) % MARKS_PER_PLOT == 0
-    if uniform(key, 0) > (uniform(window.seed[0], 0) if plot else 0.08):
+    if uniform(key, 0) > (uniform(window.look[0], 0) if plot else 0.08):
         return nothing
     if plot:
         channel, half_length, half_depth, behind_m = BUILDING, 3 + 4 * uniform(key, 1), 3.5, 7.5 + 5 * uniform(key, 2)
@@ -100,7 +101,7 @@ def _cast_shadow(depths: Array, box: Box) -> None:
 @scalar
 def render_sensors(env: int, slots: Slots, state: SimState, keys: Array, all_depths: Array, images: Array) -> None:
     window, agents, origin = window_in(slots, state.slot[env]), state.agents[env], pose_of(state.ego[env])
-    image, depths, look = images[env], all_depths[env], window.seed[0]
+    image, depths, look = images[env], all_depths[env], window.look[0]
     key = mix(mix(look, keys[env]), state.frame[env])
     contrast, haze_m = 0.75 + 0.5 * uniform(look, 1), 60 + 140 * uniform(look, 2)
 
