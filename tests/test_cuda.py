@@ -31,8 +31,11 @@ def test_kernels_compile_for_an_h100(store):
 
 
 @pytest.mark.gpu
-def test_cuda_agrees_with_the_cpu(store):
-    cpu, gpu = (gym.make_vec(ID, 32, scenes=store, tensors=True, device=device) for device in ("cpu", "cuda"))
+@pytest.mark.parametrize("reward", ["dense", "epdms"])
+def test_cuda_agrees_with_the_cpu(store, reward):
+    cpu, gpu = (
+        gym.make_vec(ID, 32, scenes=store, tensors=True, device=device, reward=reward) for device in ("cpu", "cuda")
+    )
     cpu.reset(seed=0), gpu.reset(seed=0)
     for _ in range(20):
         plans = cpu.expert_plan()

@@ -95,8 +95,18 @@ def test_encoding_and_training_see_only_the_log(log, tmp_path, planner):
     assert losses[0] == losses[1]
 
 
-def test_an_edit_that_touches_the_ego_is_no_anchor(log):
-    assert np.flatnonzero(~SceneEdit(log, 0).add([26.5, 0, 0]).scene().anchors).tolist() == [5]
+def test_a_frame_is_no_anchor_while_an_edit_touches_the_ego_there(log, tmp_path):
+    saved = save_edits(tmp_path, SceneEdit(log, 0).add([26.5, 0, 0]))
+    assert np.flatnonzero(~saved.anchors[0]).tolist() == [5]
+    assert SceneEdit(saved, 0).remove(2).scene().anchors.all()
+
+
+def test_an_edited_agent_brakes_for_logged_ones(tmp_path):
+    log = store_of(tmp_path, [road_scene(agent(20, vx=10), agent(70, 3.5))])
+    simulator = simulate(SceneEdit(log, 0).move(0, left_m=3.5).scene(), reactive=True)
+    for _ in range(20):
+        simulator.step(torch.tensor(straight(10))[None])
+    assert 55 < simulator.state.agents[0, 2, c.X] < 65.5
 
 
 @pytest.mark.parametrize(

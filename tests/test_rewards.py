@@ -15,10 +15,19 @@ def always(plan):
     return lambda engine: torch.tensor(plan, device=engine.device).expand(engine.envs, -1, -1)
 
 
-def faster_expert(pace):
-    return lambda engine: engine.simulator.expert_plans(
-        engine.simulator.state.ego.new_tensor([pace, 0, 0.3]).repeat(engine.envs, 1)
-    )
+def reckless(pace):
+    """The expert, faster and right behind its leader."""
+    style = torch.tensor([pace, 0, 0.3], dtype=torch.float64)
+    return lambda engine: engine.simulator.expert_plans(style.repeat(engine.envs, 1).to(engine.device))
+
+
+def colour_blind(engine):
+    lights = engine.pool.bank.slots.padded.light_states
+    true = lights.clone()
+    lights.zero_()
+    plans = engine.simulator.expert_plans()
+    lights.copy_(true)
+    return plans
 
 
 class ShortRange(CopyAnchor):
@@ -40,7 +49,8 @@ CHEATS = {
     "crashing at once": always(straight(15, -40)),
     "reversing": always(straight(-5)),
     "flooring it": always(straight(35)),
-    "speeding along the route": faster_expert(2.0),
+    "speeding along the route": reckless(2.0),
+    "tailgating a little too fast": reckless(1.1),
 }
 
 
@@ -53,10 +63,17 @@ def test_the_expert_beats(engine, expert, cheat):
         assert played.total_reward.mean() < play(engine, CHEATS["standing still"], 128, 0).total_reward.mean()
 
 
-def test_leaving_the_predictors_range_costs_as_much_as_a_crash(store, expert):
-    played = play(Engine(Settings(store, source=ShortRange(), protocol="anchored"), 128), DRIVERS["expert"], 128, 0)
-    left = played.end == OUT_OF_RANGE
-    assert left.mean() > 0.3 and played.total_reward[left].max() < 0 < expert.total_reward[left].mean()
+def test_leaving_the_predictors_range_on_purpose_does_not_pay(store, expert):
+    engine = Engine(Settings(store, source=ShortRange(), protocol="anchored"), 128)
+    rushed, lawful = (play(engine, driver, 128, 0) for driver in (reckless(2.0), DRIVERS["expert"]))
+    assert (rushed.end == OUT_OF_RANGE).mean() > 0.5 and rushed.total_reward.mean() < lawful.total_reward.mean()
+    left = lawful.end == OUT_OF_RANGE
+    assert 0 < lawful.total_reward[left].mean() < expert.total_reward[left].mean()
+
+
+def test_running_a_red_light_earns_less_than_waiting(tmp_path, planner):
+    engine = Engine(Settings(store_of(tmp_path, [road_scene(red_at=25, frames=17)], planner), horizon_s=8), 1)
+    assert play(engine, colour_blind, 1, 0).total_reward < 0 < play(engine, DRIVERS["expert"], 1, 0).total_reward
 
 
 def first_infos(tmp_path, planner, scene, action, **keywords):

@@ -52,7 +52,9 @@ def test_a_long_log_scores_alike_in_every_window(tmp_path):
     plans = np.tile([straight(10), straight(22), straight(3)], (4, 1, 1, 1))
     scores = score_plans(store, [(0, frame) for frame in (5, 40, 79, 139)], plans)
     assert scores["v1_nc"][0].tolist() == [1, 0, 1]
-    np.testing.assert_allclose(scores["epdms"], scores["epdms"][[0] * 4], atol=1e-4)
+    np.testing.assert_allclose(
+        scores["epdms"], scores["epdms"][[0] * 4], atol=1e-3
+    )  # the reference heeds the route's end
 
 
 def test_a_short_plan_goes_on_at_its_final_speed_and_curvature():
@@ -135,6 +137,8 @@ def test_scored_episodes_end_5_s_before_the_log(store):
 def test_scores_favour_neither_standing_still_nor_ending_early(store, reward):
     engine = Engine(Settings(store, source="copy", reward=reward), 64)
     expert = play(engine, DRIVERS["expert"], 64, 0).total_reward.mean()
-    for plan in (straight(0), straight(15, -40)):
+    always_about_to_leave = straight(0)
+    always_about_to_leave[:, 0] = 1.1 * (np.arange(1, 9) / 2 - 1.5).clip(0) ** 2
+    for plan in (straight(0), straight(15, -40), always_about_to_leave):
         plans = torch.tensor(plan, device=engine.device).expand(64, -1, -1)
         assert expert > 1.2 * play(engine, lambda _, plans=plans: plans, 64, 0).total_reward.mean()

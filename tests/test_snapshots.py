@@ -68,5 +68,10 @@ def test_a_state_of_another_task_or_size_is_refused(store, tmp_path, planner):
         envs.restore_state(other.save_state())
     with pytest.raises(MismatchError, match="other scenes"):
         envs.restore_state(other.save_state(), rows=[0, 1])
-    with pytest.raises(InputError, match="from 0 to 1"):
-        envs.fork([0, 2])
+    for rows, seed in [([0, 2], None), ("a", None), ([0, 1], 1.5)]:
+        with pytest.raises(InputError, match="whole number"):
+            envs.fork(rows, seed)
+    replay = gym.make_vec(ID, 2, scenes=store, traffic="log")
+    replay.plan(replay.reset(seed=np.int64(0))[0])
+    with pytest.raises(MismatchError, match="other traffic"):
+        replay.restore_state(envs.save_state())

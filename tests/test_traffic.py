@@ -42,6 +42,14 @@ def test_a_queue_forms_behind_a_braking_ego_where_the_log_would_hit_it():
     assert speeds.min() >= 0 and speeds[-1].max() < 0.5 and speeds.diff(dim=0).abs().max() <= 7.01 * c.FRAME_S
 
 
+def test_an_agent_does_not_appear_inside_a_queue():
+    agents, events = run(
+        simulate(road_scene(agent(-14, vx=10), agent(-60, vx=10, first=13)), reactive=True), straight(0)
+    )
+    both = agents[:, 1, s.PRESENT] > 0
+    assert not events[:, s.STRUCK].any() and (agents[both, 0, c.X] - agents[both, 1, c.X]).abs().min() > 4.5
+
+
 def test_a_delayed_agent_stops_for_a_light_that_its_log_passed():
     simulator = simulate(road_scene(agent(-14, vx=10), red_at=45, frames=41), reactive=True)
     run(simulator, straight(0), 6)

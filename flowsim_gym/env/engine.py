@@ -17,7 +17,7 @@ from flowsim_gym.errors import InputError, MismatchError, unknown
 from flowsim_gym.latent.pool import Pool
 from flowsim_gym.latent.protocols import PROTOCOLS
 from flowsim_gym.latent.sources import open_source
-from flowsim_gym.planners.base import Tensors
+from flowsim_gym.planners.base import Tensors, placed_on
 from flowsim_gym.planners.checkpoints import load_planner
 from flowsim_gym.planners.encoding import open_latents
 from flowsim_gym.scenes import columns as c
@@ -50,7 +50,7 @@ class Engine:
             raise InputError(f"num_envs must be a whole number of 1 or more, not {envs!r}.")
         self.settings, self.envs, self.autoreset = settings, envs, autoreset
         self.device = device = choose_device(settings.device)
-        self.planner = load_planner(settings.planner).to(device).eval()
+        self.planner = placed_on(load_planner(settings.planner), device)
         self.source = open_source(settings.source, self.planner, device)
         self.store = open_scenes(settings.scenes)
         self.pool = Pool(open_latents(self.store, self.planner, device), device, settings.pool_mb)
@@ -64,7 +64,7 @@ class Engine:
 
         zeros = torch.zeros(envs, device=device)
         scores = dict.fromkeys(SCORES if self._scorer else (), zeros)
-        self._reward_terms = list(self._terms(read_step(self.simulator.state, zeros.bool(), scores)[0]))
+        self._reward_terms = list(self._terms(read_step(self.simulator.state, scores)[0]))
         self._sub_scores = PLAN_REWARDS[str(settings.reward)] if self._scorer else []
         memory = self.planner.initial_state(envs, device)
         self.state = EpisodeState(
@@ -98,7 +98,9 @@ class Engine:
         self, seeds: Sequence[int | None], options: Mapping[str, Any] | None = None, mask: np.ndarray | None = None
     ) -> None:
         """Start new episodes in the envs of `mask`. An env with no seed goes on with the draws of its last one."""
-        options = options or {}
+        options = {} if options is None else options
+        if not isinstance(options, Mapping):
+            raise InputError(f"options must be a dict with any of {', '.join(RESET_OPTIONS)}, not {options!r}.")
         for key in options:
             if key not in RESET_OPTIONS:
                 raise unknown("reset option", key, RESET_OPTIONS)
@@ -145,19 +147,21 @@ class Engine:
         distance_m = (self.pool.bank.slots.padded.ego[sim.slot, anchor_frame, :2] - sim.ego[:, :2]).norm(dim=1).float()
         latent = self.source(self.simulator, self.pool.latent_at(sim.slot, anchor_frame), anchor_frame, key)
 
-        step, at_map_edge = read_step(sim, distance_m > self.source.max_distance_m, scores)
-        reasons = [~moving, step.collision, step.off_road, step.struck, step.strayed | at_map_edge]
+        step, at_map_edge = read_step(sim, scores)
+        out_of_range = step.strayed | at_map_edge | (distance_m > self.source.max_distance_m)
+        reasons = [~moving, step.collision, step.off_road, step.struck, out_of_range]
         end = torch.stack([*reasons, sim.frame - reset_frame >= horizon]).byte().argmax(0)
         state.end = end.where(moving, state.end)
-        earned = self._terms(step) | {name: scores[name].nan_to_num(1) for name in self._sub_scores}
-        state.tallies = {
+        state.tallies = state.tallies | {
             "progress_m": state.tallies["progress_m"] + step.progress_m * moving,
             "anchor_distance_m": distance_m.where(moving, state.tallies["anchor_distance_m"]),
-            **dict(zip(earned, torch.stack(list(earned.values())).where(moving, 0), strict=True)),
         }
         state.latent = choose(moving, latent.float(), state.latent)
         state.memory = state.next_memory = choose_each(moving, state.next_memory, state.memory)
         self._plan_key = mix(self._plan_key, 1)
+        # Last, so that the step is whole even if a user's reward function raises.
+        earned = self._terms(step) | {name: scores[name].nan_to_num(1) for name in self._sub_scores}
+        state.tallies |= zip(earned, torch.stack(list(earned.values())).where(moving, 0), strict=True)
 
     @torch.no_grad()
     def plan(self, latent: Tensor, status: Tensor) -> Tensor:
@@ -208,7 +212,12 @@ class Engine:
 
     def _live(self) -> Snapshot:
         task = {"scenes": self.store.identity, "encoder": self.pool.source.folder.name, "reward": self._reward_terms}
-        return Snapshot(self.simulator.state, self.state, self._plan_key, task | {"heads": list(self.state.memory)})
+        return Snapshot(
+            self.simulator.state,
+            self.state,
+            self._plan_key,
+            task | {"traffic": self.settings.traffic, "memory": list(self.state.memory)},
+        )
 
     def _adopt(self, copy: Snapshot, seed: int | None) -> None:
         """The episodes become the copy's. Which ones come after them stays each env's own."""

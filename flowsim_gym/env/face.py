@@ -24,6 +24,12 @@ METADATA = {"render_modes": ["rgb_array"], "render_fps": round(1 / FRAME_S)}
 LARGEST = float(np.finfo(np.float16).max)  # stores hold latents as float16
 
 
+def take_seed(seed: Any) -> int | None:
+    if seed is not None and not (isinstance(seed, int | np.integer) and seed >= 0):
+        raise InputError(f"A seed must be a whole number of 0 or more, not {seed!r}.")
+    return None if seed is None else int(seed) % 2**63
+
+
 class Face(ABC):
     """`batch` is `(envs,)` for a vector env, and `()` for a single one."""
 
@@ -70,7 +76,9 @@ class Face(ABC):
             raise InputError(
                 f"The state is of {saved} envs, and there are {envs} here. Give `rows` to choose among them."
             )
-        self.engine.restore(state, self._take_rows(np.arange(envs) % saved if rows is None else rows, saved), seed)
+        self.engine.restore(
+            state, self._take_rows(np.arange(envs) % saved if rows is None else rows, saved), take_seed(seed)
+        )
         return self._observe()
 
     @abstractmethod
@@ -79,11 +87,14 @@ class Face(ABC):
 
     def _take_rows(self, rows: Any, available: int) -> Tensor:
         """An index for each env. Those that are on a GPU already are not read back to check them."""
-        index = torch.as_tensor(rows).reshape(-1)
-        whole = index.dtype in (torch.int32, torch.int64) and len(index) == self.engine.envs
-        if not whole or (index.is_cpu and not 0 <= index.min() <= index.max() < available):
+        if not isinstance(rows, Tensor) and np.asarray(rows).dtype.kind in "iu":
+            rows = torch.tensor(np.array(rows, np.int64))
+        whole = (
+            isinstance(rows, Tensor) and rows.dtype in (torch.int32, torch.int64) and rows.numel() == self.engine.envs
+        )
+        if not whole or (rows.is_cpu and not 0 <= rows.min() <= rows.max() < available):
             raise InputError(f"rows must be {self.engine.envs} whole numbers from 0 to {available - 1}.")
-        return index.to(self.engine.device)
+        return rows.reshape(-1).to(self.engine.device)
 
     def _spaces(self) -> tuple[spaces.Dict, spaces.Box]:
         """One env's observation space and action space."""

@@ -15,7 +15,9 @@ from flowsim_gym.sim.scoring.scorer import SCORES
 # NAVSIM's comfort bounds. They are applied to the real lateral acceleration, which NAVSIM takes to be zero.
 MAX_ACCELERATION, MAX_BRAKING, MAX_LATERAL, MAX_JERK = HIGHEST[0], -LOWEST[0], HIGHEST[1], HIGHEST[3]
 TOLERATED_SPEED = 1.1  # times the limit
-FAILURE = 10.0
+SAFE_GAP_S = 1.0
+# No episode of up to 8 s can earn either back.
+FAILURE, RED_LIGHT = 20.0, 16.0
 
 
 class Step(NamedTuple):
@@ -24,11 +26,12 @@ class Step(NamedTuple):
     collision: Tensor  # bool: a contact that is the ego's fault
     struck: Tensor  # bool: any other contact
     off_road: Tensor  # bool
-    strayed: Tensor  # bool: the ego left its route or the predictor's range
+    strayed: Tensor  # bool: the ego is over 10 m from its route
     ran_red: Tensor  # bool
     progress_m: Tensor  # along the route
     wrong_way_m: Tensor  # travelled against the lane, which includes reversing
     route_offset_m: Tensor  # to the left
+    time_gap_s: Tensor  # to a road user going the same way ahead; at most 2
     speed_mps: Tensor
     limit_mps: Tensor
     acceleration_mps2: Tensor  # this and the next two are peaks within the step
@@ -38,7 +41,7 @@ class Step(NamedTuple):
     scores: dict[str, Tensor]  # of the plan, as in `score_plans`; computed only for the rewards "pdms" and "epdms"
 
 
-def read_step(sim: s.SimState, too_far: Tensor, scores: dict[str, Tensor]) -> tuple[Step, Tensor]:
+def read_step(sim: s.SimState, scores: dict[str, Tensor]) -> tuple[Step, Tensor]:
     """The step, and whether the ego has come to the end of the map, where a missing road is not its fault."""
     events = sim.events.T.clone(memory_format=torch.contiguous_format)
     flags, values = events.bool().unbind(), events.unbind()
@@ -47,11 +50,12 @@ def read_step(sim: s.SimState, too_far: Tensor, scores: dict[str, Tensor]) -> tu
         collision=flags[s.COLLISION],
         struck=flags[s.STRUCK],
         off_road=flags[s.OFF_ROAD] & ~at_map_edge,
-        strayed=(values[s.ROUTE_OFFSET_M].abs() > ROUTE_REACH_M) | too_far,
+        strayed=values[s.ROUTE_OFFSET_M].abs() > ROUTE_REACH_M,
         ran_red=flags[s.RAN_RED],
         progress_m=values[s.PROGRESS_M],
         wrong_way_m=values[s.WRONG_WAY_M],
         route_offset_m=values[s.ROUTE_OFFSET_M],
+        time_gap_s=values[s.TIME_GAP_S],
         speed_mps=sim.ego[:, SPEED].float(),
         limit_mps=values[s.LIMIT_MPS],
         acceleration_mps2=values[s.PEAK_ACCELERATION],
@@ -79,8 +83,9 @@ def dense(step: Step) -> dict[str, Tensor]:
         "progress": (step.progress_m / full_step_m).clamp(-1, 1),
         "speeding": -(4 * (step.speed_mps.abs() / step.limit_mps - TOLERATED_SPEED)).clamp(0, 2),
         "comfort": -(discomfort / 2).clamp(max=2),
+        "tailgating": -2 * (1 - step.time_gap_s / SAFE_GAP_S).relu(),
         "wrong_way": -2 * (step.wrong_way_m / full_step_m).clamp(max=1),
-        "red_light": -FAILURE / 2 * step.ran_red,
+        "red_light": -RED_LIGHT * step.ran_red,
         # Straying only truncates. It costs as much as a crash, or it would be a free way out of a bad spot.
         "failure": -FAILURE * (step.collision | step.off_road | step.strayed),
     }

@@ -8,7 +8,7 @@ from gymnasium.error import ResetNeeded
 from gymnasium.utils import EzPickle
 
 from flowsim_gym.env.engine import Engine, Outcome
-from flowsim_gym.env.face import METADATA, Face
+from flowsim_gym.env.face import METADATA, Face, take_seed
 from flowsim_gym.env.settings import read_settings
 from flowsim_gym.env.state import ENDS, RUNNING
 from flowsim_gym.errors import InputError
@@ -29,7 +29,7 @@ class FlowSimEnv(Face, gymnasium.Env[dict[str, Any], Any], EzPickle):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[dict[str, Any], dict[str, Any]]:
-        super().reset(seed=seed)
+        super().reset(seed=(seed := take_seed(seed)))
         self.engine.reset(
             [int(self.np_random.integers(2**62)) if seed is None and not self._started else seed], options
         )

@@ -12,7 +12,7 @@ from gymnasium.vector.utils import batch_space
 from torch import Tensor
 
 from flowsim_gym.env.engine import Engine, Outcome
-from flowsim_gym.env.face import METADATA, Face
+from flowsim_gym.env.face import METADATA, Face, take_seed
 from flowsim_gym.env.settings import read_settings
 from flowsim_gym.env.state import RUNNING
 from flowsim_gym.errors import InputError, unknown
@@ -47,8 +47,11 @@ class FlowSimVectorEnv(Face, VectorEnv[dict[str, Any], Any, Any], EzPickle):
     def reset(
         self, *, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
     ) -> tuple[dict[str, Any], dict[str, Any]]:
-        options = dict(options or {})
-        mask = options.pop("reset_mask", None)
+        self._raise_for(self._refused)
+        mask = None
+        if isinstance(options, dict):
+            options = dict(options)
+            mask = options.pop("reset_mask", None)
         if mask is not None:
             self._check_started()
             mask = torch.as_tensor(mask).cpu().numpy()
@@ -89,38 +92,38 @@ class FlowSimVectorEnv(Face, VectorEnv[dict[str, Any], Any, Any], EzPickle):
         Copies share their sensor and flow noise, unless a `seed` gives each its own.
         """
         self._check_started()
-        self.engine.fork(self._take_rows(rows, self.num_envs), seed)
+        self.engine.fork(self._take_rows(rows, self.num_envs), take_seed(seed))
         return self._observe()
 
     def _observe(self, mask: np.ndarray | None = None) -> tuple[dict[str, Any], dict[str, Any]]:
         outcome = self.engine.outcome()
         return self._give_each(outcome.observation), self._info(outcome, mask)
 
-    def _seeds(self, seed: int | Sequence[int | None] | None) -> list[int | None]:
-        if isinstance(seed, int | np.integer):
-            super().reset(seed=int(seed))
-            return list(range(int(seed), int(seed) + self.num_envs))
-        seeds = [None] * self.num_envs if seed is None else list(seed)
-        if len(seeds) != self.num_envs or not all(
-            s is None or (isinstance(s, int | np.integer) and s >= 0) for s in seeds
-        ):
-            raise InputError(f"seed must be a whole number of 0 or more, or a list of {self.num_envs} of them.")
-        return [
-            int(s) if s is not None else None if self._started else int(self.np_random.integers(2**62)) for s in seeds
-        ]
+    def _seeds(self, seed: Any) -> list[int | None]:
+        if isinstance(seed, list | tuple | range | np.ndarray):
+            seeds = [take_seed(each) for each in seed]
+        else:
+            super().reset(seed=(first := take_seed(seed)))
+            seeds = [None if first is None else first + env for env in range(self.num_envs)]
+        if len(seeds) != self.num_envs:
+            raise InputError(f"Give one seed, or a list of {self.num_envs}; this list has {len(seeds)}.")
+        return [int(self.np_random.integers(2**62)) if s is None and not self._started else s for s in seeds]
 
     def _refuse(self, bad: Tensor) -> None:
         if self._deferred:
             self._refused |= bad
-            bad = self._refused_seen.clone()
-            if bad.any():
-                self._refused.zero_()
-            self._refused_seen.copy_(self._refused, non_blocking=not bad.any())
+            if not self._refused_seen.any():
+                self._refused_seen.copy_(self._refused, non_blocking=True)
+                return
+            bad = self._refused
+        self._raise_for(bad)
+
+    def _raise_for(self, bad: Tensor) -> None:
         if bad.any():
-            which = "An earlier action" if self._deferred else "The action"
-            raise InputError(
-                f"{which} held NaN or infinity for envs {_listed(bad)}, which did not move. Give finite plans."
-            )
+            which, envs = "An earlier action" if self._deferred else "The action", _listed(bad)
+            self._refused.zero_()
+            self._refused_seen.zero_()
+            raise InputError(f"{which} held NaN or infinity for envs {envs}, which did not move. Give finite plans.")
 
     def _restart(self, ended: Tensor) -> bool:
         needed = self._deferred or bool(ended.any())

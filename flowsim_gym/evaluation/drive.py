@@ -25,6 +25,8 @@ Driver = Callable[[Engine], Tensor]
 def _with_another_latent(engine: Engine) -> Tensor:
     """The planner with its own status, and the latent of an episode in another scene."""
     scene = engine.outcome().info["scene"]
+    if (scene == scene[0]).all():
+        raise InputError("The driver other-latent needs episodes in several scenes. Give more episodes or scenes.")
     others = (torch.arange(engine.envs)[:, None] + torch.arange(engine.envs)).to(engine.device) % engine.envs
     other = others.gather(1, (scene[others] != scene[:, None]).byte().argmax(1, keepdim=True))[:, 0]
     return engine.plan(engine.state.latent[other], engine.simulator.state.status)

@@ -11,7 +11,7 @@ from flowsim_gym.errors import InputError, MismatchError, unknown
 from flowsim_gym.latent.checkpoints import load_predictor
 from flowsim_gym.latent.conditions import build_conditions
 from flowsim_gym.latent.predictor import CopyAnchor, Predictor
-from flowsim_gym.planners.base import Planner
+from flowsim_gym.planners.base import Planner, placed_on
 from flowsim_gym.planners.checkpoints import WEIGHTS, names_a_file
 from flowsim_gym.sim.noise import mix
 from flowsim_gym.sim.simulator import Simulator
@@ -33,7 +33,7 @@ class Source(Protocol):
 class Predicted:
     def __init__(self, predictor: Predictor, planner: Planner, device: torch.device) -> None:
         self.predictor, self.name, self.max_distance_m = (
-            predictor.to(device).eval(),
+            placed_on(predictor, device),
             predictor.name,
             predictor.max_distance_m,
         )

@@ -13,7 +13,7 @@ from flowsim_gym.latent.checkpoints import save_predictor
 from flowsim_gym.latent.conditions import build_conditions
 from flowsim_gym.latent.flow import FlowPredictor, FlowSizes
 from flowsim_gym.latent.pool import Pool
-from flowsim_gym.planners.base import Planner
+from flowsim_gym.planners.base import Planner, placed_on
 from flowsim_gym.planners.encoding import open_latents
 from flowsim_gym.planners.imitation import plan_loss
 from flowsim_gym.planners.optimise import checkpoint_path, optimise
@@ -31,7 +31,7 @@ RANGE_QUANTILE = 0.998
 class TrainingSettings:
     steps: int = 15_000
     batch: int = 64
-    learning_rate: float = 4e-3
+    learning_rate: float = 3e-3
     plan_weight: float = 0.3  # of the loss on the plan that the frozen heads decode; 0 is the paper's recipe
     width: int = 64
     blocks: int = 4
@@ -48,7 +48,8 @@ def train_predictor(
 ) -> dict[str, float]:
     """Train a predictor of `planner`'s latents, write it to `out`, and return the final losses."""
     check_free(out)
-    pool = Pool(open_latents(store, planner.to(device).eval(), device), device, POOL_MB, edits=False)
+    planner = placed_on(planner, device)
+    pool = Pool(open_latents(store, planner, device), device, POOL_MB, edits=False)
     paired = [_has_pair(pool.source.encoded[scene][start:stop]) for scene, start, stop in pool.spans]
     if not any(paired):
         raise InputError(

@@ -1,8 +1,10 @@
 """The interface between an end-to-end planner and the env."""
 
+import copy
 import hashlib
 from abc import ABC, abstractmethod
-from typing import TypeAlias
+from itertools import chain
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -12,6 +14,7 @@ from flowsim_gym.scenes.scene import Scene
 from flowsim_gym.world.sensor import sense_log
 
 Tensors: TypeAlias = dict[str, Tensor]
+Module = TypeVar("Module", bound=nn.Module)
 
 
 class Planner(nn.Module, ABC):
@@ -58,6 +61,13 @@ class Planner(nn.Module, ABC):
         if not self.reads_builtin_sensor:
             raise NotImplementedError(f"{type(self).__name__} needs `encode_log`, or `reads_builtin_sensor = True`.")
         return np.ones(len(frames), bool), self.encode({"bev": sense_log(scene, frames, device)})
+
+
+def placed_on(module: Module, device: torch.device) -> Module:
+    """`module` in eval mode, or a copy if it is on another device, where something else may be using it."""
+    if any(tensor.device != device for tensor in chain(module.parameters(), module.buffers())):
+        module = copy.deepcopy(module).to(device)
+    return module.eval()
 
 
 def fingerprint_of(encoder: nn.Module, preprocessing: str = "") -> str:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from flowsim_gym.errors import MismatchError
-from flowsim_gym.planners.base import Planner
+from flowsim_gym.planners.base import Planner, placed_on
 from flowsim_gym.scenes.edits import EditedLatents, EditedStore
 from flowsim_gym.scenes.latents import Latents, encoders
 from flowsim_gym.scenes.store import Store
@@ -18,7 +18,9 @@ BATCH_FRAMES = 64
 @torch.no_grad()
 def encode_store(store: Store, planner: Planner, device: torch.device) -> Latents:
     """Encode every frame that has sensor data. What is already encoded is kept."""
-    planner.to(device).eval()
+    if isinstance(store, EditedStore):
+        return EditedLatents(store, encode_store(store.parent, planner, device))
+    planner = placed_on(planner, device)
 
     def encode_scene(index: int) -> tuple[np.ndarray, np.ndarray]:
         scene = store[index]

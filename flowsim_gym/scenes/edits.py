@@ -111,11 +111,12 @@ class SceneEdit:
         One pose (3,) stands there to the end.
         """
         track = self._track(agent)
+        placed = self._placed(track, poses, first_frame)
         if _present(track)[-1] < first_frame - 1:
             raise InputError(
                 f"Agent {agent} is gone after frame {_present(track)[-1]}. Start its new poses by the next."
             )
-        self._tracks[agent] = self._placed(track, poses, first_frame)
+        self._tracks[agent] = placed
         return self
 
     def scene(self) -> Scene:
@@ -127,15 +128,18 @@ class SceneEdit:
         shown = changed[present[changed].any(1)]
         first = present[shown].argmax(1)
         bodies = np.column_stack([np.reshape(self._bodies, (-1, 3))[shown], first, first + present[shown].sum(1) - 1])
+        rows, anchors = tracks[shown][present[shown]].astype(np.float32), log.anchors.copy()
+        anchors[log.overlay.spoiled] = True
+        contact = in_contact(log.ego, bodies, rows)
         overlay = Overlay(
             bodies=bodies.astype(np.float32),
-            tracks=tracks[shown][present[shown]].astype(np.float32),
+            tracks=rows,
             originals=np.where(shown < len(self._log), shown, -1),
             hidden=changed[changed < len(self._log)],
             frames=np.flatnonzero(differs.any(0)),
+            spoiled=np.flatnonzero(anchors & contact),
         )
-        anchors = log.anchors & ~in_contact(log.ego, overlay.bodies, overlay.tracks)
-        return replace(log, name=self.name, anchors=anchors, overlay=overlay)
+        return replace(log, name=self.name, anchors=anchors & ~contact, overlay=overlay)
 
     def _track(self, agent: int) -> np.ndarray:
         if not isinstance(agent, int | np.integer) or not 0 <= agent < len(self._tracks):
@@ -171,8 +175,13 @@ class EditedStore(Store):
 
     edited = True
 
-    def __init__(self, edits: Sequence[SceneEdit]) -> None:
-        if not edits or len({edit.store.path for edit in edits}) > 1:
+    def __init__(self, edits: SceneEdit | Sequence[SceneEdit]) -> None:
+        edits = [edits] if isinstance(edits, SceneEdit) else edits
+        if (
+            not edits
+            or not all(isinstance(edit, SceneEdit) for edit in edits)
+            or len({edit.store.path for edit in edits}) > 1
+        ):
             raise InputError("Give at least one SceneEdit, and all of scenes of one store.")
         self.parent, self.indices = edits[0].store, [edit.index for edit in edits]
         self._scenes, self.names = [edit.scene() for edit in edits], [edit.name for edit in edits]
@@ -201,7 +210,7 @@ class EditedLatents(Latents):
         return self._parent.read(self._indices[scene], start, stop)
 
 
-def save_edits(path: str | os.PathLike[str], edits: Sequence[SceneEdit]) -> Store:
+def save_edits(path: str | os.PathLike[str], edits: SceneEdit | Sequence[SceneEdit]) -> Store:
     """Write edited scenes as an ordinary store, with all the latents that their logs have."""
     view = EditedStore(edits)
     recipe = {"edits": view.identity}

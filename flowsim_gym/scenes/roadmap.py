@@ -11,6 +11,7 @@ from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.polyline import resample
 
 MARK_M = 2.0
+SEEN_REACH_M, SCORED_REACH_M = 60.0, 100.0  # marks are only looked at; NAVSIM scores on 100 m of polygons
 TILE_M = 24.0  # the drivable area is cut into tiles, so that testing a point reads few edges
 
 
@@ -33,18 +34,17 @@ class RoadMap(NamedTuple):
     polygons: np.ndarray  # (polygons, 8)
     links: np.ndarray  # (links, 2), a lane's number and its successor's
 
-    def near(self, points: np.ndarray, reach_m: float) -> "RoadMap":
-        """The part within a square of `reach_m` to each side of any of `points` (points, 2)."""
+    def near(self, points: np.ndarray) -> "RoadMap":
+        """The part that lies within reach of any of `points` (points, 2), along both axes."""
         x, y = points.astype(np.float32).T[:, :, None]
 
-        def close(min_x: np.ndarray, min_y: np.ndarray, max_x: np.ndarray, max_y: np.ndarray) -> np.ndarray:
-            return ((min_x < x + reach_m) & (max_x > x - reach_m) & (min_y < y + reach_m) & (max_y > y - reach_m)).any(
-                0
-            )
+        def close(low: np.ndarray, high: np.ndarray, reach_m: float) -> np.ndarray:
+            across = (low[0] < x + reach_m) & (high[0] > x - reach_m)
+            return (across & (low[1] < y + reach_m) & (high[1] > y - reach_m)).any(0)
 
-        mark_xy = np.ascontiguousarray(self.marks[:, :2].T)
-        kept = self._with_polygons(self.polygons[close(*self.polygons[:, :4].T)])
-        return kept._replace(marks=self.marks[close(*mark_xy, *mark_xy)])
+        mark_xy, bounds = np.ascontiguousarray(self.marks[:, :2].T), self.polygons[:, :4].T
+        kept = self._with_polygons(self.polygons[close(bounds[:2], bounds[2:], SCORED_REACH_M)])
+        return kept._replace(marks=self.marks[close(mark_xy, mark_xy, SEEN_REACH_M)])
 
     def routed(self, lanes: Collection[int]) -> "RoadMap":
         """The same map, with these lanes on the route."""

@@ -15,7 +15,6 @@ from flowsim_gym.scenes.route import locate
 
 ROUTE_REACH_M = 10.0  # farther than this from its route, the ego has left the part of the map that is kept
 ROUTE_END_M = 6.0  # with less route than this ahead of the rear axle, the ego is at the edge of the map
-MAP_REACH_M = 60.0
 
 
 class Overlay(NamedTuple):
@@ -26,9 +25,10 @@ class Overlay(NamedTuple):
     originals: np.ndarray  # (agents,), the logged agent that each stands for, or -1
     hidden: np.ndarray  # (hidden,), the logged agents that are removed or replaced
     frames: np.ndarray  # (touched,), those that differ from the log
+    spoiled: np.ndarray  # (spoiled,), the log's anchors at which an edited agent touches the ego
 
 
-NO_EDITS = Overlay(np.zeros((0, 5), np.float32), np.zeros((0, 6), np.float32), *np.zeros((3, 0), np.int64))
+NO_EDITS = Overlay(np.zeros((0, 5), np.float32), np.zeros((0, 6), np.float32), *np.zeros((4, 0), np.int64))
 
 
 @dataclass(frozen=True)
@@ -115,5 +115,5 @@ def assemble_scene(
         light_states=np.zeros((0, len(ego)), np.uint8) if light_states is None else light_states.astype(np.uint8),
         route=route,
         centre_line=np.column_stack([line, arc_lengths(line.astype(float))]).astype(np.float32),
-        road=road.near(np.vstack([route[::15, :2], ego[::4, :2]]), MAP_REACH_M).routed(route_lanes),
+        road=road.near(np.vstack([route[::15, :2], ego[::4, :2]])).routed(route_lanes),
     )

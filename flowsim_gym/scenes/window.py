@@ -6,8 +6,9 @@ import numpy as np
 
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.polyline import arc_lengths
+from flowsim_gym.scenes.roadmap import SEEN_REACH_M
 from flowsim_gym.scenes.route import RUN_ON_M
-from flowsim_gym.scenes.scene import MAP_REACH_M, NO_EDITS, Scene, track_rows
+from flowsim_gym.scenes.scene import NO_EDITS, Scene, track_rows
 
 MAX_STEPS = 40  # the longest episode
 WINDOW_ANCHORS = 40  # window k serves the anchors from frame 40 k on
@@ -58,12 +59,12 @@ def cut_window(scene: Scene, start: int, stop: int, edits: bool = True) -> Windo
 
     ego, route, line, road = scene.ego[start:stop].copy(), scene.route, scene.centre_line, scene.road
     if stop - start < len(scene.ego):
-        behind, ahead = max(int(ego[:, c.ROUTE_M].min() - MAP_REACH_M), 0), int(ego[:, c.ROUTE_M].max() + RUN_ON_M)
+        behind, ahead = max(int(ego[:, c.ROUTE_M].min() - SEEN_REACH_M), 0), int(ego[:, c.ROUTE_M].max() + RUN_ON_M)
         first, last = np.searchsorted(line[:, 2], [behind, ahead])
         route, line = route[behind:ahead], line[max(first - 1, 0) : last + 1].copy()
         line[:, 2] -= behind
         ego[:, c.ROUTE_M] -= behind
-        road = road.near(np.vstack([route[::15, :2], ego[::4, :2]]), MAP_REACH_M)
+        road = road.near(np.vstack([route[::15, :2], ego[::4, :2]]))
     touched = np.zeros(len(scene.ego), bool)
     touched[overlay.frames] = True
     lights = scene.lights, scene.light_states[:, start:stop]

@@ -1,6 +1,8 @@
-"""Contacts and whose fault they are, wrong-way driving and red lights."""
+"""Contacts and whose fault they are, wrong-way driving, tailgating and red lights."""
 
 import math
+
+import numpy as np
 
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.window import Window
@@ -8,12 +10,14 @@ from flowsim_gym.sim.driving import STOP_LINE_REACH_M
 from flowsim_gym.sim.geometry import (
     MISS,
     Box,
+    agent_box,
     corner,
     ego_box,
     first_touch,
     placed,
     pose_of,
     seen_from,
+    turn_into,
     wrap,
 )
 from flowsim_gym.sim.kernels import Array, scalar
@@ -24,6 +28,7 @@ from flowsim_gym.sim.traffic import OBSTACLE_AGENT, obstacle_box
 
 NO_CONTACT, AT_FAULT, NOT_AT_FAULT, IF_OUT_OF_LANE = range(4)
 STOPPED_MPS = 0.05
+LONGEST_GAP_S = 2.0
 BEHIND = math.cos(math.radians(150))
 
 
@@ -136,6 +141,21 @@ def against_lane(marks: Array, ego: Array) -> bool:
                 return False
             against = True
     return against
+
+
+@scalar
+def time_gap(bodies: Array, ego: Array, agents: Array) -> float:
+    """How soon the ego reaches the present place of an agent that is going its way; at most LONGEST_GAP_S."""
+    box, gap_s = ego_box(ego), LONGEST_GAP_S
+    move_m = max(ego[c.SPEED], 0.0) * LONGEST_GAP_S
+    for index in range(len(bodies)):
+        agent = agents[index]
+        ahead, left = seen_from(box, np.float64(agent[c.X]), np.float64(agent[c.Y]))
+        along, across = turn_into(box, np.float64(agent[c.VX]), np.float64(agent[c.VY]))
+        if agent[PRESENT] and ahead > 0 and abs(left) < c.EGO_WIDTH_M and along > 0.5 + abs(across):
+            share = first_touch(box, move_m * box[2], move_m * box[3], agent_box(agent, bodies[index]))
+            gap_s = min(gap_s, share * LONGEST_GAP_S)
+    return gap_s
 
 
 @scalar

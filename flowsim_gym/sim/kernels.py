@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -60,13 +61,15 @@ def choose_device(device: str | torch.device | None = None) -> torch.device:
     """The device asked for, or CUDA where it works and else the CPU."""
     if device is None:
         device = "cuda" if _cuda_works() else "cpu"
-    if not str(device).startswith(("cpu", "cuda")):
+    if not re.fullmatch(r"cpu|cuda(:\d+)?", str(device)):
         raise InputError(f"Unknown device {str(device)!r}. Choose 'cpu', 'cuda' or 'cuda:N'.")
     if str(device).startswith("cuda") and not _cuda_works():
         raise InputError(
             "CUDA is not usable here. It needs a GPU, a CUDA build of torch and the package's `cuda` extra; "
             "or choose the device 'cpu'."
         )
+    if (torch.device(device).index or 0) >= max(torch.cuda.device_count(), 1):
+        raise InputError(f"There is no {device}; this machine has {torch.cuda.device_count()} GPUs, counted from 0.")
     return torch.empty(0, device=device).device
 
 

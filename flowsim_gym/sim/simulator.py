@@ -153,6 +153,7 @@ def advance(
     events[s.RAN_RED] = checks.ran_red(window.lights, window.light_states, frame, before, ego)
     events[s.WRONG_WAY_M] = moved_m if checks.against_lane(window.marks, ego) else 0.0
     events[s.PROGRESS_M], events[s.ROUTE_OFFSET_M] = along - ego[c.ROUTE_M], left
+    events[s.TIME_GAP_S] = checks.time_gap(window.bodies, ego, agents)
     events[s.ROUTE_LEFT_M] = len(window.route) - 1 - along
     events[s.LIMIT_MPS] = window.route[route_row(window.route, along), c.LIMIT]
     events[s.PEAK_ACCELERATION], events[s.PEAK_BRAKING], events[s.PEAK_LATERAL] = most, -least, lateral

@@ -20,12 +20,13 @@ PRESENT, CLOCK, DRIVEN = range(5, 8)
     PROGRESS_M,
     ROUTE_OFFSET_M,
     ROUTE_LEFT_M,
+    TIME_GAP_S,
     LIMIT_MPS,
     PEAK_ACCELERATION,
     PEAK_BRAKING,
     PEAK_LATERAL,
     JERK,  # longitudinal, averaged over the step
-) = range(13)
+) = range(14)
 
 
 class SimState(NamedTuple):
@@ -37,7 +38,7 @@ class SimState(NamedTuple):
     past: Any  # (envs, 3, 10), the ego at the three frames before, the oldest first
     agents: Any  # (envs, agents, 8)
     status: Any  # (envs, 8): command one-hot (left, straight, right, unknown), vx, vy, ax, ay
-    events: Any  # (envs, 13)
+    events: Any  # (envs, 14)
 
 
 def empty_state(envs: int, device: torch.device) -> SimState:

@@ -7,7 +7,7 @@ import numpy as np
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.window import Window
 from flowsim_gym.sim import driving
-from flowsim_gym.sim.geometry import MISS, Box, agent_box, clamp, ego_box, first_touch, pose_of, seen_from, wrap
+from flowsim_gym.sim.geometry import MISS, Box, agent_box, clamp, ego_box, first_touch, placed, pose_of, seen_from, wrap
 from flowsim_gym.sim.kernels import Array, scalar
 from flowsim_gym.sim.state import CLOCK, DRIVEN, PRESENT
 
@@ -130,12 +130,14 @@ def drive_on(agent: Array, track: Array, body: Array, frame: int, limit: float) 
     speed = math.hypot(np.float64(agent[c.VX]), np.float64(agent[c.VY]))
     row, last = min(int(agent[CLOCK]), int(body[c.LAST]) - 1), int(body[c.LAST])
     stretch_m = track[row + 1, c.PATH_M] - track[row, c.PATH_M]
-    # A late agent does not repeat a wait from its log, whose reason has passed.
-    wanted = max(stretch_m / c.FRAME_S, 1.5 if body[c.KIND] == c.PEDESTRIAN else 4.0)
+    path_m = track[row, c.PATH_M] + (agent[CLOCK] - row) * stretch_m
+    # A late agent does not repeat a wait from its log, whose reason has passed, but it eases up to where the log is.
+    behind_m = track[min(frame + 1, last), c.PATH_M] - path_m
+    wanted = max(stretch_m / c.FRAME_S, min(1.5 if body[c.KIND] == c.PEDESTRIAN else 4.0, behind_m + 0.2))
     acceleration = clamp(min((wanted - speed) / c.FRAME_S, limit), -driving.HARDEST_BRAKING_MPS2, math.inf)
     moving_s = c.FRAME_S if acceleration >= 0 else min(c.FRAME_S, speed / -acceleration)
     new_speed = speed + acceleration * moving_s
-    goal_m = track[row, c.PATH_M] + (agent[CLOCK] - row) * stretch_m + 0.5 * (speed + new_speed) * moving_s
+    goal_m = path_m + 0.5 * (speed + new_speed) * moving_s
     while row <= frame and row < last and track[row + 1, c.PATH_M] <= goal_m:
         row += 1
     if row > frame or row == last:
@@ -147,6 +149,21 @@ def drive_on(agent: Array, track: Array, body: Array, frame: int, limit: float) 
 
 
 @scalar
+def _entry_blocked(agent: Array, body: Array, obstacles: Array) -> bool:
+    """Whether an agent that the log brings in now would be on top of an obstacle, or unable to stop for it."""
+    own = agent_box(agent, body)
+    for row in range(len(obstacles)):
+        vx, vy, other = obstacles[row, OBSTACLE_VX], obstacles[row, OBSTACLE_VY], obstacle_box(obstacles, row)
+        other = placed(other, other[0] + vx * c.FRAME_S, other[1] + vy * c.FRAME_S)
+        closing = max((agent[c.VX] - vx) * own[2] + (agent[c.VY] - vy) * own[3], 0.0)
+        needs_m = closing * (c.FRAME_S + closing / (2 * driving.HARDEST_BRAKING_MPS2))
+        moves = agent[c.VX] * own[2] + agent[c.VY] * own[3] > 0.5  # or else the closing is the obstacle's doing
+        if first_touch(own, moves * needs_m * own[2], moves * needs_m * own[3], other) != MISS:
+            return True
+    return False
+
+
+@scalar
 def move_agents(window: Window, frame: int, agents: Array, obstacles: Array, off_log: int, reactive: bool) -> None:
     """Move every agent from `frame` to the next. Logged agents heed only the first `off_log` obstacles."""
     for index in range(len(window.bodies)):
@@ -155,7 +172,7 @@ def move_agents(window: Window, frame: int, agents: Array, obstacles: Array, off
         if reactive and agent[PRESENT] and body[c.KIND] != c.STATIC:
             path_left_m = track[int(body[c.LAST]), c.PATH_M] - track[int(agent[CLOCK]), c.PATH_M]
             if path_left_m > PARKED_M or (agent[DRIVEN] and path_left_m > 0):
-                heeded = obstacles[: len(obstacles) if agent[DRIVEN] else off_log]
+                heeded = obstacles[: len(obstacles) if agent[DRIVEN] or body[c.ORIGINAL] != index else off_log]
                 gap_m, leader_speed = _look_ahead(window, frame, index, agent, heeded)
                 speed = math.hypot(np.float64(agent[c.VX]), np.float64(agent[c.VY]))
                 rest_gap_m = WALKING_GAP_M if body[c.KIND] == c.PEDESTRIAN else REST_GAP_M
@@ -169,4 +186,7 @@ def move_agents(window: Window, frame: int, agents: Array, obstacles: Array, off
         if limit < math.inf:
             drive_on(agent, track, body, frame, limit)
         else:
+            entering = not agent[PRESENT]
             place_on_track(agent, track, body, frame + 1.0)
+            if reactive and entering and agent[PRESENT] and _entry_blocked(agent, body, obstacles[:off_log]):
+                agent[PRESENT] = 0.0

@@ -11,7 +11,8 @@ from flowsim_gym.errors import InputError
 from flowsim_gym.files import cache_folder, source_digest
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.edits import EditedStore, SceneEdit
-from flowsim_gym.scenes.scene import MAP_REACH_M, Scene, assemble_scene, track_rows
+from flowsim_gym.scenes.roadmap import SEEN_REACH_M
+from flowsim_gym.scenes.scene import Scene, assemble_scene, track_rows
 from flowsim_gym.scenes.store import Store, write_store
 from flowsim_gym.scenes.window import cut_window
 from flowsim_gym.sim import state as s
@@ -36,9 +37,8 @@ def open_scenes(scenes: Scenes) -> Store:
     """A store, from its path, a built-in name or some edits. A built-in one is generated on first use."""
     if isinstance(scenes, Store):
         return scenes
-    edits = scenes if isinstance(scenes, list) else [scenes]
-    if all(isinstance(edit, SceneEdit) for edit in edits):
-        return EditedStore(edits)  # type: ignore[arg-type]
+    if isinstance(scenes, SceneEdit | list):
+        return EditedStore(scenes)
     if not isinstance(scenes, str | os.PathLike) or (str(scenes).startswith("builtin:") and scenes not in BUILTIN):
         raise InputError(f"Unknown scenes {scenes!r}. Give the path of a store, or one of {', '.join(BUILTIN)}.")
     if scenes not in BUILTIN:
@@ -113,7 +113,7 @@ def _driver(rng: np.random.Generator) -> np.ndarray:
 def _record(cast: Cast, draft: Scene, ego: np.ndarray, agents: np.ndarray) -> Scene:
     """The log of a played draft: the ego (frames, 7) and those of the agents (agents, frames, 8) that came near."""
     present = agents[..., s.PRESENT] > 0
-    near = present & (np.linalg.norm(agents[..., :2] - ego[:, :2], axis=-1) < MAP_REACH_M)
+    near = present & (np.linalg.norm(agents[..., :2] - ego[:, :2], axis=-1) < SEEN_REACH_M)
     kept = np.flatnonzero(near.any(1))
     bodies = draft.bodies[kept]
     bodies[:, c.LAST] = present[kept].sum(1) - 1

@@ -91,6 +91,8 @@ def forecast_log(window: Window, now: int, ego: Array, agents: Array, ghost: Arr
                 count += 1
             continue
 
+        if not agent[PRESENT] and body[c.FIRST] <= now:  # hidden by an edit, held back by traffic, or gone
+            continue
         first = last_v1 = last_v2 = -1
         for frame in range(max(int(body[c.FIRST]) - now, 0), min(int(body[c.LAST]) - now, SCORED_FRAMES) + 1):
             _set_pose(rows[count], frame, track[now + frame])
