@@ -13,7 +13,7 @@ from flowsim_gym.evaluation.agreement import plan_agreement
 from flowsim_gym.latent import conditions as cond
 from flowsim_gym.latent.flow import warp
 from flowsim_gym.latent.pool import TURN_STEPS, Pool
-from flowsim_gym.latent.protocols import nearest
+from flowsim_gym.latent.protocols import choose_anchors
 from flowsim_gym.latent.sources import open_source
 from flowsim_gym.latent.training import TrainingSettings, train_predictor
 from flowsim_gym.planners.encoding import open_latents
@@ -59,7 +59,8 @@ def test_nearest_picks_by_place_among_encoded_frames_and_then_by_time(tmp_path):
     simulator = Simulator(pool.bank, 2)
     simulator.start(torch.tensor(pool.require([0, 1])), torch.tensor([4, 10]))
     simulator.state.ego[0, 0] = 56  # frame 11 is at 55 m, but has no latent
-    assert nearest(pool, simulator.state, None).tolist() == [12, 10]
+    for protocol, expected in [("nearest", [[12, 10], [4, 0]]), ("anchored", [[2, 2], [46, 0]])]:
+        assert [part.tolist() for part in choose_anchors(protocol, pool, simulator, torch.tensor([2, 2]))] == expected
 
 
 def test_a_small_pool_covers_the_store_on_a_schedule_that_the_seed_fixes(store, planner):

@@ -204,7 +204,7 @@ def bench(
     device: Device = None,
     as_json: Json = False,
 ) -> None:
-    """Time the single and the vector env, and highway-env where it is installed."""
+    """Time the single env, the vector env and score_plans, and highway-env where it is installed."""
     from flowsim_gym.evaluation import bench as timing
 
     given = _given(batches=envs or None, seconds=seconds, scenes=store, planner=planner, source=source, device=device)

@@ -9,7 +9,7 @@ from flowsim_gym.errors import InputError
 from flowsim_gym.latent.pool import Pool
 from flowsim_gym.scenes.columns import FRAME_S
 from flowsim_gym.scenes.window import MAX_STEPS, WINDOW_ANCHORS
-from flowsim_gym.sim.kernels import Array, scalar
+from flowsim_gym.sim.kernels import Array, brief
 from flowsim_gym.sim.noise import mix
 
 # An anchor's columns. FRAME counts within the window; ROOM is how many steps the log and its latents cover from there.
@@ -91,7 +91,7 @@ class Anchors:
         return Choices(next(tensors), next(tensors), steps[0], min(steps[1], int(rows[0, ROOM])))
 
 
-@scalar
+@brief
 def draw_episode(env: int, mask: Array, choices: Choices, episodes: Array) -> None:
     """A horizon, uniformly, and then an anchor that allows it."""
     if mask[env]:

@@ -15,7 +15,7 @@ from flowsim_gym.env.settings import Settings, horizon_steps
 from flowsim_gym.env.state import COLLISION, OFF_ROAD, RUNNING, EpisodeState, Snapshot, choose, choose_each
 from flowsim_gym.errors import InputError, MismatchError, unknown
 from flowsim_gym.latent.pool import Pool
-from flowsim_gym.latent.protocols import PROTOCOLS
+from flowsim_gym.latent.protocols import choose_anchors
 from flowsim_gym.latent.sources import open_source
 from flowsim_gym.planners.base import Tensors, placed_on
 from flowsim_gym.planners.checkpoints import load_planner
@@ -143,8 +143,7 @@ class Engine:
         self.simulator.step(plans, moving)
         sim = self.simulator.state
 
-        anchor_frame = PROTOCOLS[self.settings.protocol](self.pool, sim, reset_frame)
-        distance_m = (self.pool.bank.slots.padded.ego[sim.slot, anchor_frame, :2] - sim.ego[:, :2]).norm(dim=1).float()
+        anchor_frame, distance_m = choose_anchors(self.settings.protocol, self.pool, self.simulator, reset_frame)
         latent = self.source(self.simulator, self.pool.latent_at(sim.slot, anchor_frame), anchor_frame, key)
 
         step, at_map_edge = read_step(sim, scores)

@@ -14,7 +14,6 @@ from flowsim_gym.sim.scoring.scorer import SCORES
 
 # NAVSIM's comfort bounds. They are applied to the real lateral acceleration, which NAVSIM takes to be zero.
 MAX_ACCELERATION, MAX_BRAKING, MAX_LATERAL, MAX_JERK = HIGHEST[0], -LOWEST[0], HIGHEST[1], HIGHEST[3]
-TOLERATED_SPEED = 1.1  # times the limit
 SAFE_GAP_S = 1.0
 # No episode of up to 8 s can earn either back.
 FAILURE, RED_LIGHT = 20.0, 16.0
@@ -81,7 +80,7 @@ def dense(step: Step) -> dict[str, Tensor]:
     )
     return {
         "progress": (step.progress_m / full_step_m).clamp(-1, 1),
-        "speeding": -(4 * (step.speed_mps.abs() / step.limit_mps - TOLERATED_SPEED)).clamp(0, 2),
+        "speeding": -(4 * (step.speed_mps.abs() / step.limit_mps - 1)).clamp(0, 2),
         "comfort": -(discomfort / 2).clamp(max=2),
         "tailgating": -2 * (1 - step.time_gap_s / SAFE_GAP_S).relu(),
         "wrong_way": -2 * (step.wrong_way_m / full_step_m).clamp(max=1),

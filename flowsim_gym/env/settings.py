@@ -41,7 +41,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         choices = {
-            "protocol": list(PROTOCOLS),
+            "protocol": PROTOCOLS,
             "traffic": TRAFFIC,
             "reward": list(REWARDS),
             "render_mode": ["rgb_array"],

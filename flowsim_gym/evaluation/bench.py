@@ -7,16 +7,21 @@ from importlib.util import find_spec
 from typing import Any
 
 import gymnasium
+import numpy as np
 import torch
 
+from flowsim_gym.env.engine import Engine
 from flowsim_gym.env.single import FlowSimEnv
 from flowsim_gym.errors import InputError
+from flowsim_gym.evaluation.score import score_plans
 from flowsim_gym.latent.sources import Predicted
 from flowsim_gym.progress import progress
 from flowsim_gym.scenes.columns import FRAME_S
+from flowsim_gym.scenes.window import SCORED_FRAMES
 
 ENV_ID = "FlowSim-NavSim-v0"
 WARM_UP_STEPS = 20
+SCORED_ANCHORS = {"cpu": 64, "cuda": 2048}
 
 
 class _Stopwatch:
@@ -57,12 +62,14 @@ def bench(batches: Sequence[int] = (64, 512), seconds: float = 5.0, **keywords: 
         interface = "single" if envs is None else "vector, tensors" if tensors else "vector, NumPy"
         rows.append({"interface": interface, "envs": envs or 1, **_time_env(env, seconds)})
         described = env.unwrapped.engine.describe()  # type: ignore[union-attr]
+    scoring = _time_scoring(env.unwrapped.engine, seconds)  # type: ignore[union-attr]
     peer = _time_highway(seconds) if find_spec("highway_env") else None
     for row in rows:
         row["times_highway"] = peer and row["steps_per_s"] / peer
     return described | {
         "cpus": os.cpu_count(),
         "threads": torch.get_num_threads(),
+        "scored_plans_per_s": scoring,
         "highway_steps_per_s": peer,
         "cases": rows,
     }
@@ -96,6 +103,25 @@ def _time_env(env: Any, seconds: float) -> dict[str, float]:
     start = stopwatch.now()
     _rate(step, seconds / 2, stopwatch.now)
     return {"steps_per_s": steps_per_s, "network_share": stopwatch.seconds / (stopwatch.now() - start)}
+
+
+def _time_scoring(engine: Engine, seconds: float) -> float | None:
+    """`score_plans` on 64 random plans at each of many anchors, whose references it has met before."""
+    store, generator = engine.store, torch.Generator().manual_seed(0)
+    scenes = [scene for scene, mask in enumerate(store.anchors[:256]) if len(mask) > SCORED_FRAMES + 3]
+    if not scenes:
+        return None
+    anchors = np.resize([(scene, 3) for scene in scenes], (SCORED_ANCHORS[engine.device.type], 2))
+    velocity = torch.rand(len(anchors), 64, 1, 3, generator=generator) * torch.tensor([14, 2, 0]) - torch.tensor(
+        [0, 1, 0]
+    )
+    plans = (velocity * FRAME_S * torch.arange(1, 9)[:, None]).to(engine.device)
+
+    def score() -> int:
+        return score_plans(store, anchors, plans)["pdms"].numel()
+
+    score()
+    return _rate(score, seconds, _Stopwatch(engine.device).now)
 
 
 def _time_highway(seconds: float) -> float:

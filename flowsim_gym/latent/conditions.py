@@ -13,8 +13,8 @@ from torch import Tensor
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.sim import raster
 from flowsim_gym.sim.bank import Slots, window_in
-from flowsim_gym.sim.geometry import Box, agent_box, pose_of, seen_from, turn_into, wrap
-from flowsim_gym.sim.kernels import Array, scalar
+from flowsim_gym.sim.geometry import Box, agent_box, norm, pose_of, seen_from, turn_into, wrap
+from flowsim_gym.sim.kernels import Array, inlined, scalar
 from flowsim_gym.sim.simulator import Simulator
 from flowsim_gym.sim.state import PRESENT, SimState
 
@@ -47,14 +47,14 @@ def build_conditions(simulator: Simulator, anchor_frame: Tensor) -> Conditions:
     return conditions
 
 
-@scalar
+@inlined
 def _write_state(token: Array, at: int, box: Box, vx: float, vy: float) -> None:
     for column in range(6):
         token[at + column] = box[column] * (1 if column < 4 else 2)
     token[at + 6], token[at + 7] = vx, vy
 
 
-@scalar
+@inlined
 def _rank(agents: Array, count: int, ego: Array, index: int) -> int:
     """How many present agents are nearer to the ego than this one."""
     own = (agents[index, c.X] - ego[c.X]) ** 2 + (agents[index, c.Y] - ego[c.Y]) ** 2
@@ -89,7 +89,7 @@ def write_conditions(env: int, slots: Slots, state: SimState, anchor_frames: Arr
             continue
         token = conditions.agents[env, rank]
         _write_state(token, NOW, box, vx, vy)
-        token[KIND + int(body[c.KIND])], token[NEARNESS] = 1.0, math.exp(-math.hypot(box[0], box[1]) / 16)
+        token[KIND + int(body[c.KIND])], token[NEARNESS] = 1.0, math.exp(-norm(box[0], box[1]) / 16)
         original = int(body[c.ORIGINAL])  # the anchor's latent shows the unedited log
         if original >= 0 and window.bodies[original, c.FIRST] <= frame <= window.bodies[original, c.LAST]:
             then = window.tracks[original, frame]

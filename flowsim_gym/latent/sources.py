@@ -13,13 +13,12 @@ from flowsim_gym.latent.conditions import build_conditions
 from flowsim_gym.latent.predictor import CopyAnchor, Predictor
 from flowsim_gym.planners.base import Planner, placed_on
 from flowsim_gym.planners.checkpoints import WEIGHTS, names_a_file
-from flowsim_gym.sim.noise import mix
 from flowsim_gym.sim.simulator import Simulator
 from flowsim_gym.world.sensor import sense
 
 SOURCES = ("flowsim", "copy", "sensor")
 SHIPPED_PREDICTOR = WEIGHTS / "compact-sparse-flowsim.safetensors"
-NOISE_OFFSETS = 2**20
+NOISE_OFFSETS, FRAME_STRIDE = 2**20, 648_047
 
 
 class Source(Protocol):
@@ -43,8 +42,8 @@ class Predicted:
         self._noises = table.to(device).unfold(0, size, 1)
 
     def __call__(self, simulator: Simulator, anchor: Tensor, anchor_frame: Tensor, keys: Tensor) -> Tensor:
-        offsets = mix(keys, simulator.state.frame) % NOISE_OFFSETS  # type: ignore[arg-type]
-        noise = self._noises[offsets].view_as(anchor)
+        offsets = keys.add(simulator.state.frame, alpha=FRAME_STRIDE) % NOISE_OFFSETS  # keys are hashes already
+        noise = self._noises.index_select(0, offsets).view_as(anchor)
         return self.predictor.predict(anchor, build_conditions(simulator, anchor_frame), noise)
 
 

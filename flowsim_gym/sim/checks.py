@@ -14,6 +14,7 @@ from flowsim_gym.sim.geometry import (
     corner,
     ego_box,
     first_touch,
+    norm,
     placed,
     pose_of,
     seen_from,
@@ -62,7 +63,7 @@ def straddles_lanes(lanes: Array, edges: Array, links: Array, box: Box) -> bool:
 def bearing_cos(ego: Box, x: float, y: float) -> float:
     """The cosine of the angle between the ego's heading and a point, seen from the rear axle."""
     ahead, left = seen_from(ego, x, y)
-    return (ahead + c.AXLE_TO_CENTRE_M) / (math.hypot(ahead + c.AXLE_TO_CENTRE_M, left) + 1e-12)
+    return (ahead + c.AXLE_TO_CENTRE_M) / (norm(ahead + c.AXLE_TO_CENTRE_M, left) + 1e-12)
 
 
 @scalar
@@ -116,7 +117,7 @@ def first_contact(window: Window, trail: Array, obstacles: Array, agents: Array)
                 earliest = substep + share
                 ego = placed(after, before[0] + share * (move_x + step_x), before[1] + share * (move_y + step_y))
                 moves = window.bodies[index, c.KIND] != c.STATIC
-                other_speed = math.hypot(step_x, step_y) * SUBSTEPS / c.FRAME_S if moves else 0.0
+                other_speed = norm(step_x, step_y) * SUBSTEPS / c.FRAME_S if moves else 0.0
                 other = placed(other, x + share * step_x, y + share * step_y)
                 verdict = blame(ego, trail[substep, c.SPEED], other, other_speed, 0.01)  # the boxes only just touch
                 if verdict == IF_OUT_OF_LANE:

@@ -1,6 +1,7 @@
 """The binding to numba-cuda, which is imported only when a GPU is used."""
 
 import math
+import warnings
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -9,6 +10,9 @@ import torch
 from numba import cuda
 
 BLOCK = 64
+
+# A batch of under 8,192 envs is small for a GPU, and is no mistake.
+warnings.filterwarnings("ignore", "(?s).*Grid size .* under-utilization")
 
 
 def works() -> bool:

@@ -19,6 +19,12 @@ def wrap(angle: float) -> float:
 
 
 @scalar
+def norm(x: float, y: float) -> float:
+    """`math.hypot` guards against overflow, which makes it several times slower."""
+    return math.sqrt(x * x + y * y)
+
+
+@scalar
 def clamp(value: float, low: float, high: float) -> float:
     return min(max(value, low), high)
 

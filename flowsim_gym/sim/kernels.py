@@ -5,7 +5,6 @@ import os
 import re
 import sys
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,11 +16,12 @@ from numba.extending import register_jitable
 
 from flowsim_gym.errors import InputError
 from flowsim_gym.files import source_digest
+from flowsim_gym.sim.threads import share
 
 Array: TypeAlias = Any  # inside a kernel: a NumPy array or a CUDA device array
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-ITEMS_PER_THREAD = 24  # with fewer, waking a thread costs more than it saves
+ITEMS_PER_THREAD = 8  # with fewer, waking a thread costs more than it saves
 # Kernels allocate nothing, and counting references to their arrays would take longer than their arithmetic.
 OPTIONS = {"_nrt": False, "error_model": "numpy"}
 
@@ -34,6 +34,12 @@ def scalar(function: Function) -> Function:
 def inlined(function: Function) -> Function:
     """Like `scalar`, for a small function of arrays in a hot loop, where passing them would cost more than the work."""
     return register_jitable(no_cfunc_wrapper=True, forceinline=True, **OPTIONS)(function)
+
+
+def brief(function: Function) -> Function:
+    """Like `scalar`, for a kernel that takes about a microsecond an item, which is seldom worth a thread."""
+    function.items_per_thread = 512  # type: ignore[attr-defined]
+    return scalar(function)
 
 
 def launch(body: Callable[..., None], items: int, device: torch.device, *arguments: Any) -> None:
@@ -50,11 +56,9 @@ def _launch_cpu(body: Callable[..., None], items: int, arguments: tuple[Any, ...
     loop, arrays = cpu_loop(body), _convert(arguments, torch.Tensor.numpy)
     if not loop.overloads:
         _announce_compiling(loop, body)
-    threads = max(1, min(torch.get_num_threads(), items // ITEMS_PER_THREAD))
-    others = [_threads(os.getpid()).submit(loop, thread, items, threads, arrays) for thread in range(1, threads)]
-    loop(0, items, threads, arrays)
-    for other in others:
-        other.result()
+        loop(0, 0, 1, arrays)  # compiles on this thread, where Ctrl-C can stop it
+    parts = max(1, min(torch.get_num_threads(), items // getattr(body, "items_per_thread", ITEMS_PER_THREAD)))
+    share(lambda part: loop(part, items, parts, arrays), parts)
 
 
 def choose_device(device: str | torch.device | None = None) -> torch.device:
@@ -105,9 +109,3 @@ def _convert(value: Any, to_array: Callable[[torch.Tensor], Any]) -> Any:
 def _announce_compiling(loop: Any, body: Callable[..., None]) -> None:
     if not any(loop.__qualname__ in name for name in os.listdir(loop.stats.cache_path)):  # noqa: PTH208
         print(f"Compiling {body.__name__} (first use only)", file=sys.stderr, flush=True)
-
-
-@cache
-def _threads(process: int) -> ThreadPoolExecutor:
-    """One pool per process, because a forked child has none of its parent's threads."""
-    return ThreadPoolExecutor(thread_name_prefix=f"flowsim-{process}")

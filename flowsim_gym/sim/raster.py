@@ -7,7 +7,7 @@ import numpy as np
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.window import Window
 from flowsim_gym.sim.geometry import Box, corner, pose_of, seen_from, turn_into
-from flowsim_gym.sim.kernels import Array, scalar
+from flowsim_gym.sim.kernels import Array, inlined, scalar
 
 REACH_M = 32.0
 # Lanes are drawn as their direction and their speed limit, agents as their outline and their velocity.
@@ -17,18 +17,23 @@ SPEED_SCALE_MPS = 10.0
 NEXT_CORNER = (1, 3, 0, 2)  # clockwise
 
 
-@scalar
-def splat(image: Array, x: float, y: float, channel: int, value: float) -> None:
-    """Share `value` among the four nearest pixels, which keeps positions finer than a pixel."""
+@inlined
+def splat(image: Array, x: float, y: float, channel: int, values: tuple[float, ...]) -> None:
+    """Share `values`, one for each channel from `channel` on, among the four nearest pixels.
+
+    That keeps positions finer than a pixel.
+    """
     size = len(image)
     row, column = (x / REACH_M + 1) * size / 2 - 0.5, (y / REACH_M + 1) * size / 2 - 0.5
     if 0 <= row < size - 1 and 0 <= column < size - 1:
         top, left = int(row), int(column)
         down, right = row - top, column - left
-        image[top, left, channel] += value * (1 - down) * (1 - right)
-        image[top, left + 1, channel] += value * (1 - down) * right
-        image[top + 1, left, channel] += value * down * (1 - right)
-        image[top + 1, left + 1, channel] += value * down * right
+        for below in range(2):
+            for beside in range(2):
+                pixel = image[np.uint64(top + below), np.uint64(left + beside)]  # unsigned indices are not wrapped
+                share = (down if below else 1 - down) * (right if beside else 1 - right)
+                for number in range(len(values)):
+                    pixel[np.uint64(channel + number)] += share * values[number]
 
 
 @scalar
@@ -38,7 +43,7 @@ def bearing(x: float, y: float, bins: int) -> int:
     return int(((1 + share) if x >= 0 else (3 - share)) * bins / 4) % bins
 
 
-@scalar
+@inlined
 def visibility(depths: Array, x: float, y: float) -> float:
     """How much of a point shows: each row of `depths` (layers, bearings) that it lies behind dims it."""
     shown = 1.0
@@ -64,17 +69,16 @@ def draw_map(image: Array, window: Window, frame: int, ego: Array, depths: Array
         for dab in range(dabs):
             at_x, at_y = x + dx * ((dab + 0.5) / dabs - 0.5), y + dy * ((dab + 0.5) / dabs - 0.5)
             if marks[mark, c.LINE] == c.LANE_CENTRE:
-                splat(image, at_x, at_y, LANE_X, ink * dx)
-                splat(image, at_x, at_y, LANE_Y, ink * dy)
-                splat(image, at_x, at_y, LANE_LIMIT, length * marks[mark, c.DETAIL] / SPEED_SCALE_MPS)
+                limit = length * marks[mark, c.DETAIL] / SPEED_SCALE_MPS
+                splat(image, at_x, at_y, LANE_X, (ink * dx, ink * dy, limit))
             else:
-                splat(image, at_x, at_y, KERB if marks[mark, c.LINE] == c.KERB else CROSSING, length)
+                splat(image, at_x, at_y, KERB if marks[mark, c.LINE] == c.KERB else CROSSING, (length,))
     for light in range(len(window.lights)):
         line = pose_of(window.lights[light])
         facing = 1.0 if turn_into(origin, line[2], line[3])[0] > 0.5 else -0.5
         for dab in range(-1, 2):
             x, y = seen_from(origin, line[0] - dab * line[3], line[1] + dab * line[2])
-            splat(image, x, y, STOP_LINE, 2.0 * facing * window.light_states[light, frame] / pixel_m)
+            splat(image, x, y, STOP_LINE, (2.0 * facing * window.light_states[light, frame] / pixel_m,))
 
 
 @scalar
@@ -96,10 +100,9 @@ def draw_box(image: Array, box: Box, channel: int, ink: float, vx: float, vy: fl
         value = ink * length_m / (dabs * pixel_m)
         for dab in range(dabs):
             x, y = start_x + (end_x - start_x) * (dab + 0.5) / dabs, start_y + (end_y - start_y) * (dab + 0.5) / dabs
-            splat(image, x, y, channel, value)
+            splat(image, x, y, channel, (value,))
             if vx != 0 or vy != 0:
-                splat(image, x, y, VELOCITY_X, value * vx / SPEED_SCALE_MPS)
-                splat(image, x, y, VELOCITY_Y, value * vy / SPEED_SCALE_MPS)
+                splat(image, x, y, VELOCITY_X, (value * vx / SPEED_SCALE_MPS, value * vy / SPEED_SCALE_MPS))
 
 
 @scalar

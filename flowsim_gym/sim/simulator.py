@@ -1,6 +1,5 @@
 """The batched simulator: start at logged frames, then step by plans."""
 
-import math
 from typing import Any, NamedTuple
 
 import torch
@@ -10,8 +9,8 @@ from flowsim_gym.scenes import columns as c
 from flowsim_gym.sim import checks, expert, tracker, traffic
 from flowsim_gym.sim import state as s
 from flowsim_gym.sim.bank import Bank, Slots, grown, window_in
-from flowsim_gym.sim.geometry import copy_row, ego_box, pose_of, project, route_pose, route_row, seen_from
-from flowsim_gym.sim.kernels import Array, launch, scalar
+from flowsim_gym.sim.geometry import copy_row, ego_box, norm, pose_of, project, route_pose, route_row, seen_from
+from flowsim_gym.sim.kernels import Array, brief, launch, scalar
 from flowsim_gym.sim.polygons import corners_on_road
 from flowsim_gym.sim.state import SimState
 
@@ -91,7 +90,7 @@ def _write_status(route: Array, ego: Array, status: Array) -> None:
     status[6], status[7] = ego[c.ACCELERATION], ego[c.SIDE_ACCELERATION]
 
 
-@scalar
+@brief
 def start_episode(env: int, slots: Slots, state: SimState, mask: Array, egos: Array) -> None:
     if not mask[env]:
         return
@@ -144,7 +143,7 @@ def advance(
         copy_row(ego, trail[substep])
 
     before = trail[0]
-    moved_m = math.hypot(ego[c.X] - before[c.X], ego[c.Y] - before[c.Y])
+    moved_m = norm(ego[c.X] - before[c.X], ego[c.Y] - before[c.Y])
     search_m = 2 * moved_m + 3
     along, left, _ = project(window.route, ego[c.X], ego[c.Y], ego[c.ROUTE_M] - search_m, ego[c.ROUTE_M] + search_m)
     contact = checks.first_contact(window, trail, obstacles, agents)

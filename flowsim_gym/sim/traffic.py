@@ -7,8 +7,20 @@ import numpy as np
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.window import Window
 from flowsim_gym.sim import driving
-from flowsim_gym.sim.geometry import MISS, Box, agent_box, clamp, ego_box, first_touch, placed, pose_of, seen_from, wrap
-from flowsim_gym.sim.kernels import Array, scalar
+from flowsim_gym.sim.geometry import (
+    MISS,
+    Box,
+    agent_box,
+    clamp,
+    ego_box,
+    first_touch,
+    norm,
+    placed,
+    pose_of,
+    seen_from,
+    wrap,
+)
+from flowsim_gym.sim.kernels import Array, inlined, scalar
 from flowsim_gym.sim.state import CLOCK, DRIVEN, PRESENT
 
 # An obstacle is a Box, its velocity, and its agent (-1 for the ego).
@@ -20,7 +32,7 @@ FORESIGHT_S = 3.0  # how far ahead a crossing obstacle's motion is anticipated
 PARKED_M = 1.0  # a track with less path left than this has nowhere to go; what it does is annotation noise
 
 
-@scalar
+@inlined
 def place_on_track(agent: Array, track: Array, body: Array, clock: float) -> None:
     """Put an agent where its log has it at `clock`, a fractional frame."""
     agent[CLOCK] = clock
@@ -33,13 +45,13 @@ def place_on_track(agent: Array, track: Array, body: Array, clock: float) -> Non
             agent[column] = track[before, column] + share * (wrap(change) if column == c.HEADING else change)
 
 
-@scalar
+@inlined
 def obstacle_box(obstacles: Array, row: int) -> Box:
     obstacle = obstacles[row]
     return obstacle[0], obstacle[1], obstacle[2], obstacle[3], obstacle[4], obstacle[5]
 
 
-@scalar
+@inlined
 def _write_obstacle(obstacle: Array, box: Box, vx: float, vy: float, agent: int) -> None:
     for column in range(6):
         obstacle[column] = box[column]
@@ -63,7 +75,7 @@ def list_obstacles(bodies: Array, ego: Array, agents: Array, obstacles: Array) -
     return off_log, count
 
 
-@scalar
+@inlined
 def _leader_on_stretch(
     own: Box, length_m: float, eta_s: float, duration_s: float, index: int, obstacles: Array
 ) -> tuple[float, float]:
@@ -80,7 +92,7 @@ def _leader_on_stretch(
         other = obstacle_box(obstacles, row)
         touch = first_touch(own, move_x, move_y, other) if 0 < ahead < length_m + own[4] + size else MISS
         if touch == MISS and eta_s < FORESIGHT_S and abs(across) > 0.3 + 0.75 * abs(along):
-            margin = 0.8 * math.hypot(vx, vy)
+            margin = 0.8 * norm(vx, vy)
             later = (other[0] + vx * eta_s, other[1] + vy * eta_s, other[2], other[3], other[4] + margin, other[5])
             touch = first_touch(own, move_x - vx * duration_s, move_y - vy * duration_s, later)
             if touch == 0 and eta_s == 0:  # already in its way: stopping there would be worse than going on
@@ -91,16 +103,16 @@ def _leader_on_stretch(
     return free, leader_speed
 
 
-@scalar
+@inlined
 def _look_ahead(window: Window, frame: int, index: int, agent: Array, obstacles: Array) -> tuple[float, float]:
     """The free distance along an agent's own path, and the speed of what ends it."""
     track, body = window.tracks[index], window.bodies[index]
-    speed = math.hypot(np.float64(agent[c.VX]), np.float64(agent[c.VY]))
+    speed = norm(np.float64(agent[c.VX]), np.float64(agent[c.VY]))
     x, y = np.float64(agent[c.X]), np.float64(agent[c.Y])
     walks, last = body[c.KIND] == c.PEDESTRIAN, int(body[c.LAST])
     covered_m, reach_m = 0.0, 2.5 if walks else 8.0 + speed * (1.5 + speed / 5)
     for row in range(int(agent[CLOCK]) + 1, last + 1):
-        length_m = math.hypot(track[row, c.X] - x, track[row, c.Y] - y)
+        length_m = norm(track[row, c.X] - x, track[row, c.Y] - y)
         if length_m < (2.0 if row < last else 0.01):
             continue
         cos, sin = (track[row, c.X] - x) / length_m, (track[row, c.Y] - y) / length_m
@@ -127,7 +139,7 @@ def _look_ahead(window: Window, frame: int, index: int, agent: Array, obstacles:
 @scalar
 def drive_on(agent: Array, track: Array, body: Array, frame: int, limit: float) -> None:
     """Move an agent along its path, accelerating by at most `limit`, and never ahead of its log."""
-    speed = math.hypot(np.float64(agent[c.VX]), np.float64(agent[c.VY]))
+    speed = norm(np.float64(agent[c.VX]), np.float64(agent[c.VY]))
     row, last = min(int(agent[CLOCK]), int(body[c.LAST]) - 1), int(body[c.LAST])
     stretch_m = track[row + 1, c.PATH_M] - track[row, c.PATH_M]
     path_m = track[row, c.PATH_M] + (agent[CLOCK] - row) * stretch_m
@@ -174,7 +186,7 @@ def move_agents(window: Window, frame: int, agents: Array, obstacles: Array, off
             if path_left_m > PARKED_M or (agent[DRIVEN] and path_left_m > 0):
                 heeded = obstacles[: len(obstacles) if agent[DRIVEN] or body[c.ORIGINAL] != index else off_log]
                 gap_m, leader_speed = _look_ahead(window, frame, index, agent, heeded)
-                speed = math.hypot(np.float64(agent[c.VX]), np.float64(agent[c.VY]))
+                speed = norm(np.float64(agent[c.VX]), np.float64(agent[c.VY]))
                 rest_gap_m = WALKING_GAP_M if body[c.KIND] == c.PEDESTRIAN else REST_GAP_M
                 if not agent[DRIVEN]:
                     # Logged drivers follow closer than IDM would, so they keep their timing while it is still safe.

@@ -15,7 +15,7 @@ from flowsim_gym.scenes.scene import Scene
 from flowsim_gym.scenes.window import Window, cut_window
 from flowsim_gym.sim import raster
 from flowsim_gym.sim.bank import Bank, Slots, window_in
-from flowsim_gym.sim.geometry import Box, agent_box, corner, placed, pose_of, turn_into
+from flowsim_gym.sim.geometry import Box, agent_box, corner, norm, placed, pose_of, turn_into
 from flowsim_gym.sim.kernels import Array, scalar
 from flowsim_gym.sim.noise import jitter, mix, uniform
 from flowsim_gym.sim.polygons import corners_on_road
@@ -70,7 +70,7 @@ def scenery(window: Window, mark: int, origin: tuple[float, ...]) -> tuple[int, 
             1.2 + 5 * uniform(key, 2),
         )
     dx, dy = np.float64(window.marks[mark, c.DX]), np.float64(window.marks[mark, c.DY])
-    length_m = math.hypot(dx, dy) + 1e-9
+    length_m = norm(dx, dy) + 1e-9
     box = (
         x + behind_m * dy / length_m,
         y - behind_m * dx / length_m,
@@ -92,7 +92,7 @@ def _cast_shadow(depths: Array, box: Box) -> None:
     for number in range(4):
         x, y = corner(box, number)
         turn = (bearing(x, y, BEARINGS) - middle + BEARINGS * 3 // 2) % BEARINGS - BEARINGS // 2
-        first, last, far_m = min(first, turn), max(last, turn), max(far_m, math.hypot(x, y))
+        first, last, far_m = min(first, turn), max(last, turn), max(far_m, norm(x, y))
     for turn in range(first, last + 1):
         index = (middle + turn + BEARINGS) % BEARINGS
         depths[index] = min(depths[index], far_m + 0.1)
@@ -127,7 +127,7 @@ def render_sensors(env: int, slots: Slots, state: SimState, keys: Array, all_dep
                 shown += visibility(depths, x, y) / 4
             if shown <= 0.5 and kind != c.VEHICLE:  # too low to show over a car
                 continue
-            range_m, own_key = math.hypot(box[0], box[1]), mix(key, index)
+            range_m, own_key = norm(box[0], box[1]), mix(key, index)
             blur_m = 0.03 + 0.003 * range_m
             box = placed(box, box[0] + blur_m * jitter(own_key, 0), box[1] + blur_m * jitter(own_key, 1))
             vx, vy = turn_into(origin, np.float64(agent[c.VX]), np.float64(agent[c.VY]))
@@ -137,4 +137,4 @@ def render_sensors(env: int, slots: Slots, state: SimState, keys: Array, all_dep
     for ghost in range(GHOSTS):
         own_key = mix(key, -1 - ghost)
         x, y = REACH_M * (2 * uniform(own_key, 0) - 1), REACH_M * (2 * uniform(own_key, 1) - 1)
-        splat(image, x, y, mix(own_key, 2) % CHANNELS, 0.4 * uniform(own_key, 3))
+        splat(image, x, y, mix(own_key, 2) % CHANNELS, (0.4 * uniform(own_key, 3),))

@@ -11,7 +11,7 @@ from flowsim_gym.sim import expert, tracker
 from flowsim_gym.sim.bank import Slots, window_in
 from flowsim_gym.sim.baselines import write_log_plan
 from flowsim_gym.sim.geometry import copy_row, ego_box
-from flowsim_gym.sim.kernels import Array, launch, scalar
+from flowsim_gym.sim.kernels import Array, brief, launch, scalar
 from flowsim_gym.sim.scoring import comfort, forecast, totals
 from flowsim_gym.sim.scoring import rules as r
 from flowsim_gym.sim.scoring.comfort import STATES
@@ -196,7 +196,7 @@ def judge_run(item: int, slots: Slots, state: SimState, outlook: Outlook, runs: 
     found[r.V2_HC] = against == PRESENT or comfort.comfortable_v2(state.past[env], trail, filters, signals)
 
 
-@scalar
+@brief
 def choose_reference(env: int, runs: Runs, chosen: Array) -> None:
     """Mark each version's best proposal, and nothing else, to be judged against the log."""
     against = runs.against[env]
@@ -209,7 +209,7 @@ def choose_reference(env: int, runs: Runs, chosen: Array) -> None:
         against[chosen[env, version]] = LOG
 
 
-@scalar
+@brief
 def add_up(item: int, findings: Array, chosen: Array, references_m: Array, human_filter: Array, scores: Array) -> None:
     """Fill in `scores`, which hold extended comfort already."""
     env, plan = divmod(item, scores.shape[2])
