@@ -127,3 +127,14 @@ def test_gymnasiums_vector_wrappers_work(store):
     envs.reset(seed=0)
     results = [envs.step(envs.unwrapped.log_plan()) for _ in range(2)]
     np.testing.assert_allclose(results[1][4]["episode"]["r"], results[0][1] + results[1][1], atol=1e-6)
+
+
+def test_single_envs_work_in_forked_processes(store):
+    envs = gym.make_vec(ID, 2, vectorization_mode="async", scenes=store.path, device="cpu")
+    try:
+        envs.reset_async(seed=0)
+        envs.reset_wait(timeout=60)
+        envs.step_async(np.stack([straight(5)] * 2))
+        assert (envs.step_wait(timeout=60)[4]["progress_m"] > 0).all()
+    finally:
+        envs.close(terminate=True)

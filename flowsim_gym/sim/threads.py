@@ -1,6 +1,7 @@
 """Shares work among CPU threads."""
 
 import ctypes
+import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +11,10 @@ import torch
 # networks. Where torch's runtime has the entry point that compilers use for `omp parallel`, we borrow its threads.
 _OMP_PARALLEL = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
 _CALLBACK = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+
+# A forked child, as in Gymnasium's AsyncVectorEnv, would wait for ever for OpenMP threads that only its parent has.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 
 
 def share(work: Callable[[int], None], parts: int) -> None:
