@@ -142,3 +142,15 @@ def test_scores_favour_neither_standing_still_nor_ending_early(store, reward):
     for plan in (straight(0), straight(15, -40), always_about_to_leave):
         plans = torch.tensor(plan, device=engine.device).expand(64, -1, -1)
         assert expert > 1.2 * play(engine, lambda _, plans=plans: plans, 64, 0).total_reward.mean()
+
+
+def test_calls_under_inference_mode_do_not_spoil_later_ones(store):
+    fresh, env = Store(store.path), gym.make(ID, scenes=store, reward="pdms")
+    results = []
+    for inference, scenes in [(True, [0, 1]), (False, [1, 2])]:
+        with torch.inference_mode(inference):
+            results.append(score_plans(fresh, [(scene, 3) for scene in scenes], [straight(5)] * 2)["pdms"])
+            env.reset(seed=scenes[0])
+            env.unwrapped.restore_state(env.unwrapped.save_state())
+            env.step(straight(5))
+    assert results[0][1] == results[1][0]

@@ -45,6 +45,7 @@ class Outcome(NamedTuple):
 class Engine:
     """`envs` episodes at once. With `autoreset`, windows stay on the device, so that `restart` needs no host."""
 
+    @torch.inference_mode(False)
     def __init__(self, settings: Settings, envs: int, autoreset: bool = False) -> None:
         if not isinstance(envs, int | np.integer) or envs < 1:
             raise InputError(f"num_envs must be a whole number of 1 or more, not {envs!r}.")

@@ -35,6 +35,7 @@ class Snapshot(NamedTuple):
     plan_key: int
     task: dict[str, Any]  # what an engine must share with the one that saved it
 
+    @torch.inference_mode(False)
     def take(self, rows: Tensor) -> "Snapshot":
         """A copy of these envs, on the device of `rows`."""
 

@@ -102,6 +102,7 @@ def score_plans(
 class _Library:
     """A store's windows on a device, the least recently used giving way, and the expert's progress once known."""
 
+    @torch.inference_mode(False)
     def __init__(self, store: Store, device: torch.device) -> None:
         self.store, self.device, self._lock = store, device, Lock()
         self._frames = np.array([len(mask) for mask in store.anchors])

@@ -49,6 +49,7 @@ class Bank:
         return Window(*(tensor[slot, :rows].cpu().numpy() for tensor, rows in fields))
 
 
+@torch.inference_mode(False)  # or else the result could be changed only under inference mode
 def grown(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     """`tensor`, or a zero-padded copy if it is smaller than `shape` along any axis."""
     if all(have >= need for have, need in zip(tensor.shape, shape, strict=True)):

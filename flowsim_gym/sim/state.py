@@ -41,6 +41,7 @@ class SimState(NamedTuple):
     events: Any  # (envs, 14)
 
 
+@torch.inference_mode(False)
 def empty_state(envs: int, device: torch.device) -> SimState:
     return SimState(
         slot=torch.zeros(envs, dtype=torch.int64, device=device),
