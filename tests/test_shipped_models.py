@@ -46,6 +46,7 @@ def test_decoded_latents_show_an_edited_lead_car_leaving(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     result = runpy.run_path(str(ROOT / "examples/red_light_counterfactual.py"))
     logged_m, edited_m = np.array(result["logged_m"]), np.array(result["edited_m"])
-    assert logged_m[-4:].max() < 13 and edited_m[0] == pytest.approx(logged_m[0], abs=2)
-    assert edited_m[-4:].min() > logged_m[-1] + 6
+    assert np.abs(logged_m).max() < 2
+    true_m = 0.75 * (np.arange(1, 12) / 2) ** 2
+    assert np.median(np.abs(edited_m - true_m)) < 1.5 and edited_m[-3:].min() > 10
     assert (tmp_path / "counterfactual.mp4").stat().st_size > 10_000
