@@ -12,6 +12,7 @@ from functools import partial
 
 import gymnasium as gym
 import numpy as np
+import torch
 
 from flowsim_gym import open_scenes, score_plans
 from flowsim_gym.scenes import columns as c
@@ -37,6 +38,21 @@ def stepper(store, traffic):
     return lambda: last.append(envs.step(envs.plan(last.pop()))[0])
 
 
+def simulator_stepper(store, traffic):
+    """Eight steps of the simulator alone, with the ego braking, which is when traffic has most to react to."""
+    envs = gym.make_vec("FlowSim-NavSim-v0", 64, scenes=store, traffic=traffic, device="cpu")
+    envs.reset(seed=0)
+    simulator, plans = envs.engine.simulator, torch.zeros(64, 8, 3)
+    slot, frame = simulator.state.slot.clone(), simulator.state.frame.clone()
+
+    def run():
+        simulator.start(slot, frame)
+        for _ in range(8):
+            simulator.step(plans)
+
+    return run
+
+
 def more_agents(scene):
     """Each agent ten times over, spread by a few metres, so that the copies are as near to the ego as the first."""
     shifts = np.pad(np.random.default_rng(0).normal(0, 3, (10, 1, 2)), [(0, 0), (0, 0), (0, 4)])
@@ -50,13 +66,15 @@ def more_map(scene):
 
 def main():
     store = open_scenes(sys.argv[1] if len(sys.argv) > 1 else "builtin:test")
-    step_s = median_seconds({traffic: stepper(store, traffic) for traffic in ("log", "reactive")}, 300)
+    report = {}
+    for name, make in [("env", stepper), ("simulator", simulator_stepper)]:
+        seconds = median_seconds({traffic: make(store, traffic) for traffic in ("log", "reactive")}, 300)
+        report[f"reactive_over_log_{name}_step"] = round(seconds["reactive"] / seconds["log"], 2)
 
     rng, names, anchors = np.random.default_rng(0), store.names[:SCENES], [(n, FRAME) for n in range(SCENES)]
     plans = np.zeros((SCENES, PLANS, 8, 3))
     plans[..., :2] = rng.uniform([0, -1], [14, 1], (SCENES, PLANS, 1, 2)) * c.FRAME_S * np.arange(1, 9)[:, None]
     with tempfile.TemporaryDirectory() as folder:
-        growth = {}
         for change in (more_agents, more_map):
             scenes = [change(store[n]) for n in range(SCENES)]
             larger = write_store(
@@ -67,8 +85,8 @@ def main():
                 for key, each in enumerate([store, larger])
             }
             seconds = median_seconds(calls, 9)
-            growth[f"scoring_time_with_10x_{change.__name__[5:]}"] = round(seconds[1] / seconds[0], 1)
-    print(json.dumps({"reactive_over_log_step_time": round(step_s["reactive"] / step_s["log"], 3), **growth}, indent=2))
+            report[f"scoring_time_with_10x_{change.__name__[5:]}"] = round(seconds[1] / seconds[0], 1)
+    print(json.dumps(report, indent=2))
 
 
 if __name__ == "__main__":

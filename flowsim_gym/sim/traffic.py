@@ -111,6 +111,9 @@ def _look_ahead(window: Window, frame: int, index: int, agent: Array, obstacles:
     x, y = np.float64(agent[c.X]), np.float64(agent[c.Y])
     walks, last = body[c.KIND] == c.PEDESTRIAN, int(body[c.LAST])
     covered_m, reach_m = 0.0, 2.5 if walks else 8.0 + speed * (1.5 + speed / 5)
+    if not agent[DRIVEN]:  # it will keep its timing unless something is within its next stride and its braking distance
+        stride_m = track[frame + 1, c.PATH_M] - track[frame, c.PATH_M]
+        reach_m = min(reach_m, stride_m + REST_GAP_M + speed**2 / (2 * driving.COMFORTABLE_BRAKING_MPS2))
     for row in range(int(agent[CLOCK]) + 1, last + 1):
         length_m = norm(track[row, c.X] - x, track[row, c.Y] - y)
         if length_m < (2.0 if row < last else 0.01):
