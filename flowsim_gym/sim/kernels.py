@@ -13,6 +13,7 @@ from typing import Any, TypeAlias, TypeVar
 import numba
 import torch
 from numba.extending import register_jitable
+from tqdm import tqdm
 
 from flowsim_gym.errors import InputError
 from flowsim_gym.files import source_digest
@@ -108,4 +109,4 @@ def _convert(value: Any, to_array: Callable[[torch.Tensor], Any]) -> Any:
 
 def _announce_compiling(loop: Any, body: Callable[..., None]) -> None:
     if not any(loop.__qualname__ in name for name in os.listdir(loop.stats.cache_path)):  # noqa: PTH208
-        print(f"Compiling {body.__name__} (first use only)", file=sys.stderr, flush=True)
+        tqdm.write(f"Compiling {body.__name__} (first use only)", file=sys.stderr)
