@@ -130,8 +130,8 @@ class Counting(CompactSparse):
         return {"steps": torch.zeros(batch, device=device)}
 
     def plan(self, latent, status, state, generator):
-        speed = state["steps"] + 0.1 * torch.rand(len(latent), generator=generator)
-        return torch.tensor(straight(1.0)) * speed[:, None, None], {"steps": state["steps"] + 1}
+        speed = state["steps"] + 0.1 * torch.rand(len(latent), generator=generator, device=latent.device)
+        return latent.new_tensor(straight(1.0)) * speed[:, None, None], {"steps": state["steps"] + 1}
 
 
 def test_a_planners_memory_moves_on_with_steps_and_not_with_plans(store, planner):

@@ -65,7 +65,7 @@ def test_nearest_picks_by_place_among_encoded_frames_and_then_by_time(tmp_path):
 
 def test_a_small_pool_covers_the_store_on_a_schedule_that_the_seed_fixes(store, planner):
     def schedule(seed):
-        pool = Pool(open_latents(store, planner, CPU), CPU, budget_mb=3)
+        pool = Pool(open_latents(store, planner), CPU, budget_mb=3)
         pool.stock(np.arange(len(store)), seed)
         turns = []
         for _ in range(8):
@@ -85,7 +85,7 @@ def test_latents_and_predictors_of_another_encoder_are_refused(store, planner):
     other = copy.deepcopy(planner)
     next(other.encoder.parameters())[0] += 1
     with pytest.raises(MismatchError, match="flowsim encode"):
-        open_latents(store, other, CPU)
+        open_latents(store, other)
     with pytest.raises(MismatchError, match="flowsim train"):
         open_source("flowsim", other, CPU)
 

@@ -34,14 +34,14 @@ def test_a_score_does_not_depend_on_the_batch_the_order_or_the_cache(store, monk
         alone = score_plans(store, anchors[[row]], plans[[row], column], previous_plans=plans[[row], 4 - column])
         assert {key: value[0] for key, value in alone.items()} == {k: v[row, column] for k, v in together.items()}
     monkeypatch.setattr(score_module, "KEPT_WINDOWS", 2)
-    monkeypatch.setitem(score_module.CHUNK_PLANS, "cpu", 3)
-    chunked = score_plans(Store(store.path), anchors, plans, previous_plans=plans[:, ::-1], device="cpu")
+    monkeypatch.setattr(score_module, "CHUNK_PLANS", {"cpu": 3, "cuda": 3})
+    chunked = score_plans(Store(store.path), anchors, plans, previous_plans=plans[:, ::-1])
     np.testing.assert_equal(chunked, together)
 
 
 def test_tensors_give_tensors_and_names_work_as_indices_do(store):
     plans = random_plans(np.random.default_rng(1), 2)
-    arrays = score_plans(store, [(store.names[3], 4), (store.names[1], 9)], plans)
+    arrays = score_plans(store, [(store.names[3], 4), (store.names[1], 9)], plans, device="cpu")
     tensors = score_plans(store, torch.tensor([[3, 4], [1, 9]]), torch.tensor(plans, requires_grad=True))
     np.testing.assert_equal({key: value.numpy() for key, value in tensors.items()}, arrays)
     assert arrays["pdms"].shape == (2,) and np.isnan(arrays["v2_ec"]).all()

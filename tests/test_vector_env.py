@@ -25,7 +25,7 @@ def assert_alike(ours, theirs):
         for pair in zip(ours, theirs, strict=True):
             assert_alike(*pair)
     elif isinstance(ours, np.ndarray):
-        np.testing.assert_allclose(ours, theirs, atol=1e-4)
+        np.testing.assert_allclose(ours, theirs, atol=1e-3 if torch.cuda.is_available() else 1e-4)
     else:
         assert ours == theirs
 

@@ -54,7 +54,7 @@ class Engine:
         self.planner = placed_on(load_planner(settings.planner), device)
         self.source = open_source(settings.source, self.planner, device)
         self.store = open_scenes(settings.scenes)
-        self.pool = Pool(open_latents(self.store, self.planner, device), device, settings.pool_mb)
+        self.pool = Pool(open_latents(self.store, self.planner), device, settings.pool_mb)
         self.simulator = Simulator(self.pool.bank, envs, self.planner.poses, settings.traffic == "reactive")
         self._horizon = horizon_steps(settings.horizon_s)
         self._reward: Any = REWARDS[settings.reward] if isinstance(settings.reward, str) else settings.reward

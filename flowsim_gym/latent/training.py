@@ -49,7 +49,7 @@ def train_predictor(
     """Train a predictor of `planner`'s latents, write it to `out`, and return the final losses."""
     check_free(out)
     planner = placed_on(planner, device)
-    pool = Pool(open_latents(store, planner, device), device, POOL_MB, edits=False)
+    pool = Pool(open_latents(store, planner), device, POOL_MB, edits=False)
     paired = [_has_pair(pool.source.encoded[scene][start:stop]) for scene, start, stop in pool.spans]
     if not any(paired):
         raise InputError(

@@ -33,15 +33,15 @@ def encode_store(store: Store, planner: Planner, device: torch.device) -> Latent
     return latents
 
 
-def open_latents(store: Store, planner: Planner, device: torch.device) -> Latents:
+def open_latents(store: Store, planner: Planner) -> Latents:
     """A planner's latents of a store. Built-in scenes are encoded on first use; a user's store is never written to."""
     if isinstance(store, EditedStore):
-        return EditedLatents(store, open_latents(store.parent, planner, device))
+        return EditedLatents(store, open_latents(store.parent, planner))
     latents = Latents(store, planner.fingerprint)
     if latents.complete:
         return latents
-    if store.label in BUILTIN:
-        return encode_store(store, planner, device)
+    if store.label in BUILTIN:  # on the CPU, so that the cache is the same whichever device asked first
+        return encode_store(store, planner, torch.device("cpu"))
     others = ", ".join(f"{name} ({fingerprint})" for fingerprint, name in encoders(store).items())
     raise MismatchError(
         f"{store.label} has no latents from planner {planner.name} (encoder {planner.fingerprint})"

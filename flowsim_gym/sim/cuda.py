@@ -3,11 +3,13 @@
 import math
 import warnings
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
 from numba import cuda
+
+from flowsim_gym.sim.kernels import announce_compiling, cache_name
 
 BLOCK = 64
 
@@ -28,14 +30,27 @@ def kernel_of(body: Callable[..., None]) -> Any:
         if item < items:
             body(item, *arguments)
 
-    return cuda.jit(kernel)
+    kernel.__qualname__ = cache_name(body, "cuda")
+    return cuda.jit(kernel, cache=True)
+
+
+@lru_cache(4096)
+def _view(address: int, shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype) -> Any:
+    """Device memory as an array. Making one takes longer than most kernels, and torch keeps reusing its addresses."""
+    kind = torch.empty(0, dtype=dtype).numpy().dtype
+    layout = {"shape": tuple(shape), "strides": tuple(step * kind.itemsize for step in strides), "typestr": kind.str}
+    if torch.empty_strided(shape, strides, device="meta").is_contiguous():
+        layout["strides"] = None  # type: ignore[assignment]
+    return cuda.from_cuda_array_interface(layout | {"data": (address, False), "version": 2}, sync=False)
 
 
 def launch(
     body: Callable[..., None], items: int, device: torch.device, convert: Callable[..., tuple[Any, ...]]
 ) -> None:
     """On torch's present stream. `convert(to_array)` gives the arguments."""
+    if not (kernel := kernel_of(body)).overloads:
+        announce_compiling(kernel, body)
     with cuda.gpus[device.index]:
         stream = cuda.external_stream(torch.cuda.current_stream(device).cuda_stream)
-        arrays = convert(lambda tensor: cuda.as_cuda_array(tensor, sync=False))
-        kernel_of(body)[math.ceil(items / BLOCK), BLOCK, stream](items, arrays)
+        arrays = convert(lambda tensor: _view(tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype))
+        kernel[math.ceil(items / BLOCK), BLOCK, stream](items, arrays)

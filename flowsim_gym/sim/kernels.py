@@ -1,7 +1,6 @@
 """Runs one scalar Python function per batch item, compiled by Numba for CPU threads or CUDA, on tensors' memory."""
 
 import inspect
-import os
 import re
 import sys
 from collections.abc import Callable
@@ -56,7 +55,7 @@ def launch(body: Callable[..., None], items: int, device: torch.device, *argumen
 def _launch_cpu(body: Callable[..., None], items: int, arguments: tuple[Any, ...]) -> None:
     loop, arrays = cpu_loop(body), _convert(arguments, torch.Tensor.numpy)
     if not loop.overloads:
-        _announce_compiling(loop, body)
+        announce_compiling(loop, body)
         loop(0, 0, 1, arrays)  # compiles on this thread, where Ctrl-C can stop it
     parts = max(1, min(torch.get_num_threads(), items // getattr(body, "items_per_thread", ITEMS_PER_THREAD)))
     share(lambda part: loop(part, items, parts, arrays), parts)
@@ -78,6 +77,17 @@ def choose_device(device: str | torch.device | None = None) -> torch.device:
     return torch.empty(0, device=device).device
 
 
+def cache_name(body: Callable[..., None], target: str) -> str:
+    """Numba's cache watches only the file of the outermost function, so its name has to change with what it calls."""
+    return f"{body.__name__}_{target}_{source_digest('scenes', 'sim', Path(inspect.getfile(body)).parent)}"
+
+
+def announce_compiling(compiled: Any, body: Callable[..., None]) -> None:
+    """Say so, unless `compiled` is in the cache on disk."""
+    if not any(Path(compiled.stats.cache_path).glob(f"*{compiled.py_func.__qualname__}*")):
+        tqdm.write(f"Compiling {body.__name__} (first use only)", file=sys.stderr)
+
+
 @cache
 def cpu_loop(body: Callable[..., None]) -> Any:
     """`body` in a compiled loop that releases the GIL, cached on disk."""
@@ -86,8 +96,7 @@ def cpu_loop(body: Callable[..., None]) -> Any:
         for item in range(first, items, stride):
             body(item, *arguments)
 
-    # Numba's cache watches only this file, so the name has to change with the code that the loop calls.
-    loop.__qualname__ = f"{body.__name__}_{source_digest('scenes', 'sim', Path(inspect.getfile(body)).parent)}"
+    loop.__qualname__ = cache_name(body, "cpu")
     return numba.njit(nogil=True, cache=True, no_cfunc_wrapper=True, **OPTIONS)(loop)
 
 
@@ -105,8 +114,3 @@ def _convert(value: Any, to_array: Callable[[torch.Tensor], Any]) -> Any:
     if isinstance(value, tuple):
         return getattr(value, "_make", tuple)([_convert(item, to_array) for item in value])
     return value
-
-
-def _announce_compiling(loop: Any, body: Callable[..., None]) -> None:
-    if not any(loop.__qualname__ in name for name in os.listdir(loop.stats.cache_path)):  # noqa: PTH208
-        tqdm.write(f"Compiling {body.__name__} (first use only)", file=sys.stderr)
