@@ -10,7 +10,7 @@ from gymnasium import spaces
 from gymnasium.error import ResetNeeded
 from torch import Tensor
 
-from flowsim_gym.env.engine import Engine
+from flowsim_gym.env.engine import Engine, Outcome
 from flowsim_gym.env.picture import draw_env
 from flowsim_gym.env.state import ENDS, Snapshot
 from flowsim_gym.errors import InputError
@@ -81,9 +81,13 @@ class Face(ABC):
         )
         return self._observe()
 
+    def _observe(self, mask: np.ndarray | None = None) -> tuple[dict[str, Any], dict[str, Any]]:
+        outcome = self.engine.outcome()
+        return self._give_each(outcome.observation), self._info(outcome, mask)
+
     @abstractmethod
-    def _observe(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The present observation and info."""
+    def _info(self, outcome: Outcome, mask: np.ndarray | None = None) -> dict[str, Any]:
+        """The info as users get it. In a vector env, `mask` says which envs it is news of."""
 
     def _take_rows(self, rows: Any, available: int) -> Tensor:
         """An index for each env. Those that are on a GPU already are not read back to check them."""

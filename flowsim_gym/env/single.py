@@ -51,11 +51,7 @@ class FlowSimEnv(Face, gymnasium.Env[dict[str, Any], Any], EzPickle):
         pictures = self._pictures()
         return pictures[0] if pictures else None
 
-    def _observe(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        outcome = self.engine.outcome()
-        return self._give_each(outcome.observation), self._info(outcome)
-
-    def _info(self, outcome: Outcome) -> dict[str, Any]:
+    def _info(self, outcome: Outcome, mask: np.ndarray | None = None) -> dict[str, Any]:
         if self._tensors:
             return self._give_each(outcome.info)
         info = {key: value.item() for key, value in outcome.info.items()}

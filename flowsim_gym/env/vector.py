@@ -95,10 +95,6 @@ class FlowSimVectorEnv(Face, VectorEnv[dict[str, Any], Any, Any], EzPickle):
         self.engine.fork(self._take_rows(rows, self.num_envs), take_seed(seed))
         return self._observe()
 
-    def _observe(self, mask: np.ndarray | None = None) -> tuple[dict[str, Any], dict[str, Any]]:
-        outcome = self.engine.outcome()
-        return self._give_each(outcome.observation), self._info(outcome, mask)
-
     def _seeds(self, seed: Any) -> list[int | None]:
         if isinstance(seed, list | tuple | range | np.ndarray):
             seeds = [take_seed(each) for each in seed]

@@ -69,12 +69,8 @@ def _stop_line(window: Window, frame: int, ego: Array) -> float:
     """How far along the route the first light is that the ego must stop for."""
     nearest = math.inf
     for light in range(len(window.lights)):
-        x, y = np.float64(window.lights[light, c.X]), np.float64(window.lights[light, c.Y])
-        along, left, heading = project(window.route, x, y, ego[c.ROUTE_M], ego[c.ROUTE_M] + SIGHT_M)
-        ours = abs(left) < driving.STOP_LINE_REACH_M and math.cos(window.lights[light, c.HEADING] - heading) > 0.7
-        if ours and driving.stops_for(
-            int(window.light_states[light, frame]), ego[c.SPEED], along - ego[c.ROUTE_M] - NOSE_M
-        ):
+        along = driving.stop_line_along(window.route, window.lights[light], ego[c.ROUTE_M], ego[c.ROUTE_M] + SIGHT_M)
+        if driving.stops_for(int(window.light_states[light, frame]), ego[c.SPEED], along - ego[c.ROUTE_M] - NOSE_M):
             nearest = min(nearest, along)
     return nearest
 

@@ -9,7 +9,7 @@ from scipy.signal import savgol_filter
 from torch import Tensor
 
 from flowsim_gym.scenes import columns as c
-from flowsim_gym.sim.geometry import wrap
+from flowsim_gym.sim.geometry import norm, wrap
 from flowsim_gym.sim.kernels import Array, scalar
 from flowsim_gym.sim.tracker import SUBSTEP_S, SUBSTEPS, yaw_rate
 
@@ -60,7 +60,7 @@ def _within_bounds(filters: Array, signals: Array, samples: int) -> bool:
 @scalar
 def _write(signals: Array, sample: int, ahead: float, aside: float, heading: float, swing: float) -> None:
     signals[AHEAD, sample], signals[ASIDE, sample] = ahead + c.AXLE_TO_CENTRE_M * swing, aside
-    signals[MAGNITUDE, sample] = math.sqrt(ahead * ahead + aside * aside)
+    signals[MAGNITUDE, sample] = norm(ahead, aside)
     before = signals[HEADING, sample - 1] if sample else heading
     signals[HEADING, sample] = before + wrap(heading - before)
 

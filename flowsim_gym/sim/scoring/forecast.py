@@ -7,7 +7,7 @@ import numpy as np
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.window import SCORED_FRAMES, Window
 from flowsim_gym.sim import traffic
-from flowsim_gym.sim.geometry import MISS, Box, copy_row, ego_box, first_touch, wrap
+from flowsim_gym.sim.geometry import MISS, Box, copy_row, ego_box, first_touch, norm, wrap
 from flowsim_gym.sim.kernels import Array, inlined, scalar
 from flowsim_gym.sim.state import DRIVEN, PRESENT
 from flowsim_gym.sim.tracker import SUBSTEPS
@@ -63,8 +63,8 @@ def _finish(row: Array, body: Array, seen: Array, ego: Box, first: int, last_v1:
     for frame in range(first, max(last_v1, last_v2) + 1):
         x, y = row[POSES + 3 * frame], row[POSES + 3 * frame + 1]
         if frame > first:
-            moved = (x - row[POSES + 3 * frame - 3]) ** 2 + (y - row[POSES + 3 * frame - 2]) ** 2
-            row[STRIDE_M] = max(row[STRIDE_M], math.sqrt(moved) / SUBSTEPS)
+            moved_m = norm(x - row[POSES + 3 * frame - 3], y - row[POSES + 3 * frame - 2])
+            row[STRIDE_M] = max(row[STRIDE_M], moved_m / SUBSTEPS)
             turn = wrap(np.float64(row[POSES + 3 * frame + 2] - row[POSES + 3 * frame - 1]))
             row[TURN] = max(row[TURN], abs(turn) / SUBSTEPS)
         row[MIN_X], row[MIN_Y] = min(row[MIN_X], x), min(row[MIN_Y], y)

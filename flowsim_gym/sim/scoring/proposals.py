@@ -5,13 +5,11 @@ These drive at the limit into bends and start from the centre line, so the env's
 
 import math
 
-import numpy as np
-
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.window import Window
 from flowsim_gym.sim import expert as e
-from flowsim_gym.sim.driving import STOP_LINE_REACH_M
-from flowsim_gym.sim.geometry import clamp, project, route_pose, route_row
+from flowsim_gym.sim.driving import stop_line_along
+from flowsim_gym.sim.geometry import clamp, route_pose, route_row
 from flowsim_gym.sim.kernels import Array, scalar
 from flowsim_gym.sim.tracker import SUBSTEP_S
 
@@ -19,6 +17,7 @@ OFFSETS_M = (0.0, -1.0, 1.0)
 SPEED_SHARES = (0.2, 0.4, 0.6, 0.8, 1.0)
 PROPOSALS = len(OFFSETS_M) * len(SPEED_SHARES)
 FALLBACK_MPS = 15.0
+CORRIDOR_S = 5.0  # leaders count within this much driving at the limit
 ACCELERATION_MPS2, BRAKING_MPS2, REST_GAP_M, HEADWAY_S = 1.5, 3.0, 1.0, 1.5
 CONNECTOR_M = 8.0  # from a stop line to about the middle of the lane beyond it, where PDM-Closed stops heeding it
 
@@ -28,10 +27,8 @@ def _red_line(window: Window, frame: int, along_m: float) -> float:
     nearest = math.inf
     for light in range(len(window.lights)):
         if window.light_states[light, frame] == c.RED:
-            x, y = np.float64(window.lights[light, c.X]), np.float64(window.lights[light, c.Y])
-            along, left, heading = project(window.route, x, y, along_m - CONNECTOR_M, along_m + 100.0)
-            ours = abs(left) < STOP_LINE_REACH_M and math.cos(window.lights[light, c.HEADING] - heading) > 0.7
-            if ours and along > along_m - (c.EGO_LENGTH_M - e.NOSE_M):
+            along = stop_line_along(window.route, window.lights[light], along_m - CONNECTOR_M, along_m + 100.0)
+            if along > along_m - (c.EGO_LENGTH_M - e.NOSE_M):
                 nearest = min(nearest, along)
     return nearest
 
@@ -42,7 +39,8 @@ def propose(window: Window, frame: int, ego: Array, hazards: Array, proposal: in
     route, offset_m = window.route, OFFSETS_M[proposal // len(SPEED_SHARES)]
     along, speed = ego[c.ROUTE_M], ego[c.SPEED]
     posted = route[route_row(route, along), c.POSTED]
-    wanted = SPEED_SHARES[proposal % len(SPEED_SHARES)] * (posted if posted > 0 else FALLBACK_MPS)
+    limit = posted if posted > 0 else FALLBACK_MPS
+    wanted, corridor_end_m = SPEED_SHARES[proposal % len(SPEED_SHARES)] * limit, along + CORRIDOR_S * limit
     red_m = _red_line(window, frame, along)
     # PDM-Closed looks for its leader at every second substep, and until the first look it takes one to be on top of it.
     leader_m, leader_speed = along, 0.0
@@ -59,12 +57,9 @@ def propose(window: Window, frame: int, ego: Array, hazards: Array, proposal: in
                 at_m = hazard[e.ALONG] + hazard[e.ALONG_MPS] * time_s
                 aside_m = hazard[e.LEFT] + hazard[e.LEFT_MPS] * time_s - offset_m
                 in_lane = abs(aside_m) < hazard[e.HALF_ACROSS] + c.EGO_WIDTH_M / 2
-                seen = (
-                    at_m - hazard[e.HALF_ALONG]
-                    < ego[c.ROUTE_M] + 5 * wanted / SPEED_SHARES[proposal % len(SPEED_SHARES)]
-                )
-                if in_lane and seen and at_m > along and at_m - hazard[e.HALF_ALONG] - e.NOSE_M < leader_m:
-                    leader_m, leader_speed = at_m - hazard[e.HALF_ALONG] - e.NOSE_M, hazard[e.ALONG_MPS]
+                rear_m = at_m - hazard[e.HALF_ALONG]
+                if in_lane and rear_m < corridor_end_m and at_m > along and rear_m - e.NOSE_M < leader_m:
+                    leader_m, leader_speed = rear_m - e.NOSE_M, hazard[e.ALONG_MPS]
             if leader_m == math.inf:
                 leader_m = len(route) - 1 - c.EGO_LENGTH_M / 2
         closing = speed * (speed - leader_speed) / (2 * math.sqrt(ACCELERATION_MPS2 * BRAKING_MPS2))

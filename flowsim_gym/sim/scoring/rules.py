@@ -7,7 +7,7 @@ import numpy as np
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.window import Window
 from flowsim_gym.sim import checks
-from flowsim_gym.sim.geometry import MISS, Box, clamp, corner, first_touch, placed, seen_from, turn_into
+from flowsim_gym.sim.geometry import MISS, Box, clamp, corner, first_touch, norm, placed, seen_from, turn_into
 from flowsim_gym.sim.kernels import Array, inlined, scalar
 from flowsim_gym.sim.polygons import corners_on_road, holds, layers, polygon_at, touches
 from flowsim_gym.sim.scoring import forecast as f
@@ -72,7 +72,7 @@ def _meet(
 
     `stride_m` and `turn` are the most that the ego moves and turns in a substep; `look_m`, that it is moved on.
     """
-    size_m = math.sqrt(agent[f.HALF_LENGTH] ** 2 + agent[f.HALF_WIDTH] ** 2) + 1e-3
+    size_m = norm(agent[f.HALF_LENGTH], agent[f.HALF_WIDTH]) + 1e-3
     slack_m = size_m + LOOK_AHEAD * agent[f.STRIDE_M]
     first, last_v1, last_v2 = int(agent[f.FIRST]), int(agent[f.LAST_V1]), int(agent[f.LAST_V2])
     last, step = max(last_v1, last_v2), max(first - LOOK_AHEAD, 0) - 1
@@ -87,7 +87,7 @@ def _meet(
             abs(left) > ego[5] + slack_m
             or not -ego[4] - slack_m < ahead < ego[4] + slack_m + speed * LOOK_AHEAD * SUBSTEP_S
         ):
-            apart_m = math.sqrt(ahead * ahead + left * left) - RADIUS_M - slack_m - look_m
+            apart_m = norm(ahead, left) - RADIUS_M - slack_m - look_m
             step += int(clamp(apart_m / (stride_m + agent[f.STRIDE_M] + 1e-6), 0.0, 50.0))  # too far to meet sooner
             continue
         if step >= aimed_until:  # a bound on how far to either side of its centre the agent reaches, for the next 0.5 s
@@ -130,7 +130,7 @@ def judge_agents(window: Window, footprint: Array, forecast: Array, found: Array
         x, y = row[X] + moved_m * row[COS], row[Y] + moved_m * row[SIN]
         min_x, min_y = min(min_x, row[X], x), min(min_y, row[Y], y)
         max_x, max_y = max(max_x, row[X], x), max(max_y, row[Y], y)
-        stride_m = max(stride_m, math.sqrt((row[X] - before[X]) ** 2 + (row[Y] - before[Y]) ** 2))
+        stride_m = max(stride_m, norm(row[X] - before[X], row[Y] - before[Y]))
         turn = max(turn, abs(row[COS] - before[COS]) + abs(row[SIN] - before[SIN]))
         look_m = max(look_m, moved_m)
     found[V1_NC] = found[V2_NC] = found[V1_TTC] = found[V2_TTC] = 1.0
@@ -202,7 +202,7 @@ def judge_route(window: Window, route_m: float, footprint: Array, found: Array) 
     lane, junction, off_centre, travelled_m, worst_v1_m, worst_v2_m = -1, -1, 0, 0.0, 0.0, 0.0
     for step in range(len(footprint)):
         row, before = footprint[step], footprint[max(step - 1, 0)]
-        moved_m = math.sqrt((row[X] - before[X]) ** 2 + (row[Y] - before[Y]) ** 2)
+        moved_m = norm(row[X] - before[X], row[Y] - before[Y])
         travelled_m += moved_m
         lane = polygon_at(lanes, window.edges, lane, row[X], row[Y])
         keeping = off_centre < OFF_CENTRE_STEPS

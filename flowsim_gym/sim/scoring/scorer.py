@@ -10,7 +10,7 @@ from flowsim_gym.scenes import columns as c
 from flowsim_gym.sim import expert, tracker
 from flowsim_gym.sim.bank import Slots, window_in
 from flowsim_gym.sim.baselines import write_log_plan
-from flowsim_gym.sim.geometry import copy_row, ego_box
+from flowsim_gym.sim.geometry import copy_row, ego_box, norm
 from flowsim_gym.sim.kernels import Array, brief, launch, scalar
 from flowsim_gym.sim.scoring import comfort, forecast, totals
 from flowsim_gym.sim.scoring import rules as r
@@ -187,7 +187,7 @@ def judge_run(item: int, slots: Slots, state: SimState, outlook: Outlook, runs: 
     for step in range(len(trail)):
         row, ego = footprint[step], trail[step]
         row[r.X], row[r.Y], row[r.COS], row[r.SIN], _, _ = ego_box(ego)
-        row[r.SPEED] = math.sqrt(ego[c.SPEED] ** 2 + ego[c.SIDE_SPEED] ** 2)
+        row[r.SPEED] = norm(ego[c.SPEED], ego[c.SIDE_SPEED])
     r.judge_agents(window, footprint, outlook.forecasts[env, against][: outlook.counts[env, against]], found)
     found[r.DAC] = r.stays_on_road(window, footprint)
     r.judge_route(window, trail[0, c.ROUTE_M], footprint, found)
