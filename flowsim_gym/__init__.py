@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import gymnasium
 
 if TYPE_CHECKING:
+    from flowsim_gym.evaluation.agreement.report import agreement
     from flowsim_gym.evaluation.score import score_plans
     from flowsim_gym.latent.predictor import Predictor
     from flowsim_gym.planners.base import Planner
@@ -13,11 +14,12 @@ if TYPE_CHECKING:
     from flowsim_gym.scenes.edits import SceneEdit, save_edits
     from flowsim_gym.world.generator import open_scenes
 
-__all__ = ["Planner", "Predictor", "SceneEdit", "load_planner", "open_scenes", "save_edits", "score_plans"]
+__all__ = ["Planner", "Predictor", "SceneEdit", "agreement", "load_planner", "open_scenes", "save_edits", "score_plans"]
 _HOMES = {
     "Planner": "planners.base",
     "Predictor": "latent.predictor",
     "SceneEdit": "scenes.edits",
+    "agreement": "evaluation.agreement.report",
     "load_planner": "planners.checkpoints",
     "open_scenes": "world.generator",
     "save_edits": "scenes.edits",
@@ -32,10 +34,12 @@ def __getattr__(name: str) -> Any:
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
 
 
-gymnasium.register(
-    "FlowSim-NavSim-v0",
-    entry_point="flowsim_gym.env.single:FlowSimEnv",
-    vector_entry_point="flowsim_gym.env.vector:FlowSimVectorEnv",
-    # The passive checker only repeats the tests, and breaks for good when an env's first reset or step is refused.
-    disable_env_checker=True,
-)
+for _id, _planner in {"FlowSim-NavSim-v0": "compact-sparse", "FlowSim-NuScenes-v0": "compact-dense"}.items():
+    gymnasium.register(
+        _id,
+        entry_point="flowsim_gym.env.single:FlowSimEnv",
+        vector_entry_point="flowsim_gym.env.vector:FlowSimVectorEnv",
+        kwargs={"default_planner": _planner},  # as `planner`, it would win over a config file's
+        # The passive checker only repeats the tests, and breaks for good when an env's first reset or step is refused.
+        disable_env_checker=True,
+    )

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from flowsim_gym.planners.checkpoints import load_planner
+from flowsim_gym.planners.checkpoints import SHIPPED_PLANNERS, load_planner
 from flowsim_gym.planners.encoding import encode_store
 from flowsim_gym.scenes.av2 import convert_av2
 from flowsim_gym.world.generator import generate
@@ -20,6 +20,12 @@ def shared(folder):
         stop = pytest.fail if os.environ.get("FLOWSIM_REQUIRE_SHARED") else pytest.skip
         stop(f"{SHARED / folder} is absent; set FLOWSIM_SHARED")
     return SHARED / folder
+
+
+def encoded(store):
+    for name in SHIPPED_PLANNERS:
+        encode_store(store, load_planner(name), CPU)
+    return store
 
 
 def pytest_runtest_setup(item):
@@ -40,11 +46,11 @@ def planner():
 
 
 @pytest.fixture(scope="session")
-def store(tmp_path_factory, planner):
+def store(tmp_path_factory):
     """32 generated scenes, encoded."""
-    return encode_store(generate(tmp_path_factory.mktemp("store"), 32, seed=7), planner, CPU).store
+    return encoded(generate(tmp_path_factory.mktemp("store"), 32, seed=7))
 
 
 @pytest.fixture(scope="session")
-def av2_store(tmp_path_factory, planner):
-    return encode_store(convert_av2(shared("data/av2"), tmp_path_factory.mktemp("av2")), planner, CPU).store
+def av2_store(tmp_path_factory):
+    return encoded(convert_av2(shared("data/av2"), tmp_path_factory.mktemp("av2")))

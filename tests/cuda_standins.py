@@ -16,7 +16,7 @@ from flowsim_gym.world.labels import true_segmentation
 
 def use_every_kernel(store):
     results = []
-    for source, reward in [("flowsim", "epdms"), ("sensor", "dense")]:
+    for source, reward in [("flowsim", "epdms"), ("sensor", "dense"), ("warp", "dense")]:
         engine = Engine(Settings(store, source=source, reward=reward, device="cpu"), 2)
         engine.reset([0, 1])
         for _ in range(2):

@@ -36,6 +36,10 @@ def test_from_generated_scenes_to_a_driven_predictor_of_ones_own(flowsim):
     assert "already exists" in flowsim("train", "my store", "predictor.safetensors", *own)
     report = flowsim("drive", "my store", *own, "--source", "predictor.safetensors", "--episodes", 5)
     assert sum(report["ends"].values()) == 5
+    quick = ("--anchors", 4, "--episodes", 2, "--horizon-s", 2)
+    measured = flowsim("agreement", "my store", *own, "--source", "predictor.safetensors", *quick, "--plot", "a.png")
+    assert measured["on_log"][0]["plan_ade_m"] > 0 and imageio.imread("a.png").std() > 10
+    assert "already exists" in flowsim("agreement", "my store", "--plot", "a.png")
     assert (report["scenes"], report["source"], report["traffic"]) == ("my store", "predictor.safetensors", "reactive")
 
 
@@ -74,7 +78,7 @@ def test_example_runs(path, capsys, monkeypatch, tmp_path):
     assert capsys.readouterr().out.strip()
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/env.md", "docs/scoring.md", "docs/edits.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/env.md", "docs/scoring.md", "docs/edits.md", "docs/agreement.md"])
 def test_the_docs_code_runs(page, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)

@@ -8,7 +8,8 @@ from roads import agent, road_scene, simulate, store_of, straight
 from flowsim_gym import SceneEdit, save_edits, score_plans
 from flowsim_gym.errors import InputError
 from flowsim_gym.latent import conditions as cond
-from flowsim_gym.latent.training import TrainingSettings, train_predictor
+from flowsim_gym.latent.recipes import training_settings
+from flowsim_gym.latent.training import train_predictor
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.sim import state as s
 from flowsim_gym.world.sensor import sense_log
@@ -53,7 +54,8 @@ def test_the_simulator_plays_the_edit(log, change, frame, expected):
 
 def test_source_frame_agents_come_from_the_unedited_log(log):
     scene = SceneEdit(log, 0).move(0, left_m=7).add([55, -2, 0]).remove(1).scene()
-    moved, added = cond.build_conditions(simulate(scene, frame=6), torch.tensor([2])).agents[0, :2]
+    anchor = cond.Anchor(None, torch.tensor([2]))
+    moved, added = cond.build_conditions(simulate(scene, frame=6), anchor, cond.Layout()).agents[0, :2]
     assert (moved[:2].tolist(), moved[cond.THEN : cond.THEN + 2].tolist(), moved[cond.MATCHED]) == ([20, 7], [20, 0], 1)
     assert (added[:2].tolist(), added[cond.MATCHED]) == ([25, -2], 0)
 
@@ -90,7 +92,7 @@ def test_saved_edits_keep_the_latents_and_can_be_edited_further(log, tmp_path):
 def test_encoding_and_training_see_only_the_log(log, tmp_path, planner):
     saved = save_edits(tmp_path / "edited", [SceneEdit(log, 0).move(0, left_m=7).remove(1).add([40, -2, 0])])
     assert torch.equal(sense_log(saved[0], range(25), CPU), sense_log(log[0], range(25), CPU))
-    settings = TrainingSettings(steps=3, batch=8, width=16, blocks=1)
+    settings = training_settings(planner.latent_shape, steps=3, batch=8, width=16, blocks=1)
     losses = [train_predictor(store, planner, tmp_path / str(n), settings, CPU) for n, store in enumerate([log, saved])]
     assert losses[0] == losses[1]
 

@@ -14,7 +14,7 @@ from stable_baselines3 import PPO
 from flowsim_gym.env.settings import Settings, read_settings
 from flowsim_gym.errors import FlowSimError, InputError
 from flowsim_gym.latent.predictor import CopyAnchor
-from flowsim_gym.planners.compact import CompactSparse
+from flowsim_gym.planners.compact_sparse import CompactSparse
 from flowsim_gym.scenes.latents import Latents
 
 ID = "FlowSim-NavSim-v0"
@@ -34,8 +34,9 @@ def episode(env, action=None, **reset):
 
 
 @pytest.mark.filterwarnings("ignore:.*normalized space")
-def test_gymnasiums_checker_passes(store):
-    check_env(gym.make(ID, scenes=store.path, render_mode="rgb_array").unwrapped)
+@pytest.mark.parametrize("name", [ID, "FlowSim-NuScenes-v0"])
+def test_gymnasiums_checker_passes(store, name):
+    check_env(gym.make(name, scenes=store.path, render_mode="rgb_array").unwrapped)
 
 
 def test_ppo_runs_as_is(env):
@@ -209,6 +210,13 @@ def test_stepping_past_the_end_is_refused(env):
     episode(env, seed=0)
     with pytest.raises(ResetNeeded, match="has ended"):
         env.step(straight(1))
+
+
+def test_the_id_chooses_the_planner_unless_a_config_file_does(store):
+    dense = gym.make("FlowSim-NuScenes-v0", scenes=store)
+    assert dense.observation_space["latent"].shape == (16, 32, 32) and dense.action_space.shape == (6, 3)
+    configured = gym.make_vec("FlowSim-NuScenes-v0", 2, scenes=store, config=ROOT / "envs/builtin.toml")
+    assert configured.engine.planner.name == "compact-sparse"
 
 
 def test_a_config_file_gives_keywords(tmp_path):

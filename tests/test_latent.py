@@ -1,29 +1,44 @@
 import copy
-from dataclasses import replace
+import math
+from types import SimpleNamespace
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 from conftest import CPU
-from roads import agent, road_scene, simulate, store_of
+from roads import agent, road_scene, simulate, store_of, straight
 
-from flowsim_gym.env.settings import Settings
-from flowsim_gym.errors import MismatchError
-from flowsim_gym.evaluation.agreement import plan_agreement
+from flowsim_gym.errors import InputError, MismatchError
 from flowsim_gym.latent import conditions as cond
-from flowsim_gym.latent.flow import warp
+from flowsim_gym.latent import pool as pools
 from flowsim_gym.latent.pool import TURN_STEPS, Pool
-from flowsim_gym.latent.protocols import choose_anchors
-from flowsim_gym.latent.sources import open_source
-from flowsim_gym.latent.training import TrainingSettings, train_predictor
-from flowsim_gym.planners.encoding import open_latents
+from flowsim_gym.latent.predictor import Predictor, warp
+from flowsim_gym.latent.protocols import PROTOCOLS, Protocol
+from flowsim_gym.latent.sources import SOURCES, open_source
+from flowsim_gym.planners.encoding import encode_store, open_latents
 from flowsim_gym.scenes.latents import Latents
+from flowsim_gym.sim import raster
 from flowsim_gym.sim.simulator import Simulator
+
+ID = "FlowSim-NavSim-v0"
+
+
+def conditions(simulator, frame=0, **layout):
+    return cond.build_conditions(simulator, cond.Anchor(None, torch.tensor([frame])), cond.Layout(**layout))
+
+
+class Counter(Predictor):
+    """Adds one to its anchor, and keeps the conditions."""
+
+    def predict(self, anchor, conditions, noise):
+        self.told = conditions
+        return anchor + 1
 
 
 def test_agents_are_paired_with_themselves_at_the_anchor():
     scene = road_scene(agent(20, 3.5, vx=6), agent(30, 7, first=3), agent(300))
-    tokens = cond.build_conditions(simulate(scene, frame=4), torch.tensor([0])).agents[0]
+    tokens = conditions(simulate(scene, frame=4)).agents[0]
     by_flag = {int(token[cond.MATCHED]): token for token in tokens[:2]}
     assert by_flag[1][: cond.MATCHED].tolist() == [12, 3.5, 1, 0, 4.5, 2, 6, 0, 20, 3.5, 1, 0, 4.5, 2, 6, 0, 12, 0, 0]
     assert by_flag[0][:2].tolist() == [10, 7] and not by_flag[0][cond.THEN : cond.MATCHED].any()
@@ -32,15 +47,13 @@ def test_agents_are_paired_with_themselves_at_the_anchor():
 
 def test_only_the_nearest_agents_get_tokens():
     crowd = [agent(x, y) for x in range(-30, 30, 6) for y in (3.5, 7, -6, 12)]
-    tokens = cond.build_conditions(simulate(road_scene(*crowd)), torch.tensor([0])).agents[0]
-    np.testing.assert_allclose(
-        tokens[:, :2].norm(dim=1), sorted(np.hypot(x, y) for x, y, *_ in crowd)[: cond.AGENTS], atol=1e-4
-    )
+    tokens = conditions(simulate(road_scene(*crowd)), agents=10).agents[0]
+    np.testing.assert_allclose(tokens[:, :2].norm(dim=1), sorted(np.hypot(x, y) for x, y, *_ in crowd)[:10], atol=1e-4)
 
 
 def test_conditions_do_not_tell_the_time_gap():
     simulator = simulate(road_scene(agent(20), speed=0), frame=10)
-    near, far = (cond.build_conditions(simulator, torch.tensor([frame])) for frame in (9, 24))
+    near, far = (conditions(simulator, frame) for frame in (9, 24))
     assert all(torch.equal(a, b) for a, b in zip(near, far, strict=True))
 
 
@@ -52,15 +65,101 @@ def test_the_warp_moves_a_grid_as_the_world_moves():
     assert moved[0, 0, 4, 2] == pytest.approx(1) and moved.sum() == pytest.approx(1)
 
 
-def test_nearest_picks_by_place_among_encoded_frames_and_then_by_time(tmp_path):
+def test_the_warp_keeps_its_precision_under_autocast():
+    grid, change = torch.randn(1, 1, 200, 200), torch.tensor([[3.3, 0.7, math.cos(0.2), math.sin(0.2)]])
+    with torch.autocast("cpu", torch.bfloat16):
+        mixed = warp(grid, change, 51.2)
+    assert torch.equal(mixed, warp(grid, change, 51.2))
+
+
+def test_the_picture_reaches_as_far_as_the_latent():
+    simulator = simulate(road_scene(agent(45, 7)))
+    assert not conditions(simulator).picture[..., raster.SOLID].any()
+    ink = conditions(simulator, pixels=200, reach_m=51.2).picture[0, ..., raster.SOLID]
+    metres = (torch.arange(200) + 0.5) * 0.512 - 51.2
+    assert [ink.sum(axis) @ metres / ink.sum() for axis in (1, 0)] == pytest.approx([45, 7], abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("protocol", "later", "gaps_s", "farthest_m", "expected"),
+    [
+        ("nearest", False, (-8, 8), 99, [[4, 10], [36, 0], [False, False]]),
+        ("nearest", True, (-8, 8), 99, [[12, 10], [4, 0], [False, False]]),
+        ("nearest", True, (-2, 8), 99, [[8, 10], [16, 0], [False, False]]),
+        ("nearest", False, (0.5, 4), 99, [[2, 8], [46, 0], [False, False]]),
+        ("nearest", False, (-8, 8), 30, [[2, 10], [46, 0], [True, False]]),
+        ("anchored", False, (-8, 8), 99, [[2, 2], [46, 0], [False, False]]),
+        ("anchored", False, (0.5, 3), 99, [[2, 2], [46, 0], [False, True]]),
+    ],
+)
+def test_anchors_are_picked_by_place_and_then_time_among_those_in_range(
+    tmp_path, protocol, later, gaps_s, farthest_m, expected
+):
     latents = Latents(store_of(tmp_path, [road_scene(name="moving"), road_scene(speed=0, name="waiting")]), "even")
     latents.write(lambda scene: (np.arange(25) % 2 == 0, np.zeros((13, 1, 1, 1))), "planner")
     pool = Pool(latents, CPU, 100)
     simulator = Simulator(pool.bank, 2)
     simulator.start(torch.tensor(pool.require([0, 1])), torch.tensor([4, 10]))
     simulator.state.ego[0, 0] = 56  # frame 11 is at 55 m, but has no latent
-    for protocol, expected in [("nearest", [[12, 10], [4, 0]]), ("anchored", [[2, 2], [46, 0]])]:
-        assert [part.tolist() for part in choose_anchors(protocol, pool, simulator, torch.tensor([2, 2]))] == expected
+    source = SimpleNamespace(gaps_s=gaps_s, max_distance_m=farthest_m)
+    anchor, *rest = Protocol(protocol, source, later).choose(pool, simulator, torch.tensor([2, 2]))
+    assert [part.tolist() for part in (anchor.frame, *rest)] == expected
+
+
+def test_autoregression_starts_from_the_last_observation_and_the_last_simulated_state(store):
+    counter = Counter()
+    env = gym.make(ID, scenes=store, source=counter, protocol="autoregressive", tensors=True, device="cpu").unwrapped
+    first, _ = env.reset(seed=3)
+    for step in range(1, 5):
+        before = getattr(counter, "told", None)
+        obs, *_, info = env.step(env.expert_plan())
+        torch.testing.assert_close(obs["latent"], first["latent"] + step)
+    tokens = counter.told.agents[0, :3]
+    assert tokens[:, cond.MATCHED].all() and 0 < info["anchor_distance_m"] < 10
+    assert counter.told.ego[0, :2].norm() == pytest.approx(float(info["anchor_distance_m"]), abs=1e-3)
+    assert torch.cdist(tokens[:, cond.THEN : cond.MOTION], before.agents[0, :, : cond.THEN]).amin(1).max() < 0.02
+
+
+@pytest.mark.parametrize(("limit", "steps"), [({"gaps_s": (0.5, 1.5)}, 4), ({"max_distance_m": 12}, 3)])
+def test_an_episode_that_leaves_what_the_predictor_knows_is_truncated(tmp_path, planner, limit, steps):
+    counter, scenes = Counter(), encode_store(store_of(tmp_path, [road_scene()]), planner, CPU).store
+    vars(counter).update(limit)
+    env = gym.make(ID, scenes=scenes, source=counter, protocol="anchored")
+    env.reset(seed=0)
+    ends = [env.step(straight(10))[-1]["end"] for _ in range(steps)]
+    assert ends == [None] * (steps - 1) + ["out_of_range"]
+
+
+def test_a_protocol_that_the_predictor_cannot_serve_is_refused(store):
+    counter = Counter()
+    counter.gaps_s = (1.5, 3)
+    with pytest.raises(InputError, match="needs a gap of"):
+        gym.make(ID, scenes=store, source=counter, protocol="autoregressive")
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+@pytest.mark.parametrize("name", [ID, "FlowSim-NuScenes-v0"])
+def test_every_source_serves_every_protocol_and_the_predictor_is_nearest_the_truth(store, name, protocol):
+    latents = {}
+    for source in SOURCES:
+        envs = gym.make_vec(name, 8, scenes=store, source=source, protocol=protocol)
+        envs.reset(seed=0)
+        for _ in range(4):
+            plans = envs.expert_plan() * 0.8  # so that the ego falls off the log
+            latents[source] = envs.step(plans)[0]["latent"]
+    errors = {source: np.abs(latent - latents["sensor"]).mean() for source, latent in latents.items()}
+    assert 0 < errors["flowsim"] < min(errors["warp"], errors["copy"]) and errors["warp"] != errors["copy"]
+
+
+def test_large_latents_stay_on_disk_and_read_the_same(store, planner, monkeypatch):
+    def read():
+        pool = Pool(open_latents(store, planner), CPU, 100)
+        return pool.latent_at(torch.tensor(pool.require([9, 2, 9])), torch.tensor([0, 7, 32])), pool.latents.numel()
+
+    resident, _ = read()
+    monkeypatch.setattr(pools, "LARGEST_RESIDENT_BYTES", 0)
+    from_disk, held = read()
+    assert torch.equal(from_disk, resident) and held == 0
 
 
 def test_a_small_pool_covers_the_store_on_a_schedule_that_the_seed_fixes(store, planner):
@@ -88,12 +187,3 @@ def test_latents_and_predictors_of_another_encoder_are_refused(store, planner):
         open_latents(store, other)
     with pytest.raises(MismatchError, match="flowsim train"):
         open_source("flowsim", other, CPU)
-
-
-def test_training_beats_copying(store, planner, tmp_path):
-    out = tmp_path / "predictor.safetensors"
-    settings = TrainingSettings(steps=200, batch=16, width=32, blocks=2, learning_rate=1e-2, passes=2)
-    train_predictor(store, planner, out, settings, CPU)
-    report = plan_agreement(replace(Settings(store), source=out), anchors=100)
-    assert report["source_ade_m"]["4 s"] < 0.8 * report["copy_ade_m"]["4 s"]
-    assert 40 < open_source(out, planner, CPU).max_distance_m < 130

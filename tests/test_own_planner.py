@@ -7,9 +7,10 @@ import torch
 from conftest import CPU
 from roads import straight
 
-from flowsim_gym import Planner
+from flowsim_gym import Planner, agreement
 from flowsim_gym.errors import InputError
-from flowsim_gym.latent import training
+from flowsim_gym.latent.recipes import training_settings
+from flowsim_gym.latent.training import train_predictor
 from flowsim_gym.planners.base import fingerprint_of
 from flowsim_gym.planners.encoding import encode_store
 from flowsim_gym.scenes import columns as c
@@ -38,13 +39,17 @@ class Speedometer(Planner):
         return {"plan": speed[:, None, None] * latent.new_tensor(straight(1)[:6])}, state
 
 
-def test_it_is_encoded_trained_for_and_driven(store, tmp_path, monkeypatch):
+@pytest.mark.parametrize("architecture", ["sparse", "dense"])
+def test_it_is_encoded_trained_for_and_driven(store, tmp_path, architecture):
     torch.manual_seed(0)
     planner, out = Speedometer(), tmp_path / "predictor.safetensors"
     encode_store(store, planner, CPU)
-    monkeypatch.setattr(training, "POOL_MB", 2)  # so that the store streams
-    settings = training.TrainingSettings(steps=140, batch=8, width=16, blocks=1, learning_rate=2e-2)
-    assert training.train_predictor(store, planner, out, settings, CPU)["latent"] < 0.6
+    sizes = dict(steps=140, batch=8, width=16, blocks=1, learning_rate=2e-2, pool_mb=2)  # so small a pool streams
+    settings = training_settings(planner.latent_shape, architecture=architecture, **sizes)
+    report = train_predictor(store, planner, out, settings, CPU)
+    assert report["validation"]["latent"] < 0.6 and report["gaps_s"] == (-7.5, 7.5)
+    rows = agreement(store, planner, out, horizons_s=[1, 1.5], anchors=20)["on_log"]
+    assert {(row["horizon_s"], row["samples"]) for row in rows} == {(0, 20), (1, 0), (1.5, 20)}
 
     envs = gym.make_vec(
         "FlowSim-NavSim-v0", 8, scenes=store, planner=planner, source=out, reward="pdms", render_mode="rgb_array"

@@ -7,8 +7,8 @@ from conftest import CPU
 
 from flowsim_gym.errors import InputError, MissingError
 from flowsim_gym.planners import optimise
-from flowsim_gym.planners.checkpoints import load_planner, save_planner
-from flowsim_gym.planners.imitation import ImitationSettings, imitate
+from flowsim_gym.planners.checkpoints import SHIPPED_PLANNERS, load_planner, save_planner
+from flowsim_gym.planners.imitation.dagger import ImitationSettings, imitate
 
 
 def test_the_heads_compute_what_torchs_decoder_does(planner):
@@ -47,10 +47,18 @@ def test_files_that_are_not_planners_are_refused(tmp_path):
             load_planner(path)
 
 
-def test_imitation_learns(store, tmp_path):
-    first = imitate(store, tmp_path / "first", ImitationSettings(steps=1, batch=32), CPU)
-    last = imitate(store, tmp_path / "last", ImitationSettings(steps=150, batch=8, learning_rate=6e-3), CPU)
-    assert all(last[name] < 0.8 * first[name] for name in first), (first, last)
+@pytest.mark.parametrize("architecture", SHIPPED_PLANNERS)
+def test_imitation_learns(store, tmp_path, architecture):
+    first = imitate(store, tmp_path / "first", ImitationSettings(architecture, steps=1, batch=32), CPU)
+    last = imitate(
+        store,
+        tmp_path / "last",
+        ImitationSettings(
+            architecture, steps=220 if architecture == "compact-dense" else 150, batch=8, learning_rate=6e-3
+        ),
+        CPU,
+    )
+    assert all(last[name] < 0.8 * first[name] for name in ("plan", "boxes", "map")), (first, last)
     with pytest.raises(InputError, match="already exists"):
         imitate(store, tmp_path / "last", ImitationSettings(), CPU)
 
@@ -75,5 +83,8 @@ def test_a_killed_run_goes_on_from_its_checkpoint(tmp_path, monkeypatch):
         run(tmp_path / "killed", fail_at=4)
     with pytest.raises(InputError, match="other settings"):
         run(tmp_path / "killed", recipe={"steps": 7})
+    (tmp_path / "damaged.resume").write_bytes((tmp_path / "killed.resume").read_bytes()[:900])
+    with pytest.raises(InputError, match="damaged or is not"):
+        run(tmp_path / "damaged")
     steps, weight = run(tmp_path / "killed")
     assert steps == [4, 5] and torch.equal(weight, run(tmp_path / "whole")[1])

@@ -61,5 +61,15 @@ def test_labels_show_the_road_and_the_agents():
     classes = labels.true_segmentation(simulator, 1)[0]
     assert [classes[47, 35], classes[20, 33], classes[41, 32]] == [labels.VEHICLE, labels.ROAD, labels.STATIC]
     assert labels.ROAD not in classes[:, :29] and labels.ROAD not in classes[:, 42:]
-    boxes, real = labels.true_boxes(simulator, 4)
+    boxes, real, _ = labels.true_boxes(simulator, 4)
     assert boxes[real].tolist() == [[15, 3.5, 0, 4.5, 2]]
+
+
+def test_labels_give_the_bare_map_and_motion_in_the_egos_frame():
+    simulator = simulate(road_scene(agent(15, 3.5, vx=6)), frame=22)
+    simulator.state.ego[0, c.HEADING] = np.pi / 2
+    steps, logged = labels.true_motion(simulator, torch.tensor([[0]]), 3)
+    np.testing.assert_allclose(steps[0, 0, :2], [[0, -3], [0, -3]], atol=1e-4)
+    assert logged[0, 0].tolist() == [True, True, False]
+    classes = labels.true_segmentation(simulator, 1, map_only=True)
+    assert classes.unique().tolist() == [labels.BACKGROUND, labels.ROAD, labels.CENTRE_LINE]

@@ -3,11 +3,13 @@
 import sys
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
+from flowsim_gym.cli import training
+from flowsim_gym.cli.options import PLANNER, Count, Device, Json, NewStore, PlannerName, Scenes, Seed, SourceName, given
 from flowsim_gym.cli.report import show
 from flowsim_gym.errors import FlowSimError
 
@@ -15,20 +17,9 @@ app = typer.Typer(
     help="Closed-loop driving on a planner's own latents.",
     no_args_is_help=True,
     add_completion=False,
+    rich_markup_mode=None,  # its tables cut long option names short
     pretty_exceptions_enable=False,
 )
-
-Scenes = Annotated[str, Argument(metavar="STORE", help="A store's path, builtin:train or builtin:test.")]
-NewStore = Annotated[Path, Argument(metavar="STORE", help="The folder to write. An unfinished one is resumed.")]
-NewModel = Annotated[Path, Argument(metavar="OUT", help="The .safetensors file to write. A killed run is resumed.")]
-PlannerName = Annotated[str, Option(help="A shipped planner, or a checkpoint's path.")]
-SourceName = Annotated[str, Option(help="flowsim, copy, sensor, or a predictor's path.")]
-Device = Annotated[str | None, Option(help="cpu or cuda. By default, CUDA where it works.")]
-Seed = Annotated[int, Option(min=0)]
-Count = Annotated[int, Option(min=1)]
-Tuning = Annotated[int | None, Option(min=1, help="By default, as for the shipped weights.")]
-Json = Annotated[bool, Option("--json", help="Print one JSON object, and nothing else.")]
-PLANNER = "compact-sparse"
 
 
 class DataSet(StrEnum):
@@ -101,70 +92,46 @@ def encode(store: Scenes, planner: PlannerName = PLANNER, device: Device = None,
     )
 
 
-@app.command()
-def imitate(
-    store: Scenes,
-    out: NewModel,
-    steps: Tuning = None,
-    batch: Tuning = None,
-    seed: Seed = 0,
-    device: Device = None,
-    as_json: Json = False,
-) -> None:
-    """Train a compact-sparse planner by imitating the expert."""
-    from flowsim_gym.planners import imitation
-    from flowsim_gym.sim.kernels import choose_device
-    from flowsim_gym.world.generator import open_scenes
-
-    settings = imitation.ImitationSettings(**_given(steps=steps, batch=batch, seed=seed))
-    losses = imitation.imitate(open_scenes(store), out.expanduser(), settings, choose_device(device))
-    show({"scenes": store, "planner": str(out), "losses": losses}, as_json)
-
-
-@app.command()
-def train(
-    store: Scenes,
-    out: NewModel,
-    planner: PlannerName = PLANNER,
-    steps: Tuning = None,
-    batch: Tuning = None,
-    width: Tuning = None,
-    blocks: Tuning = None,
-    passes: Tuning = None,
-    plan_weight: Annotated[float | None, Option(min=0, help="Of the loss through the frozen heads; 0 is off.")] = None,
-    seed: Seed = 0,
-    device: Device = None,
-    as_json: Json = False,
-) -> None:
-    """Fit a predictor to a store's encoded frames."""
-    from flowsim_gym.latent.training import TrainingSettings, train_predictor
-    from flowsim_gym.planners.checkpoints import load_planner
-    from flowsim_gym.sim.kernels import choose_device
-    from flowsim_gym.world.generator import open_scenes
-
-    given = _given(
-        steps=steps, batch=batch, width=width, blocks=blocks, passes=passes, plan_weight=plan_weight, seed=seed
-    )
-    settings, loaded, where = TrainingSettings(**given), load_planner(planner), choose_device(device)
-    losses = train_predictor(open_scenes(store), loaded, out.expanduser(), settings, where)
-    show({"scenes": store, "planner": planner, "predictor": str(out), "losses": losses}, as_json)
+app.command()(training.imitate)
+app.command()(training.train)
 
 
 @app.command()
 def agreement(
     store: Scenes,
     planner: PlannerName = PLANNER,
-    source: SourceName = "flowsim",
-    anchors: Count = 1000,
+    source: Annotated[
+        list[str] | None,
+        Option(help="flowsim, a predictor's path, or a folder of latents as SCENE/FRAME.npy. Repeat to compare."),
+    ] = None,
+    horizon_s: Annotated[
+        list[float] | None, Option(help="Time since the anchor; repeat for more. By default, the paper's.")
+    ] = None,
+    anchors: Annotated[int, Option(min=2, help="How many to sample, at most.")] = 1000,
+    episodes: Annotated[int, Option(min=0, help="For each policy in closed loop; 0 leaves that out.")] = 1000,
+    episode_s: Annotated[float | None, Option(help="By default drawn from 4 to 8 s.")] = None,
+    only_on_log: Annotated[bool, Option("--only-on-log", help="Leave out all that needs the built-in sensor.")] = False,
+    plot: Annotated[Path | None, Option(help="A .png, .svg or .pdf file to write.")] = None,
     seed: Seed = 0,
     device: Device = None,
     as_json: Json = False,
 ) -> None:
-    """Compare the plans from predicted latents with those from real ones, on the log."""
-    from flowsim_gym.env.settings import Settings
-    from flowsim_gym.evaluation.agreement import plan_agreement
+    """Compare what the heads decode from predicted and real latents: on the log, off it, and in closed loop."""
+    from flowsim_gym.evaluation.agreement import report as evaluation
+    from flowsim_gym.files import check_free
+    from flowsim_gym.viz.agreement import FORMATS, plot_agreement
 
-    show(plan_agreement(Settings(store, planner, source, device=device), anchors, seed), as_json)
+    if plot:
+        if plot.suffix.lower() not in FORMATS:
+            raise typer.BadParameter(f"The name must end in one of {', '.join(FORMATS)}.", param_hint="--plot")
+        check_free(plot := plot.expanduser())
+    chosen = given(sources=source or None, horizons_s=horizon_s or None, episode_s=episode_s, device=device)
+    report = evaluation.agreement(
+        store, planner, anchors=anchors, episodes=episodes, only_on_log=only_on_log, seed=seed, **chosen
+    )
+    show(report, as_json)
+    if plot:
+        plot_agreement(report, plot)
 
 
 @app.command()
@@ -175,7 +142,7 @@ def drive(
     driver: Annotated[
         str, Option(help="planner, or a baseline: expert, log, constant-velocity, other-latent.")
     ] = "planner",
-    protocol: Annotated[str, Option(help="nearest or anchored.")] = "nearest",
+    protocol: Annotated[str, Option(help="nearest, anchored or autoregressive.")] = "nearest",
     traffic: Annotated[str, Option(help="reactive or log.")] = "reactive",
     reward: Annotated[str, Option(help="dense, pdms or epdms.")] = "dense",
     horizon_s: Annotated[float | None, Option(help="By default drawn from 4 to 8 s.")] = None,
@@ -188,7 +155,7 @@ def drive(
     from flowsim_gym.env.settings import Settings
     from flowsim_gym.evaluation import drive as evaluation
 
-    settings = Settings(store, planner, source, protocol, traffic, reward, **_given(horizon_s=horizon_s, device=device))
+    settings = Settings(store, planner, source, protocol, traffic, reward, **given(horizon_s=horizon_s, device=device))
     show(evaluation.drive(settings, episodes, seed, driver), as_json)
 
 
@@ -207,12 +174,8 @@ def bench(
     """Time the single env, the vector env and score_plans, and highway-env where it is installed."""
     from flowsim_gym.evaluation import bench as timing
 
-    given = _given(batches=envs or None, seconds=seconds, scenes=store, planner=planner, source=source, device=device)
-    show(timing.bench(**given), as_json)
-
-
-def _given(**values: Any) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if value is not None}
+    chosen = given(batches=envs or None, seconds=seconds, scenes=store, planner=planner, source=source, device=device)
+    show(timing.bench(**chosen), as_json)
 
 
 def main() -> None:

@@ -45,7 +45,12 @@ class Anchors:
             parts.append(np.column_stack([window, 0 * window, frames - pool.spans[window, 1], room]))
         rows = np.concatenate(parts)
         self.rows = rows[np.argsort(-rows[:, ROOM], kind="stable")]
-        self._scene, self._log_frame = pool.spans[self.rows[:, WINDOW], :2].T + np.outer([0, 1], self.rows[:, FRAME])
+        self._scene, self._log_frame = self.locate(self.rows)
+
+    def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's scene, and its frame in that scene's log."""
+        scene, first_frame, _ = self.pool.spans[rows[:, WINDOW]].T
+        return scene, first_frame + rows[:, FRAME]
 
     def select(self, fewest_steps: int, scene: str | int | None = None, frame: int | None = None) -> np.ndarray:
         """The rows that allow a horizon, in one scene and at one frame of its log if those are given."""

@@ -14,8 +14,9 @@ from flowsim_gym.env.rewards import PLAN_REWARDS, REWARDS, Step, read_step
 from flowsim_gym.env.settings import Settings, horizon_steps
 from flowsim_gym.env.state import COLLISION, OFF_ROAD, RUNNING, EpisodeState, Snapshot, choose, choose_each
 from flowsim_gym.errors import InputError, MismatchError, unknown
+from flowsim_gym.latent.conditions import Anchor
 from flowsim_gym.latent.pool import Pool
-from flowsim_gym.latent.protocols import choose_anchors
+from flowsim_gym.latent.protocols import Protocol
 from flowsim_gym.latent.sources import open_source
 from flowsim_gym.planners.base import Tensors, placed_on
 from flowsim_gym.planners.checkpoints import load_planner
@@ -53,6 +54,7 @@ class Engine:
         self.device = device = choose_device(settings.device)
         self.planner = placed_on(load_planner(settings.planner), device)
         self.source = open_source(settings.source, self.planner, device)
+        self.protocol = Protocol(settings.protocol, self.source, settings.later_anchors)
         self.store = open_scenes(settings.scenes)
         self.pool = Pool(open_latents(self.store, self.planner), device, settings.pool_mb)
         self.simulator = Simulator(self.pool.bank, envs, self.planner.poses, settings.traffic == "reactive")
@@ -141,14 +143,15 @@ class Engine:
             self._refresh_choices()
         _, _, reset_frame, horizon, key, _, _ = state.draws.T.contiguous()
         scores = self._score(plans, moving, reset_frame)
+        previous = self.protocol.remember(self.simulator, state.latent)
         self.simulator.step(plans, moving)
         sim = self.simulator.state
 
-        anchor_frame, distance_m = choose_anchors(self.settings.protocol, self.pool, self.simulator, reset_frame)
-        latent = self.source(self.simulator, self.pool.latent_at(sim.slot, anchor_frame), anchor_frame, key)
+        anchor, distance_m, untrained = self.protocol.choose(self.pool, self.simulator, reset_frame, previous)
+        latent = self.source(self.simulator, anchor, key)
 
         step, at_map_edge = read_step(sim, scores)
-        out_of_range = step.strayed | at_map_edge | (distance_m > self.source.max_distance_m)
+        out_of_range = step.strayed | at_map_edge | untrained
         reasons = [~moving, step.collision, step.off_road, step.struck, out_of_range]
         end = torch.stack([*reasons, sim.frame - reset_frame >= horizon]).byte().argmax(0)
         state.end = end.where(moving, state.end)
@@ -237,7 +240,7 @@ class Engine:
         latent = self.pool.latent_at(slot, frame)
         if self.store.edited:  # the stored latent shows the log, so it does not serve where an edit shows
             touched = self.pool.bank.slots.padded.touched[slot, frame]
-            latent = choose(touched, self.source(self.simulator, latent, frame, key).float(), latent)
+            latent = choose(touched, self.source(self.simulator, Anchor(latent, frame), key).float(), latent)
         state.latent, state.end = choose(mask, latent, state.latent), state.end.masked_fill(mask, RUNNING)
         tallies = torch.stack(list(state.tallies.values())).masked_fill(mask, 0)
         state.tallies = dict(zip(state.tallies, tallies, strict=True))

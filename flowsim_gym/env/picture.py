@@ -18,17 +18,20 @@ def draw_env(engine: Engine, env: int) -> np.ndarray:
     generator = torch.Generator(engine.device).manual_seed(0)
     outputs, _ = engine.planner.decode(state.latent[one], sim.status[one], memory, generator)
     decoded = {name: values[0].float().cpu().numpy() for name, values in outputs.items()}
-    boxes = decoded["boxes"][decoded["box_logits"] > 0] if "boxes" in decoded else None
 
     window, frame, ego = engine.pool.bank.get(int(sim.slot[env])), int(sim.frame[env]), sim.ego[env].cpu().numpy()
     steps = frame - int(state.draws[env, FRAME])
     real = not steps and not window.touched[frame]
-    latent = {"sensor": "true", "copy": "copied"}.get(engine.source.name, "predicted") if not real else "logged"
+    latent = (
+        {"sensor": "true", "copy": "copied", "warp": "warped"}.get(engine.source.name, "predicted")
+        if not real
+        else "logged"
+    )
     panels = {
         f"Scene ({engine.store.origin})": draw_scene(
             window, frame, ego, sim.agents[env].cpu().numpy(), decoded["plan"]
         ),
-        f"Decoded from the {latent} latent": draw_decoded(decoded.get("segmentation"), boxes, decoded["plan"]),
+        f"Decoded from the {latent} latent": draw_decoded(decoded),
     }
     scene = engine.store.names[engine.pool.spans[int(state.draws[env, WINDOW]), 0]]
     caption = [scene[:36], f"{steps * c.FRAME_S:.1f} s", f"{abs(ego[c.SPEED]):.1f} m/s", ENDS[int(state.end[env])]]

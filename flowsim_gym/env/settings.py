@@ -38,6 +38,7 @@ class Settings:
     tensors: bool = False
     render_mode: str | None = None
     pool_mb: float = 1000.0
+    later_anchors: bool = False
 
     def __post_init__(self) -> None:
         choices = {
@@ -54,16 +55,20 @@ class Settings:
                 and not (key == "render_mode" and not value)
             ):
                 raise unknown(key, value, known)
-        if not isinstance(self.tensors, bool):
-            raise InputError(f"tensors must be True or False, not {self.tensors!r}.")
+        for key in ("tensors", "later_anchors"):
+            if not isinstance(getattr(self, key), bool):
+                raise InputError(f"{key} must be True or False, not {getattr(self, key)!r}.")
         if not isinstance(self.pool_mb, Real) or not 0 < self.pool_mb < math.inf:
             raise InputError(f"pool_mb must be a positive number of megabytes, not {self.pool_mb!r}.")
         horizon_steps(self.horizon_s)
 
 
-def read_settings(config: str | os.PathLike[str] | None = None, **keywords: Any) -> Settings:
+def read_settings(
+    config: str | os.PathLike[str] | None = None, default_planner: str = DEFAULT_PLANNER, **keywords: Any
+) -> Settings:
     """Settings from keywords, which win over those of a TOML file."""
-    keywords = ({} if config is None else _read_config(Path(config).expanduser())) | keywords
+    from_file = {} if config is None else _read_config(Path(config).expanduser())
+    keywords = {"planner": default_planner} | from_file | keywords
     known = [field.name for field in fields(Settings)]
     for key in keywords:
         if key not in known:

@@ -14,6 +14,7 @@ from flowsim_gym.env.engine import Engine
 from flowsim_gym.env.single import FlowSimEnv
 from flowsim_gym.errors import InputError
 from flowsim_gym.evaluation.score import score_plans
+from flowsim_gym.evaluation.stopwatch import Stopwatch
 from flowsim_gym.latent.sources import Predicted
 from flowsim_gym.progress import progress
 from flowsim_gym.scenes.columns import FRAME_S
@@ -22,29 +23,6 @@ from flowsim_gym.scenes.window import SCORED_FRAMES
 ENV_ID = "FlowSim-NavSim-v0"
 WARM_UP_STEPS = 20
 SCORED_ANCHORS = {"cpu": 64, "cuda": 2048}
-
-
-class _Stopwatch:
-    """Adds up the time spent inside the functions that it wraps."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.seconds, self._device = 0.0, device
-
-    def now(self) -> float:
-        if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)
-        return time.perf_counter()
-
-    def watch(self, owner: object, method: str) -> None:
-        function = getattr(owner, method)
-
-        def timed(*arguments: Any) -> Any:
-            start = self.now()
-            result = function(*arguments)
-            self.seconds += self.now() - start
-            return result
-
-        setattr(owner, method, timed)
 
 
 def bench(batches: Sequence[int] = (64, 512), seconds: float = 5.0, **keywords: Any) -> dict[str, Any]:
@@ -91,7 +69,7 @@ def _time_env(env: Any, seconds: float) -> dict[str, float]:
             observation, _ = env.reset()
         return drove
 
-    stopwatch = _Stopwatch(engine.device)
+    stopwatch = Stopwatch(engine.device)
     for _ in range(WARM_UP_STEPS):
         step()
     steps_per_s = _rate(step, seconds, stopwatch.now)
@@ -121,7 +99,7 @@ def _time_scoring(engine: Engine, seconds: float) -> float | None:
         return score_plans(store, anchors, plans)["pdms"].numel()
 
     score()
-    return _rate(score, seconds, _Stopwatch(engine.device).now)
+    return _rate(score, seconds, Stopwatch(engine.device).now)
 
 
 def _time_highway(seconds: float) -> float:

@@ -9,12 +9,14 @@ import torch
 from scipy.stats import binomtest
 from torch import Tensor
 
+from flowsim_gym.env.anchors import KEY
 from flowsim_gym.env.engine import Engine
 from flowsim_gym.env.settings import Settings
 from flowsim_gym.env.state import COLLISION, ENDS, HORIZON, OFF_ROAD, RUNNING
 from flowsim_gym.errors import InputError, unknown
 from flowsim_gym.progress import progress
 from flowsim_gym.sim.baselines import constant_velocity_plans, log_plans
+from flowsim_gym.sim.noise import mix
 
 BATCH = 128
 KEPT_PACE = 0.85  # of the expert's progress
@@ -49,13 +51,26 @@ class Episodes(NamedTuple):
     progress_m: np.ndarray
     total_reward: np.ndarray
 
+    @property
+    def failed(self) -> np.ndarray:
+        return np.isin(self.end, [COLLISION, OFF_ROAD])
 
-def play(engine: Engine, driver: Driver, episodes: int, seed: int, title: str = "Driving") -> Episodes:
-    """Play episodes to their ends, a batch at a time."""
+
+def batch_for(episodes: int) -> int:
+    """How many envs play these episodes in equal batches."""
+    return -(-episodes // -(-episodes // BATCH))
+
+
+def play(
+    engine: Engine, driver: Driver, episodes: int, seed: int, title: str = "Driving", noise_seed: int | None = None
+) -> Episodes:
+    """Play episodes to their ends, a batch at a time. With `noise_seed`, they get other sensor and flow noise."""
     results = []
     with progress(title, "episode", total=episodes) as bar:
         for first in range(0, episodes, engine.envs):
             engine.reset(range(seed + first, seed + first + engine.envs))
+            if noise_seed is not None:
+                engine.state.draws[:, KEY] = mix(engine.state.draws[:, KEY], noise_seed)  # type: ignore[arg-type]
             total = torch.zeros(engine.envs, device=engine.device)
             while (engine.state.end == RUNNING).any():
                 plans = driver(engine)
@@ -77,13 +92,13 @@ def drive(settings: Settings, episodes: int = 1000, seed: int = 0, driver: str =
         raise unknown("driver", driver, DRIVERS)
     if episodes < 1 or seed < 0:
         raise InputError(f"Give 1 or more episodes and a seed of 0 or more, not {episodes} and {seed}.")
-    envs = -(-episodes // -(-episodes // BATCH))  # equal batches
+    envs = batch_for(episodes)
     engine = Engine(settings, envs)
     played = play(engine, DRIVERS[driver], episodes, seed)
     blind = replace(settings, scenes=engine.store, planner=engine.planner, source="copy")  # the expert needs no latents
     expert = play(Engine(blind, envs), DRIVERS["expert"], episodes, seed, "Expert")
 
-    failures = int(np.isin(played.end, [COLLISION, OFF_ROAD]).sum())
+    failures = int(played.failed.sum())
     success = played.end == HORIZON
     return engine.describe() | {
         "driver": driver,

@@ -4,7 +4,7 @@ The time between the two is left out on purpose: it would tell how fast the logg
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -18,32 +18,50 @@ from flowsim_gym.sim.kernels import Array, inlined, scalar
 from flowsim_gym.sim.simulator import Simulator
 from flowsim_gym.sim.state import PRESENT, SimState
 
-PIXELS = 32
-AGENTS = 24  # the nearest get a token; all are drawn in the picture
 # An agent's state is x, y, cos, sin, length, width, vx, vy. Its token holds the state now, in the ego's frame;
 # the state at the anchor, in the anchor's frame; its own motion between the two (x, y, turn); and flags.
 NOW, THEN, MOTION, MATCHED, KIND, NEARNESS = 0, 8, 16, 19, 20, 24
 AGENT_FEATURES = 25
 EGO_FEATURES = 7
 
+Pose: TypeAlias = tuple[float, ...]
+
+
+class Layout(NamedTuple):
+    """How much of the scene a predictor wants to be told."""
+
+    pixels: int = 64
+    reach_m: float = raster.REACH_M
+    agents: int = 24  # the nearest get a token; all are drawn in the picture
+
 
 class Conditions(NamedTuple):
-    picture: Any  # (envs, 32, 32, 10): map, lights and agents within 32 m; see `sim.raster`
-    agents: Any  # (envs, 24, 25), nearest first, then rows of zeros
-    ego: (
-        Any  # (envs, 7): the pose in the anchor's frame (x, y, cos, sin), speed, and acceleration ahead and to the left
-    )
+    picture: Any  # (envs, pixels, pixels, 10): map, lights and agents, at half ink behind vehicles; see `sim.raster`
+    agents: Any  # (envs, agents, 25), nearest first, then rows of zeros
+    ego: Any  # (envs, 7): x, y, cos, sin in the anchor's frame; speed; acceleration ahead and to the left
 
 
-def build_conditions(simulator: Simulator, anchor_frame: Tensor) -> Conditions:
-    """The conditions for predicting each env's present from a logged frame (envs,) of its window."""
-    envs, device = simulator.envs, simulator.device
+class Anchor(NamedTuple):
+    """What a prediction starts from: a logged frame of the env's window, or a moment that was simulated."""
+
+    latent: Tensor  # (envs, C, H, W)
+    frame: Tensor  # (envs,)
+    simulated: tuple[Tensor, Tensor] | None = None  # `ego` and `agents` of the simulator's state at that moment
+
+
+def build_conditions(simulator: Simulator, anchor: Anchor, layout: Layout) -> Conditions:
+    """The conditions for predicting each env's present from its anchor."""
+    envs, device, state = simulator.envs, simulator.device, simulator.state
     conditions = Conditions(
-        picture=torch.zeros(envs, PIXELS, PIXELS, raster.CHANNELS, device=device),
-        agents=torch.zeros(envs, AGENTS, AGENT_FEATURES, device=device),
+        picture=torch.zeros(envs, layout.pixels, layout.pixels, raster.CHANNELS, device=device),
+        agents=torch.zeros(envs, layout.agents, AGENT_FEATURES, device=device),
         ego=torch.zeros(envs, EGO_FEATURES, device=device),
     )
-    simulator.run(write_conditions, anchor_frame, conditions)
+    depths = torch.full((envs, 2, raster.BEARINGS), 2.0 * layout.reach_m, device=device)
+    simulated = anchor.simulated or (state.ego, state.agents)
+    simulator.run(
+        write_conditions, anchor.frame, anchor.simulated is None, *simulated, float(layout.reach_m), depths, conditions
+    )
     return conditions
 
 
@@ -65,36 +83,61 @@ def _rank(agents: Array, count: int, ego: Array, index: int) -> int:
     return rank
 
 
+@inlined
+def _associate(token: Array, origin: Pose, agent: Array, anchor: Pose, then: Array, body: Array) -> None:
+    vx, vy = turn_into(anchor, np.float64(then[c.VX]), np.float64(then[c.VY]))
+    _write_state(token, THEN, raster.box_seen_from(anchor, agent_box(then, body)), vx, vy)
+    moved_x, moved_y = np.float64(agent[c.X] - then[c.X]), np.float64(agent[c.Y] - then[c.Y])
+    token[MOTION], token[MOTION + 1] = turn_into(origin, moved_x, moved_y)
+    token[MOTION + 2], token[MATCHED] = wrap(np.float64(agent[c.HEADING] - then[c.HEADING])), 1.0
+
+
 @scalar
-def write_conditions(env: int, slots: Slots, state: SimState, anchor_frames: Array, conditions: Conditions) -> None:
+def write_conditions(
+    env: int,
+    slots: Slots,
+    state: SimState,
+    anchor_frames: Array,
+    logged: bool,
+    anchor_egos: Array,
+    anchor_agents: Array,
+    reach_m: float,
+    all_depths: Array,
+    conditions: Conditions,
+) -> None:
     window, ego, agents = window_in(slots, state.slot[env]), state.ego[env], state.agents[env]
-    picture, frame, change = conditions.picture[env], anchor_frames[env], conditions.ego[env]
-    origin, anchor = pose_of(ego), pose_of(window.ego[frame])
+    picture, depths, frame, change = conditions.picture[env], all_depths[env], anchor_frames[env], conditions.ego[env]
+    origin, anchor = pose_of(ego), pose_of(window.ego[frame]) if logged else pose_of(anchor_egos[env])
     change[0], change[1] = seen_from(anchor, origin[0], origin[1])
     change[2], change[3] = turn_into(anchor, origin[2], origin[3])
     change[4], change[5], change[6] = state.status[env, 4], state.status[env, 6], state.status[env, 7]
-    raster.draw_map(picture, window, state.frame[env], ego, picture[0][:0], 1.0)  # no shadows
+    if len(picture) == 0:
+        return
 
-    for index in range(len(window.bodies)):
-        agent, body = agents[index], window.bodies[index]
-        if not agent[PRESENT] or abs(agent[c.X] - origin[0]) + abs(agent[c.Y] - origin[1]) > 2.5 * raster.REACH_M:
-            continue
-        box = raster.box_seen_from(origin, agent_box(agent, body))
-        if max(abs(box[0]), abs(box[1])) > raster.REACH_M + box[4]:
-            continue
-        vx, vy = turn_into(origin, np.float64(agent[c.VX]), np.float64(agent[c.VY]))
-        raster.draw_agent(picture, box, int(body[c.KIND]), 1.0, vx, vy)
-        rank = _rank(agents, len(window.bodies), ego, index)
-        if rank >= AGENTS:
-            continue
-        token = conditions.agents[env, rank]
-        _write_state(token, NOW, box, vx, vy)
-        token[KIND + int(body[c.KIND])], token[NEARNESS] = 1.0, math.exp(-norm(box[0], box[1]) / 16)
-        original = int(body[c.ORIGINAL])  # the anchor's latent shows the unedited log
-        if original >= 0 and window.bodies[original, c.FIRST] <= frame <= window.bodies[original, c.LAST]:
-            then = window.tracks[original, frame]
-            vx, vy = turn_into(anchor, np.float64(then[c.VX]), np.float64(then[c.VY]))
-            _write_state(token, THEN, raster.box_seen_from(anchor, agent_box(then, body)), vx, vy)
-            moved_x, moved_y = np.float64(agent[c.X] - then[c.X]), np.float64(agent[c.Y] - then[c.Y])
-            token[MOTION], token[MOTION + 1] = turn_into(origin, moved_x, moved_y)
-            token[MOTION + 2], token[MATCHED] = wrap(np.float64(agent[c.HEADING] - then[c.HEADING])), 1.0
+    for drawing in range(2):  # first every shadow, then every agent
+        for index in range(len(window.bodies)):
+            agent, body = agents[index], window.bodies[index]
+            if not agent[PRESENT] or abs(agent[c.X] - origin[0]) + abs(agent[c.Y] - origin[1]) > 2.5 * reach_m:
+                continue
+            box = raster.box_seen_from(origin, agent_box(agent, body))
+            if max(abs(box[0]), abs(box[1])) > reach_m + box[4]:
+                continue
+            if not drawing:
+                if body[c.KIND] == c.VEHICLE:
+                    raster.cast_shadow(depths[raster.VEHICLES], box)
+                continue
+            vx, vy = turn_into(origin, np.float64(agent[c.VX]), np.float64(agent[c.VY]))
+            raster.draw_agent(picture, reach_m, box, int(body[c.KIND]), raster.box_visibility(depths, box), vx, vy)
+            rank = _rank(agents, len(window.bodies), ego, index)
+            if rank >= conditions.agents.shape[1]:
+                continue
+            token = conditions.agents[env, rank]
+            _write_state(token, NOW, box, vx, vy)
+            token[KIND + int(body[c.KIND])], token[NEARNESS] = 1.0, math.exp(-norm(box[0], box[1]) / 16)
+            original = int(body[c.ORIGINAL])  # a logged latent shows the unedited log
+            if not logged:
+                if anchor_agents[env, index, PRESENT]:
+                    _associate(token, origin, agent, anchor, anchor_agents[env, index], body)
+            elif original >= 0 and window.bodies[original, c.FIRST] <= frame <= window.bodies[original, c.LAST]:
+                _associate(token, origin, agent, anchor, window.tracks[original, frame], body)
+    raster.draw_map(picture, reach_m, window, state.frame[env], ego, depths, 1.0)

@@ -9,51 +9,55 @@ from torch import Tensor
 
 from flowsim_gym.errors import InputError, MismatchError, unknown
 from flowsim_gym.latent.checkpoints import load_predictor
-from flowsim_gym.latent.conditions import build_conditions
-from flowsim_gym.latent.predictor import CopyAnchor, Predictor
+from flowsim_gym.latent.conditions import Anchor, build_conditions
+from flowsim_gym.latent.predictor import CopyAnchor, Predictor, WarpAnchor
+from flowsim_gym.latent.recipes import kind_for
 from flowsim_gym.planners.base import Planner, placed_on
 from flowsim_gym.planners.checkpoints import WEIGHTS, names_a_file
 from flowsim_gym.sim.simulator import Simulator
 from flowsim_gym.world.sensor import sense
 
-SOURCES = ("flowsim", "copy", "sensor")
-SHIPPED_PREDICTOR = WEIGHTS / "compact-sparse-flowsim.safetensors"
+SOURCES = ("flowsim", "warp", "copy", "sensor")
 NOISE_OFFSETS, FRAME_STRIDE = 2**20, 648_047
 
 
 class Source(Protocol):
     name: str
+    gaps_s: tuple[float, float]
     max_distance_m: float
 
-    def __call__(self, simulator: Simulator, anchor: Tensor, anchor_frame: Tensor, keys: Tensor) -> Tensor:
-        """Each env's present latent, given an anchor's latent, its frame, and the episode's key for noise."""
+    def __call__(self, simulator: Simulator, anchor: Anchor, keys: Tensor) -> Tensor:
+        """Each env's present latent, given an anchor and the episode's key for noise."""
 
 
 class Predicted:
     def __init__(self, predictor: Predictor, planner: Planner, device: torch.device) -> None:
-        self.predictor, self.name, self.max_distance_m = (
-            placed_on(predictor, device),
-            predictor.name,
-            predictor.max_distance_m,
-        )
-        # Noise is a slice of one fixed table, so it costs one copy and depends only on where the slice starts.
-        size = math.prod(planner.latent_shape)
-        table = torch.randn(NOISE_OFFSETS + size, generator=torch.Generator().manual_seed(0))
-        self._noises = table.to(device).unfold(0, size, 1)
+        self.predictor, self.name = placed_on(predictor, device), predictor.name
+        self.gaps_s, self.max_distance_m = predictor.gaps_s, predictor.max_distance_m
+        if predictor.uses_noise:
+            # Noise is a slice of one fixed table, so it costs one copy and depends only on where the slice starts.
+            size = math.prod(planner.latent_shape)
+            table = torch.randn(NOISE_OFFSETS + size, generator=torch.Generator().manual_seed(0))
+            self._noises = table.to(device).unfold(0, size, 1)
 
-    def __call__(self, simulator: Simulator, anchor: Tensor, anchor_frame: Tensor, keys: Tensor) -> Tensor:
+    def __call__(self, simulator: Simulator, anchor: Anchor, keys: Tensor) -> Tensor:
+        conditions = build_conditions(simulator, anchor, self.predictor.layout)
+        return self.predictor.predict(anchor.latent, conditions, self.noise(simulator, keys, anchor.latent.shape))
+
+    def noise(self, simulator: Simulator, keys: Tensor, shape: torch.Size) -> Tensor:
+        if not self.predictor.uses_noise:
+            return torch.zeros((), device=keys.device).expand(shape)
         offsets = keys.add(simulator.state.frame, alpha=FRAME_STRIDE) % NOISE_OFFSETS  # keys are hashes already
-        noise = self._noises.index_select(0, offsets).view_as(anchor)
-        return self.predictor.predict(anchor, build_conditions(simulator, anchor_frame), noise)
+        return self._noises.index_select(0, offsets).view(shape)
 
 
 class Sensed:
-    name, max_distance_m = "sensor", math.inf
+    name, gaps_s, max_distance_m = "sensor", (-math.inf, math.inf), math.inf
 
     def __init__(self, planner: Planner) -> None:
         self.planner = planner
 
-    def __call__(self, simulator: Simulator, anchor: Tensor, anchor_frame: Tensor, keys: Tensor) -> Tensor:
+    def __call__(self, simulator: Simulator, anchor: Anchor, keys: Tensor) -> Tensor:
         return self.planner.encode({"bev": sense(simulator, keys)})
 
 
@@ -68,8 +72,10 @@ def open_source(source: str | os.PathLike[str] | Predictor, planner: Planner, de
         predictor = source
     elif source == "copy":
         predictor = CopyAnchor()
+    elif source == "warp":
+        predictor = WarpAnchor(planner.latent_reach_m)
     elif source == "flowsim":
-        predictor = load_predictor(SHIPPED_PREDICTOR)
+        predictor = load_predictor(WEIGHTS / f"compact-{kind_for(planner.latent_shape)}-flowsim.safetensors")
         predictor.name = "flowsim"
     elif names_a_file(source):
         predictor = load_predictor(source)

@@ -1,7 +1,10 @@
 """Fits a predictor to pairs of encoded frames from one log. It sees nothing that a user with real data lacks."""
 
-from dataclasses import asdict, dataclass
+import math
+from collections.abc import Iterator
+from dataclasses import asdict, fields
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,111 +12,143 @@ from torch import Tensor
 
 from flowsim_gym.errors import InputError
 from flowsim_gym.files import check_free
-from flowsim_gym.latent.checkpoints import save_predictor
+from flowsim_gym.latent.checkpoints import ARCHITECTURES, save_predictor
 from flowsim_gym.latent.conditions import build_conditions
-from flowsim_gym.latent.flow import FlowPredictor, FlowSizes
+from flowsim_gym.latent.network import Network, Sizes
+from flowsim_gym.latent.pairs import Batch, Pairs
 from flowsim_gym.latent.pool import Pool
-from flowsim_gym.planners.base import Planner, placed_on
+from flowsim_gym.latent.recipes import TrainingSettings
+from flowsim_gym.latent.salience import Salience
+from flowsim_gym.planners.base import Planner, fresh_start, placed_on
 from flowsim_gym.planners.encoding import open_latents
-from flowsim_gym.planners.imitation import plan_loss
+from flowsim_gym.planners.imitation.dagger import plan_loss
 from flowsim_gym.planners.optimise import checkpoint_path, optimise
 from flowsim_gym.scenes.store import Store
-from flowsim_gym.sim.simulator import Simulator
 
-POOL_MB = 4000
-MAX_GAP_FRAMES = 16  # to either side
-NOISE_ONLY_SHARE = 0.8  # of samples sit at the start of the flow, which is all that a single pass uses
-SURVEY_PAIRS = 4096
-RANGE_QUANTILE = 0.998
+MOST_VALIDATION_LOGS = 256
+SURVEYED_PAIRS, PROBED_PAIRS, VALIDATED_PAIRS = 256, 1024, 1024
 
 
-@dataclass(frozen=True)
-class TrainingSettings:
-    steps: int = 15_000
-    batch: int = 64
-    learning_rate: float = 3e-3
-    plan_weight: float = 0.3  # of the loss on the plan that the frozen heads decode; 0 is the paper's recipe
-    width: int = 64
-    blocks: int = 4
-    passes: int = 1
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        if self.width % 4:
-            raise InputError(f"The width must be a multiple of 4, not {self.width}.")
+def build_predictor(planner: Planner, settings: TrainingSettings) -> Network:
+    """An untrained predictor of `planner`'s latents."""
+    longest = max(planner.latent_shape[1:])
+    shared = {field.name: getattr(settings, field.name) for field in fields(Sizes) if hasattr(settings, field.name)}
+    sizes = Sizes(planner.latent_shape, planner.latent_reach_m, pixels=max(64, longest), **shared)
+    predictor = ARCHITECTURES[settings.architecture](sizes)
+    predictor.fingerprint = planner.fingerprint
+    return predictor
 
 
 def train_predictor(
     store: Store, planner: Planner, out: Path, settings: TrainingSettings, device: torch.device
-) -> dict[str, float]:
-    """Train a predictor of `planner`'s latents, write it to `out`, and return the final losses."""
+) -> dict[str, Any]:
+    """Train a predictor of `planner`'s latents, write it to `out`, and return a report."""
     check_free(out)
     planner = placed_on(planner, device)
-    pool = Pool(open_latents(store, planner), device, POOL_MB, edits=False)
-    paired = [_has_pair(pool.source.encoded[scene][start:stop]) for scene, start, stop in pool.spans]
-    if not any(paired):
-        raise InputError(
-            f"No log in {store.label} has two encoded frames within 8 s of each other. Encode more frames."
-        )
-    pool.stock(np.flatnonzero(paired), settings.seed)
+    pairs, held_out = _split(store, planner, settings, device)
     torch.manual_seed(settings.seed)
-    sizes = FlowSizes(
-        planner.latent_shape, planner.latent_reach_m, settings.width, settings.blocks, passes=settings.passes
-    )
-    predictor = FlowPredictor(sizes).to(device)
-    predictor.fingerprint = planner.fingerprint
-    _survey(pool, predictor)
-    simulator = Simulator(pool.bank, settings.batch, planner.poses)
-    memory = planner.initial_state(settings.batch, device)
+    predictor = build_predictor(planner, settings).to(device)
+    predictor.gaps_s, predictor.max_distance_m = pairs.reach()
+    _survey(pairs, predictor, settings.batch)
+    salience = Salience(_gradients(pairs, planner, predictor, settings.batch)) if settings.salience_weight else None
+    precision = _precision(settings.precision, device)
 
     def losses_at(step: int) -> dict[str, Tensor]:
-        pool.tick()
-        slot, frame, anchor_frame = _draw_pairs(pool, settings.batch)
-        simulator.start(slot, frame)
-        truth = pool.latent_at(slot, frame)
-        target, anchor = predictor.standardise(truth), predictor.standardise(pool.latent_at(slot, anchor_frame))
-        time = ((torch.rand(settings.batch, device=device) - NOISE_ONLY_SHARE) / (1 - NOISE_ONLY_SHARE)).clamp(min=0)
-        noisy = torch.randn_like(target).lerp(target, time[:, None, None, None])
-        predicted = predictor(noisy, time, anchor, build_conditions(simulator, anchor_frame))
-        losses = {"latent": (predicted - target).abs().mean()}
-        if settings.plan_weight:
-            with torch.no_grad():
-                wanted, _ = planner.plan(truth, simulator.state.status, memory, None)
-            plan, _ = planner.plan(predictor.restore(predicted), simulator.state.status, memory, None)
-            losses["plan"] = settings.plan_weight * plan_loss(plan, wanted)
+        batch = pairs.batch(step)
+        conditions = build_conditions(batch.simulator, batch.anchor, predictor.layout)
+        anchor, target = predictor.standardise(batch.anchor.latent), predictor.standardise(batch.target)
+        swapped = torch.rand(len(anchor), 1, 1, 1, device=device) < settings.swap_share
+        with torch.autocast(device.type, torch.bfloat16, enabled=precision == "bfloat16"):
+            predicted = predictor.attempt(anchor.roll(1, 0).where(swapped, anchor), conditions, target)
+        error = predicted.float() - target
+        losses = {"latent": error.abs().mean()}
+        if salience:
+            losses["salient"] = settings.salience_weight * salience.loss(error)
         return losses
 
-    recipe = {"scenes": len(store), "first_scene": store.names[0], "encoder": predictor.fingerprint, **asdict(settings)}
-    losses = optimise(
-        predictor, losses_at, steps=settings.steps, learning_rate=settings.learning_rate, out=out, recipe=recipe
+    recipe = asdict(settings) | {"precision": precision, "store": store.identity, "encoder": planner.fingerprint}
+    result = optimise(
+        predictor,
+        losses_at,
+        steps=settings.steps,
+        learning_rate=settings.learning_rate,
+        out=out,
+        recipe=recipe,
+        validate=lambda: _validate(predictor, planner, held_out, settings.batch),
     )
-    save_predictor(predictor, out, **recipe)
+    save_predictor(predictor, out, **recipe, **result)
     checkpoint_path(out).unlink(missing_ok=True)
-    return losses
+    return result | {
+        "architecture": settings.architecture,
+        "parameters": sum(weight.numel() for weight in predictor.parameters()),
+        "precision": precision,
+        "training_logs": len(np.unique(pairs.pool.spans[pairs.windows, 0])),
+        "validation_logs": len(np.unique(pairs.pool.spans[held_out.windows, 0])),
+        "gaps_s": predictor.gaps_s,
+        "max_distance_m": predictor.max_distance_m,
+    }
 
 
-def _has_pair(encoded: np.ndarray) -> bool:
-    return bool((np.diff(np.flatnonzero(encoded)) <= MAX_GAP_FRAMES).any())
+def _split(store: Store, planner: Planner, settings: TrainingSettings, device: torch.device) -> tuple[Pairs, Pairs]:
+    """Pairs to train on, and pairs from other logs to validate on. The split is the same for every seed."""
+    latents, gaps_s = open_latents(store, planner), (settings.min_gap_s, settings.max_gap_s)
+
+    def pairs_of(scenes: np.ndarray, share: float, seed: int) -> Pairs:
+        return Pairs(Pool(latents, device, share * settings.pool_mb, edits=False), scenes, gaps_s, settings.batch, seed)
+
+    everything = pairs_of(np.arange(len(store)), 1, 0)
+    logs = np.random.default_rng(0).permutation(np.unique(everything.pool.spans[everything.windows, 0]))
+    if not len(logs):
+        raise InputError(
+            f"No log in {store.label} has two encoded frames with a gap of {gaps_s[0]:g} to {gaps_s[1]:g} s. "
+            "Encode more frames, or allow other gaps."
+        )
+    held = min(math.ceil(settings.validation_share * len(logs)), MOST_VALIDATION_LOGS, len(logs) - 1)
+    return pairs_of(logs[held:], 0.9, settings.seed), pairs_of(logs[:held], 0.1, 0)
 
 
-def _draw_pairs(pool: Pool, count: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Slots, target frames and anchor frames. Anchors lie before or after their targets, more often near than far."""
-    first = next(iter(pool.drawable.values()))  # drawable slots are consecutive
-    slot = torch.randint(first, first + len(pool.drawable), (count,), device=pool.device)
-    encoded = pool.encoded[slot].float()
-    frames = torch.arange(encoded.shape[1], device=pool.device)
-    gaps = (frames[:, None] - frames).abs()
-    odds = ((gaps > 0) & (gaps <= MAX_GAP_FRAMES)) / (1.0 + gaps)
-    frame = (encoded * (encoded @ odds > 0)).multinomial(1)[:, 0]
-    return slot, frame, (odds[frame] * encoded).multinomial(1)[:, 0]
+def _precision(wanted: str, device: torch.device) -> str:
+    if wanted != "auto":
+        return wanted
+    native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return "bfloat16" if native else "float32"
 
 
-def _survey(pool: Pool, predictor: FlowPredictor) -> None:
-    """Record the latents' scale, and how far from the anchor the training pairs reach."""
-    slot, frame, anchor_frame = _draw_pairs(pool, SURVEY_PAIRS)
-    poses = pool.bank.slots.padded.ego[..., :2]
-    predictor.max_distance_m = float(
-        (poses[slot, frame] - poses[slot, anchor_frame]).norm(dim=1).quantile(RANGE_QUANTILE)
-    )
-    spread, mean = torch.std_mean(pool.latent_at(slot[:256], frame[:256]), (0, 2, 3))
-    predictor.mean, predictor.spread = mean[:, None, None], spread.clamp(min=0.05 * spread.mean())[:, None, None]
+def _survey(pairs: Pairs, predictor: Network, batch: int) -> None:
+    """Record each channel's mean and spread."""
+    targets = (pairs.batch(step).target for step in range(-(-SURVEYED_PAIRS // batch)))
+    variances, means = torch.stack([torch.stack(torch.var_mean(t, (0, 2, 3), correction=0)) for t in targets], 1)
+    spread = (variances.mean(0) + means.var(0, correction=0)).sqrt()
+    spread = spread.clamp(min=max(0.05 * float(spread.mean()), 1e-6))
+    predictor.mean, predictor.spread = means.mean(0)[:, None, None], spread[:, None, None]
+
+
+def _gradients(pairs: Pairs, planner: Planner, predictor: Network, batch_size: int) -> Iterator[Tensor]:
+    """Of the plan by the standardised latent."""
+    for step in range(-(-PROBED_PAIRS // batch_size)):
+        batch = pairs.batch(step)
+        plan = _plan(planner, batch.target.requires_grad_(), batch)
+        loss = plan_loss(plan, plan.detach() + torch.randn_like(plan))
+        gradient = torch.autograd.grad(loss, batch.target, allow_unused=True)[0] if loss.requires_grad else None
+        if gradient is None:
+            raise InputError(f"Planner {planner.name} gives no gradient by its latent. Set the salience weight to 0.")
+        yield gradient * predictor.spread
+
+
+def _plan(planner: Planner, latent: Tensor, batch: Batch) -> Tensor:
+    return planner.plan(latent, batch.simulator.state.status, *fresh_start(planner, latent))[0]
+
+
+@torch.no_grad()
+def _validate(predictor: Network, planner: Planner, held_out: Pairs, batch_size: int) -> dict[str, float]:
+    """Mean errors of the predictor as the env runs it, on the same pairs every time."""
+    if not len(held_out.windows):
+        return {}
+    errors = []
+    for step in range(-(-VALIDATED_PAIRS // batch_size)):
+        batch = held_out.batch(step)
+        conditions = build_conditions(batch.simulator, batch.anchor, predictor.layout)
+        predicted = predictor.predict(batch.anchor.latent, conditions, torch.randn_like(batch.target))
+        apart_m = (_plan(planner, predicted, batch) - _plan(planner, batch.target, batch))[..., :2].norm(dim=-1)
+        errors.append(torch.stack([((predicted - batch.target) / predictor.spread).abs().mean(), apart_m.mean()]))
+    return dict(zip(("latent", "plan_ade_m"), torch.stack(errors).mean(0).tolist(), strict=True))

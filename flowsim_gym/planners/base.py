@@ -41,8 +41,9 @@ class Planner(nn.Module, ABC):
     ) -> tuple[Tensors, Tensors]:
         """Outputs, and the state for the next step. It must not change `state` in place.
 
-        The outputs hold "plan" (batch, poses, 3). Videos also show "boxes" (batch, boxes, 5) with "box_logits"
-        (batch, boxes), and "segmentation" (batch, 7, rows, columns), where they are given.
+        The outputs hold "plan" (batch, poses, 3). Videos and `flowsim agreement` also use these, where given:
+        "boxes" (batch, boxes, 5) with "box_logits" (batch, boxes) and their "motion" (batch, boxes, steps, 2);
+        "segmentation" (batch, classes, rows, columns); the logits "lanes" and "drivable" (batch, rows, columns).
         """
 
     def plan(
@@ -61,6 +62,11 @@ class Planner(nn.Module, ABC):
         if not self.reads_builtin_sensor:
             raise NotImplementedError(f"{type(self).__name__} needs `encode_log`, or `reads_builtin_sensor = True`.")
         return np.ones(len(frames), bool), self.encode({"bev": sense_log(scene, frames, device)})
+
+
+def fresh_start(planner: Planner, latent: Tensor) -> tuple[Tensors, torch.Generator]:
+    """A state and a generator with which outputs depend on latent and status alone, so that they can be compared."""
+    return planner.initial_state(len(latent), latent.device), torch.Generator(latent.device).manual_seed(0)
 
 
 def placed_on(module: Module, device: torch.device) -> Module:

@@ -11,13 +11,15 @@ from torch import Tensor, nn
 from flowsim_gym.errors import InputError, MissingError, unknown
 from flowsim_gym.files import PACKAGE, dump_header, parse_header, write_atomically
 from flowsim_gym.planners.base import Planner
-from flowsim_gym.planners.compact import CompactSparse
+from flowsim_gym.planners.compact import CompactPlanner
+from flowsim_gym.planners.compact_dense import CompactDense
+from flowsim_gym.planners.compact_sparse import CompactSparse
 
 VERSION = 1
 WEIGHTS = PACKAGE / "weights"
 DEFAULT_PLANNER = "compact-sparse"
-SHIPPED_PLANNERS = (DEFAULT_PLANNER,)
-ARCHITECTURES = {CompactSparse.architecture: CompactSparse}
+SHIPPED_PLANNERS = (DEFAULT_PLANNER, "compact-dense")
+ARCHITECTURES: dict[str, type[CompactPlanner]] = {kind.architecture: kind for kind in (CompactSparse, CompactDense)}
 
 
 def save_weights(path: str | os.PathLike[str], kind: str, module: nn.Module, **fields: Any) -> None:
@@ -44,7 +46,7 @@ def names_a_file(name: object) -> bool:
     return isinstance(name, os.PathLike)
 
 
-def save_planner(planner: CompactSparse, path: str | os.PathLike[str], **training: Any) -> None:
+def save_planner(planner: CompactPlanner, path: str | os.PathLike[str], **training: Any) -> None:
     save_weights(path, "planner", planner, architecture=planner.architecture, training=training)
 
 

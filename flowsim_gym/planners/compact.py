@@ -1,53 +1,25 @@
-"""compact-sparse: TransFuser's heads at a small width, on a small encoder of the built-in sensor."""
+"""What the compact planners share: an encoder of the built-in sensor."""
 
-import torch
 from torch import Tensor, nn
 
 from flowsim_gym.planners.base import Planner, Tensors, fingerprint_of
-from flowsim_gym.planners.transfuser_heads import GRID, HeadSizes, TransFuserHeads
 from flowsim_gym.world import sensor
 
-SIZES = HeadSizes(
-    latent_channels=32,
-    width=64,
-    hidden=192,
-    layers=3,
-    attention_heads=4,
-    boxes=16,
-    map_channels=24,
-    map_features=32,
-    map_rows=sensor.PIXELS,
-    map_columns=sensor.PIXELS,
-)
+
+def convolution(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Sequential:
+    layer = nn.Conv2d(inputs, outputs, kernel, stride, (kernel - stride) // 2, bias=False)
+    return nn.Sequential(layer, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
 
 
-def _convolution(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Sequential:
-    convolution = nn.Conv2d(inputs, outputs, kernel, stride, (kernel - stride) // 2, bias=False)
-    return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
-
-
-class _Residual(nn.Sequential):
+class Residual(nn.Sequential):
     def forward(self, input: Tensor) -> Tensor:
         return input + super().forward(input)
 
 
-class CompactSparse(Planner):
-    architecture = "compact-sparse"
-    latent_shape = (SIZES.latent_channels, GRID, GRID)
+class CompactPlanner(Planner):
+    architecture: str
+    encoder: nn.Module
     reads_builtin_sensor = True
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.encoder = nn.Sequential(
-            _convolution(sensor.CHANNELS, 48, 4, stride=4),
-            _convolution(48, 64, 4, stride=2),
-            _Residual(_convolution(64, 64, 3), _convolution(64, 64, 1)),
-            _Residual(_convolution(64, 64, 3), _convolution(64, 64, 1)),
-            nn.Conv2d(64, SIZES.latent_channels, 1, bias=False),
-            nn.BatchNorm2d(SIZES.latent_channels, affine=False),
-        )
-        self.heads = TransFuserHeads(SIZES)
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     @property
     def fingerprint(self) -> str:
@@ -55,13 +27,3 @@ class CompactSparse(Planner):
 
     def encode(self, sensors: Tensors) -> Tensor:
         return self.encoder(sensors["bev"])
-
-    def decode(
-        self, latent: Tensor, status: Tensor, state: Tensors, generator: torch.Generator | None
-    ) -> tuple[Tensors, Tensors]:
-        return self.heads(latent, status) | {"segmentation": self.heads.segment(latent)}, state
-
-    def plan(
-        self, latent: Tensor, status: Tensor, state: Tensors, generator: torch.Generator | None
-    ) -> tuple[Tensor, Tensors]:
-        return self.heads(latent, status, boxes=False)["plan"], state

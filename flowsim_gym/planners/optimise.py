@@ -1,6 +1,7 @@
 """The training loop that planners and predictors share."""
 
 import io
+import pickle
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -11,12 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from flowsim_gym.errors import InputError
-from flowsim_gym.files import write_atomically
+from flowsim_gym.files import dump_header, parse_header, write_atomically
 from flowsim_gym.progress import progress
+from flowsim_gym.sim.noise import mix
 
+VERSION = 1
 WARM_UP_STEPS, DECAY_SHARE = 100, 0.6
 WEIGHT_DECAY = 0.02
-CHECKPOINT_S = 60.0
+CHECKPOINT_S, LOG_STEPS, VALIDATION_STEPS = 60.0, 20, 1000
 
 
 class Muon(torch.optim.Optimizer):
@@ -44,6 +47,11 @@ class Muon(torch.optim.Optimizer):
                 weight.mul_(1 - rate * WEIGHT_DECAY).sub_(step, alpha=0.2 * rate * max(rows, columns) ** 0.5)
 
 
+def noise_like(latent: Tensor) -> Tensor:
+    """Standard normal, channels last. `randn_like` is seven times slower on such a tensor."""
+    return torch.randn(latent.movedim(1, -1).shape, device=latent.device).movedim(-1, 1)
+
+
 def checkpoint_path(out: Path) -> Path:
     return out.with_name(f"{out.name}.resume")
 
@@ -56,50 +64,71 @@ def optimise(
     learning_rate: float,
     out: Path,
     recipe: dict[str, Any],
-) -> dict[str, float]:
-    """Minimise the sum of `losses_at(step)`, and return their last running means.
+    validate: Callable[[], dict[str, float]] = dict,
+) -> dict[str, dict[str, float]]:
+    """Minimise the sum of `losses_at(step)`. Returns their last running means, and the last validation.
 
-    A checkpoint beside `out` lets a killed run go on, if its `recipe` is the same.
+    A checkpoint beside `out` lets a killed run go on, if its `recipe` is the same. Each step has its own seed, so the
+    run goes on exactly if `losses_at` keeps no state.
     """
     hidden = [p for p in model.parameters() if p.ndim > 1 and min(p.shape[:2]) >= 12]
     others = [p for p in model.parameters() if not any(p is q for q in hidden)]
     optimisers = [
-        Muon(hidden, {"lr": learning_rate}),
+        Muon([{"params": hidden}], {"lr": learning_rate}),
         torch.optim.AdamW(others, learning_rate, betas=(0.9, 0.98), weight_decay=0.0, fused=True),
     ]
     parts: list[Any] = [model, *optimisers]
     checkpoint, first, saved_at = checkpoint_path(out), 0, time.monotonic()
+    means: dict[str, Tensor] = {}
     if checkpoint.exists():
-        saved = torch.load(checkpoint, map_location="cpu", weights_only=True)
-        if saved["recipe"] != recipe:
-            raise InputError(
-                f"{checkpoint} is from a run with other settings: {saved['recipe']}. Use those, or delete it."
-            )
+        saved = _read_checkpoint(checkpoint, recipe)
         for part, state in zip(parts, saved["states"], strict=True):
             part.load_state_dict(state)
-        first = saved["step"]
+        first, means = saved["step"], {name: mean.to(others[0].device) for name, mean in saved["means"].items()}
 
-    means: dict[str, Tensor] = {}
-    model.train()
-    for step in (bar := progress("Training", "step", range(first, steps), initial=first, total=steps)):
-        losses = losses_at(step)
-        for optimiser in optimisers:
-            optimiser.zero_grad()
-        torch.stack(list(losses.values())).sum().backward()
-        nn.utils.clip_grad_norm_(hidden + others, 2.0, error_if_nonfinite=True, foreach=True)
-        for optimiser in optimisers:
-            optimiser.param_groups[0]["lr"] = learning_rate * min(
-                (step + 1) / WARM_UP_STEPS, 1, (steps - step) / (DECAY_SHARE * steps)
-            )
-            optimiser.step()
-        means = {name: means.get(name, loss).lerp(loss, 0.02).detach() for name, loss in losses.items()}
-        if step % 20 == 0:
-            bar.set_postfix({name: f"{mean:.3f}" for name, mean in means.items()}, refresh=False)
-        if time.monotonic() - saved_at > CHECKPOINT_S and step + 1 < steps:
-            torch.save(
-                {"recipe": recipe, "step": step + 1, "states": [p.state_dict() for p in parts]}, file := io.BytesIO()
-            )
-            write_atomically(checkpoint, file.getvalue())
-            saved_at = time.monotonic()
-    model.eval()
-    return {name: float(mean) for name, mean in means.items()}
+    from torch.utils.tensorboard import SummaryWriter  # slow to import
+
+    validation: dict[str, float] = {}
+    with SummaryWriter(out.with_name(f"{out.name}.tensorboard"), purge_step=first + 1) as board:
+        for step in (bar := progress("Training", "step", range(first, steps), initial=first, total=steps)):
+            torch.manual_seed(mix(mix(0, recipe.get("seed", 0)), step))
+            model.train().zero_grad()
+            losses = losses_at(step)
+            torch.stack(list(losses.values())).sum().backward()
+            if not nn.utils.clip_grad_norm_(hidden + others, 2.0, foreach=True).isfinite():
+                raise InputError(f"Training diverged at step {step}. Lower the learning rate, or use float32.")
+            rate = learning_rate * min((step + 1) / WARM_UP_STEPS, 1, (steps - step) / (DECAY_SHARE * steps))
+            for optimiser in optimisers:
+                optimiser.param_groups[0]["lr"] = rate
+                optimiser.step()
+            means = {name: means.get(name, loss).lerp(loss, 0.02).detach() for name, loss in losses.items()}
+
+            done = step + 1
+            if done % VALIDATION_STEPS == 0 or done == steps:
+                model.eval()
+                validation = validate()
+                for name, value in validation.items():
+                    board.add_scalar(f"validation/{name}", value, done)
+            if done % LOG_STEPS == 0 or done == steps:
+                board.add_scalar("learning_rate", rate, done)
+                for name, mean in means.items():
+                    board.add_scalar(f"loss/{name}", mean, done)
+                bar.set_postfix({name: f"{mean:.3f}" for name, mean in means.items()}, refresh=False)
+            if time.monotonic() - saved_at > CHECKPOINT_S and done < steps:
+                saved = {"recipe": recipe, "step": done, "means": means, "states": [p.state_dict() for p in parts]}
+                torch.save({"header": dump_header("checkpoint", VERSION), **saved}, file := io.BytesIO())
+                write_atomically(checkpoint, file.getvalue())
+                board.flush()
+                saved_at = time.monotonic()
+    return {"losses": {name: float(mean) for name, mean in means.items()}, "validation": validation}
+
+
+def _read_checkpoint(path: Path, recipe: dict[str, Any]) -> dict[str, Any]:
+    try:
+        saved = torch.load(path, map_location="cpu", weights_only=True)
+        parse_header(saved["header"], "checkpoint", VERSION, path)
+    except (RuntimeError, OSError, EOFError, LookupError, pickle.UnpicklingError) as error:
+        raise InputError(f"{path} is damaged or is not a training checkpoint. Delete it to start anew.") from error
+    if changed := {name: saved["recipe"].get(name) for name in recipe if saved["recipe"].get(name) != recipe[name]}:
+        raise InputError(f"{path} is from a run with other settings: {changed}. Use those, or delete it.")
+    return saved

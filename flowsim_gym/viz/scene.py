@@ -78,17 +78,25 @@ def draw_scene(window: Window, frame: int, ego: np.ndarray, agents: np.ndarray, 
     return canvas.finish(plan)
 
 
-def draw_decoded(segmentation: np.ndarray | None, boxes: np.ndarray | None, plan: np.ndarray) -> np.ndarray:
-    """A planner's outputs: class scores (7, rows, columns) over ±32 m, boxes (boxes, 5) and a plan. (448, 448, 3)"""
-    background = None
+def draw_decoded(outputs: dict[str, np.ndarray]) -> np.ndarray:
+    """What `Planner.decode` gave for one latent, with its maps over ±32 m. (448, 448, 3)"""
+    segmentation, background = outputs.get("segmentation"), None
+    if "drivable" in outputs and "lanes" in outputs:
+        road = outputs["drivable"].clip(-1, 1)  # as scores of the first four classes
+        segmentation = np.stack([-road, road, np.full_like(road, -2), 1 + outputs["lanes"].clip(-2, 2)])
     if segmentation is not None:
         size = (PANEL_PX, PANEL_PX)
         scores = [Image.fromarray(layer[::-1, ::-1]).resize(size, Image.Resampling.BILINEAR) for layer in segmentation]
         background = Image.fromarray(np.array(CLASS_COLOURS, np.uint8)[np.array(scores).argmax(0)])
     canvas = _Canvas(np.zeros(3), background)
-    for corners in [] if boxes is None else box_corners(boxes[:, :3], boxes[:, 3:]):
-        canvas.polygon(corners, None, INK)
-    return canvas.finish(plan)
+    if "boxes" in outputs:
+        sure = outputs["box_logits"] > 0
+        boxes = outputs["boxes"][sure]
+        if "motion" in outputs:
+            canvas.lines(np.hstack([boxes[:, None, :2], outputs["motion"][sure]]), KIND_COLOURS[c.VEHICLE], 0.25)
+        for corners in box_corners(boxes[:, :3], boxes[:, 3:]):
+            canvas.polygon(corners, None if "segmentation" in outputs else KIND_COLOURS[c.VEHICLE], INK)
+    return canvas.finish(outputs["plan"])
 
 
 def side_by_side(panels: dict[str, np.ndarray], caption: str) -> np.ndarray:

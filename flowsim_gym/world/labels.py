@@ -1,4 +1,4 @@
-"""Ground truth for training perception heads: the nearest boxes, and a top-down segmentation."""
+"""Ground truth for training perception heads: the nearest boxes, their motion, and a top-down segmentation."""
 
 import math
 
@@ -13,7 +13,7 @@ from flowsim_gym.sim.kernels import Array, launch, scalar
 from flowsim_gym.sim.polygons import layers
 from flowsim_gym.sim.raster import REACH_M, box_seen_from
 from flowsim_gym.sim.simulator import Simulator
-from flowsim_gym.sim.state import PRESENT, SimState
+from flowsim_gym.sim.state import CLOCK, PRESENT, SimState
 from flowsim_gym.world.sensor import PIXELS, scenery
 
 # TransFuser's seven classes. Crossings stand in for its walkways, and scenery counts as static.
@@ -22,8 +22,8 @@ CLASS_OF_KIND = (VEHICLE, PEDESTRIAN, PEDESTRIAN, STATIC)
 PIXEL_M = 2 * REACH_M / PIXELS
 
 
-def true_boxes(simulator: Simulator, count: int) -> tuple[Tensor, Tensor]:
-    """The nearest road users in range: x, y, heading, length, width (envs, count, 5), and which rows are real."""
+def true_boxes(simulator: Simulator, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The nearest road users in range: x, y, heading, length, width (envs, count, 5); which are real; their rows."""
     state = simulator.state
     bodies = simulator.bank.slots.padded.bodies[state.slot]
     ego = state.ego[:, None].float()
@@ -34,13 +34,24 @@ def true_boxes(simulator: Simulator, count: int) -> tuple[Tensor, Tensor]:
         (state.agents[..., PRESENT] > 0) & (bodies[..., c.KIND] != c.STATIC) & (boxes[..., :2].abs() < REACH_M).all(-1)
     )
     nearest = offsets.abs().where(real, math.inf).argsort(1)[:, :count]
-    return boxes.take_along_dim(nearest[..., None], 1), real.gather(1, nearest)
+    return boxes.take_along_dim(nearest[..., None], 1), real.gather(1, nearest), nearest
 
 
-def true_segmentation(simulator: Simulator, envs: int) -> Tensor:
-    """Classes on the sensor's grid, for the first `envs` envs. (envs, 64, 64)"""
+def true_motion(simulator: Simulator, agents: Tensor, steps: int) -> tuple[Tensor, Tensor]:
+    """The next logged steps of `agents` (envs, count) in the ego's frame (envs, count, steps, 2), and which exist."""
+    state, windows = simulator.state, simulator.bank.slots.padded
+    slot, ahead = state.slot[:, None], torch.arange(steps + 1, device=simulator.device)
+    frames = state.agents[..., CLOCK].gather(1, agents).long()[..., None] + ahead
+    last = windows.bodies[slot, agents, c.LAST, None].long()
+    places = torch.view_as_complex(windows.tracks[slot[..., None], agents[..., None], frames.minimum(last), :2])
+    turned = places.diff() * torch.exp(-1j * state.ego[:, c.HEADING, None, None].float())
+    return torch.view_as_real(turned), (frames <= last)[..., 1:]
+
+
+def true_segmentation(simulator: Simulator, envs: int, map_only: bool = False) -> Tensor:
+    """Classes on the sensor's grid for the first `envs` envs; with `map_only`, just road and lanes. (envs, 64, 64)"""
     classes = torch.zeros(envs, PIXELS, PIXELS, dtype=torch.uint8, device=simulator.device)
-    launch(render_classes, envs, simulator.device, simulator.bank.slots, simulator.state, classes)
+    launch(render_classes, envs, simulator.device, simulator.bank.slots, simulator.state, map_only, classes)
     return classes.long()
 
 
@@ -60,7 +71,7 @@ def _fill_box(classes: Array, box: Box, label: int) -> None:
 
 
 @scalar
-def render_classes(env: int, slots: Slots, state: SimState, images: Array) -> None:
+def render_classes(env: int, slots: Slots, state: SimState, map_only: bool, images: Array) -> None:
     window, origin, classes = window_in(slots, state.slot[env]), pose_of(state.ego[env]), images[env]
     # Drivable polygons do not overlap, so flipping each row beyond every edge that crosses it leaves the road set.
     for polygon in window.polygons[layers(window.polygons, c.DRIVABLE, c.DRIVABLE)]:
@@ -73,16 +84,16 @@ def render_classes(env: int, slots: Slots, state: SimState, images: Array) -> No
                     classes[row, column] ^= ROAD
     for mark in range(len(window.marks)):
         channel, box = scenery(window, mark, origin)
-        if channel >= 0:
+        if channel >= 0 and not map_only:
             _fill_box(classes, box, STATIC)
         line = window.marks[mark]
-        if line[c.LINE] != c.KERB:
+        if line[c.LINE] == c.LANE_CENTRE or (line[c.LINE] == c.CROSSING and not map_only):
             length_m = math.hypot(np.float64(line[c.DX]), np.float64(line[c.DY])) + 1e-9
             crossing = line[c.LINE] == c.CROSSING
             x, y = np.float64(line[c.X]), np.float64(line[c.Y])
             box = (x, y, line[c.DX] / length_m, line[c.DY] / length_m, length_m / 2, 1.5 if crossing else 0.0)
             _fill_box(classes, box_seen_from(origin, box), WALKWAY if crossing else CENTRE_LINE)
     for index in range(len(window.bodies)):
-        if state.agents[env, index, PRESENT]:
+        if state.agents[env, index, PRESENT] and not map_only:
             box = box_seen_from(origin, agent_box(state.agents[env, index], window.bodies[index]))
             _fill_box(classes, box, CLASS_OF_KIND[int(window.bodies[index, c.KIND])])

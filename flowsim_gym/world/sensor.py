@@ -15,11 +15,11 @@ from flowsim_gym.scenes.scene import Scene
 from flowsim_gym.scenes.window import Window, cut_window
 from flowsim_gym.sim import raster
 from flowsim_gym.sim.bank import Bank, Slots, window_in
-from flowsim_gym.sim.geometry import Box, agent_box, corner, norm, placed, pose_of, turn_into
+from flowsim_gym.sim.geometry import Box, agent_box, norm, placed, pose_of, turn_into
 from flowsim_gym.sim.kernels import Array, scalar
 from flowsim_gym.sim.noise import jitter, mix, uniform
 from flowsim_gym.sim.polygons import corners_on_road
-from flowsim_gym.sim.raster import REACH_M, bearing, box_seen_from, draw_agent, draw_box, splat, visibility
+from flowsim_gym.sim.raster import BEARINGS, REACH_M, VEHICLES, WALLS, box_seen_from, cast_shadow
 from flowsim_gym.sim.simulator import Simulator
 from flowsim_gym.sim.state import PRESENT, SimState
 
@@ -27,8 +27,6 @@ VERSION = 1  # part of the fingerprint of every encoder that reads this sensor
 PIXELS = 64
 BUILDING, CLUTTER = raster.CHANNELS, raster.CHANNELS + 1
 CHANNELS = raster.CHANNELS + 2
-BEARINGS = 256
-WALLS, VEHICLES = range(2)  # walls hide what is behind them; vehicles dim it
 GHOSTS = 12
 MARKS_PER_PLOT = 8  # of kerb, for each place where a building may stand
 
@@ -85,20 +83,6 @@ def scenery(window: Window, mark: int, origin: tuple[float, ...]) -> tuple[int, 
 
 
 @scalar
-def _cast_shadow(depths: Array, box: Box) -> None:
-    """Shade the bearings that a box covers, from just beyond its farthest corner."""
-    middle = bearing(box[0], box[1], BEARINGS)
-    first, last, far_m = 0, 0, 0.0
-    for number in range(4):
-        x, y = corner(box, number)
-        turn = (bearing(x, y, BEARINGS) - middle + BEARINGS * 3 // 2) % BEARINGS - BEARINGS // 2
-        first, last, far_m = min(first, turn), max(last, turn), max(far_m, norm(x, y))
-    for turn in range(first, last + 1):
-        index = (middle + turn + BEARINGS) % BEARINGS
-        depths[index] = min(depths[index], far_m + 0.1)
-
-
-@scalar
 def render_sensors(env: int, slots: Slots, state: SimState, keys: Array, all_depths: Array, images: Array) -> None:
     window, agents, origin = window_in(slots, state.slot[env]), state.agents[env], pose_of(state.ego[env])
     image, depths, look = images[env], all_depths[env], window.look[0]
@@ -108,9 +92,9 @@ def render_sensors(env: int, slots: Slots, state: SimState, keys: Array, all_dep
     for mark in range(len(window.marks)):
         channel, box = scenery(window, mark, origin)
         if channel >= 0:
-            draw_box(image, box, channel, 0.5 * contrast, 0.0, 0.0)
+            raster.draw_box(image, REACH_M, box, channel, 0.5 * contrast, 0.0, 0.0)
         if channel == BUILDING:
-            _cast_shadow(depths[WALLS], box)
+            cast_shadow(depths[WALLS], box)
     for drawing in range(2):  # first every shadow, then every agent
         for index in range(len(window.bodies)):
             agent, kind = agents[index], int(window.bodies[index, c.KIND])
@@ -119,12 +103,9 @@ def render_sensors(env: int, slots: Slots, state: SimState, keys: Array, all_dep
                 continue
             if not drawing:
                 if kind == c.VEHICLE:
-                    _cast_shadow(depths[VEHICLES], box)
+                    cast_shadow(depths[VEHICLES], box)
                 continue
-            shown = 0.0
-            for number in range(4):
-                x, y = corner(box, number)
-                shown += visibility(depths, x, y) / 4
+            shown = raster.box_visibility(depths, box)
             if shown <= 0.5 and kind != c.VEHICLE:  # too low to show over a car
                 continue
             range_m, own_key = norm(box[0], box[1]), mix(key, index)
@@ -132,9 +113,9 @@ def render_sensors(env: int, slots: Slots, state: SimState, keys: Array, all_dep
             box = placed(box, box[0] + blur_m * jitter(own_key, 0), box[1] + blur_m * jitter(own_key, 1))
             vx, vy = turn_into(origin, np.float64(agent[c.VX]), np.float64(agent[c.VY]))
             vx, vy = vx + 0.15 * jitter(own_key, 2), vy + 0.15 * jitter(own_key, 3)
-            draw_agent(image, box, kind, shown * math.exp(-range_m / haze_m), vx, vy)
-    raster.draw_map(image, window, state.frame[env], state.ego[env], depths, contrast)
+            raster.draw_agent(image, REACH_M, box, kind, shown * math.exp(-range_m / haze_m), vx, vy)
+    raster.draw_map(image, REACH_M, window, state.frame[env], state.ego[env], depths, contrast)
     for ghost in range(GHOSTS):
         own_key = mix(key, -1 - ghost)
         x, y = REACH_M * (2 * uniform(own_key, 0) - 1), REACH_M * (2 * uniform(own_key, 1) - 1)
-        splat(image, x, y, mix(own_key, 2) % CHANNELS, (0.4 * uniform(own_key, 3),))
+        raster.splat(image, REACH_M, x, y, mix(own_key, 2) % CHANNELS, (0.4 * uniform(own_key, 3),))

@@ -1,0 +1,73 @@
+"""The commands that train models."""
+
+from typing import Annotated
+
+from typer import Option
+
+from flowsim_gym.cli.options import PLANNER, Device, Json, NewModel, PlannerName, Scenes, Seed, Tuning, given
+from flowsim_gym.cli.report import show
+
+
+def imitate(
+    store: Scenes,
+    out: NewModel,
+    architecture: Annotated[str, Option(help="compact-sparse or compact-dense.")] = PLANNER,
+    steps: Tuning = None,
+    batch: Tuning = None,
+    seed: Seed = 0,
+    device: Device = None,
+    as_json: Json = False,
+) -> None:
+    """Train a compact planner by imitating the expert."""
+    from flowsim_gym.planners.imitation import dagger
+    from flowsim_gym.sim.kernels import choose_device
+    from flowsim_gym.world.generator import open_scenes
+
+    settings = dagger.ImitationSettings(architecture, **given(steps=steps, batch=batch, seed=seed))
+    losses = dagger.imitate(open_scenes(store), out.expanduser(), settings, choose_device(device))
+    show({"scenes": store, "planner": str(out), "losses": losses}, as_json)
+
+
+def train(
+    store: Scenes,
+    out: NewModel,
+    planner: PlannerName = PLANNER,
+    recipe: Annotated[str, Option(help="default, or paper for the paper's plain one.")] = "default",
+    architecture: Annotated[
+        str | None, Option(help="sparse (a flow) or dense (a U-Net). By default, sparse up to 256 cells.")
+    ] = None,
+    preset: Annotated[str | None, Option(help="compact or full. By default, full from 128 channels on.")] = None,
+    association: Annotated[bool, Option(help="Pair each agent with itself at the anchor.")] = True,
+    steps: Tuning = None,
+    batch: Tuning = None,
+    width: Annotated[int | None, Option(help="Of the flow's cells, or of the U-Net's finest.")] = None,
+    blocks: Annotated[int | None, Option(help="The flow's blocks, or the U-Net's halvings.")] = None,
+    passes: Annotated[int | None, Option(help="Of the flow, for one latent. By default 1.")] = None,
+    learning_rate: Annotated[float | None, Option(help="By default, the preset's.")] = None,
+    min_gap_s: Annotated[float | None, Option(help="From anchor to target. By default -8: 8 s before it.")] = None,
+    max_gap_s: Annotated[float | None, Option(help="By default 8.")] = None,
+    salience_weight: Annotated[
+        float | None, Option(help="Of the loss on what moves the plan. By default 3; 0 is off.")
+    ] = None,
+    swap_share: Annotated[float | None, Option(help="Of samples get another's anchor. By default 0.2.")] = None,
+    validation_share: Annotated[float | None, Option(help="Of the logs are held out. By default 0.05.")] = None,
+    precision: Annotated[str, Option(help="float32, bfloat16, or auto: bfloat16 on GPUs that have it.")] = "auto",
+    pool_mb: Annotated[float | None, Option(help="Memory for data; a larger store streams. By default 4000.")] = None,
+    seed: Seed = 0,
+    device: Device = None,
+    as_json: Json = False,
+) -> None:
+    """Fit a predictor to a store's encoded frames. TensorBoard can read OUT.tensorboard."""
+    tuning = given(**locals())
+    from flowsim_gym.latent.recipes import training_settings
+    from flowsim_gym.latent.training import train_predictor
+    from flowsim_gym.planners.checkpoints import load_planner
+    from flowsim_gym.sim.kernels import choose_device
+    from flowsim_gym.world.generator import open_scenes
+
+    for name in ("store", "out", "planner", "device", "as_json"):
+        tuning.pop(name, None)
+    loaded, where = load_planner(planner), choose_device(device)
+    settings = training_settings(loaded.latent_shape, **tuning)
+    report = train_predictor(open_scenes(store), loaded, out.expanduser(), settings, where)
+    show({"scenes": store, "planner": planner, "predictor": str(out), "recipe": recipe} | report, as_json)

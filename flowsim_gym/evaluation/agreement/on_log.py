@@ -1,0 +1,161 @@
+"""Agreement under logged conditions, by horizon and protocol, as the paper measures it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from flowsim_gym.env.engine import Engine
+from flowsim_gym.errors import InputError
+from flowsim_gym.evaluation.agreement.foreign import ForeignLatents
+from flowsim_gym.evaluation.agreement.metrics import Metrics, compare
+from flowsim_gym.evaluation.agreement.stage import Stage, stages
+from flowsim_gym.evaluation.agreement.tally import Tally
+from flowsim_gym.evaluation.stopwatch import Stopwatch
+from flowsim_gym.latent.conditions import Anchor, Conditions, build_conditions
+from flowsim_gym.latent.protocols import Protocol
+from flowsim_gym.latent.sources import Predicted, Source, open_source
+from flowsim_gym.scenes.columns import FRAME_S
+
+BASELINES = ("warp", "copy")
+Case = tuple[str, str, int]  # source, protocol, and steps since the anchor
+
+
+def on_log(
+    engine: Engine,
+    sources: Sequence[Source],
+    foreign: Sequence[ForeignLatents],
+    horizons: Sequence[int],
+    anchors: int,
+    seed: int,
+) -> dict[str, Any]:
+    """A row for each source, protocol and horizon; at one horizon, every row is of the same frames.
+
+    What shuffling does is also given sample by sample over all horizons, which tells smaller effects.
+    """
+    rows = engine.anchors.select(max(horizons))
+    scenes, frames = engine.anchors.locate(rows)
+    rows = rows[np.any([_comparable(engine, foreign, scenes, frames, steps) for steps in horizons], 0)]
+    if not len(rows):
+        raise InputError(
+            f"No frame at these horizons after an anchor of {engine.store.label} has a latent from every source. "
+            "Choose other horizons, or add latents."
+        )
+    baselines = [open_source(name, engine.planner, engine.device) for name in BASELINES]
+    tallies: dict[Case, Tally] = defaultdict(Tally)
+    changes: dict[str, dict[str, Tally]] = defaultdict(lambda: defaultdict(Tally))
+    for stage in stages(engine, rows, anchors, seed, "On the log"):
+        walk = _Walk(stage, sources, baselines, foreign)
+        if not tallies:  # first calls compile, which is not to be timed
+            walk.go_to(0)
+            list(walk.latents(1))
+        for steps in range(max(horizons) + 1):
+            walk.go_to(steps)
+            if steps and steps not in horizons:
+                continue
+            counted = _comparable(engine, foreign if steps else [], stage.scenes, stage.log_frames, steps)
+            real = engine.pool.latent_at(stage.slot, stage.frame + steps)
+            reference = stage.decode(real)
+            measured: dict[tuple[str, str], Metrics] = {}
+            for source, protocol, latent, seconds in walk.latents(steps):
+                if not latent.isfinite().all():
+                    raise InputError(f"Source {source} made a latent with NaN or infinity. Check its weights.")
+                metrics = measured[source, protocol] = compare(stage.decode(latent), reference)
+                metrics["latent_l1"] = (latent - real).abs().mean((1, 2, 3)).cpu().numpy()
+                if protocol.startswith("shuffled"):
+                    for name, values in metrics.items():
+                        change = {protocol.replace(" ", "_"): values - measured[source, "anchored"][name]}
+                        changes[name][protocol].add(stage.scenes, change, counted)
+                cost = {"time_ms": np.full(len(counted), 1000 * seconds / len(counted))}
+                tallies[source, protocol, steps].add(stage.scenes, metrics | cost, counted)
+    shuffled = [
+        {"metric": name} | {key: value for tally in both.values() for key, value in tally.summary().items()}
+        for name, both in changes.items()
+    ]
+    return {"on_log": _table(tallies), "change_when_shuffled": shuffled or None}
+
+
+def _table(tallies: dict[Case, Tally]) -> list[dict[str, Any]]:
+    order = list(dict.fromkeys(case[:2] for case in tallies if case[2]))
+    cases = sorted(tallies, key=lambda case: order.index(case[:2]) if case[2] else len(order))
+    table: list[dict[str, Any]] = [
+        dict(source=case[0], protocol=case[1], horizon_s=case[2] * FRAME_S) | tallies[case].summary() for case in cases
+    ]
+    for row in table:
+        del row["time_ms_95"]
+        rivals = [r["plan_ade_m"] for r in table if r["source"] in BASELINES and r["horizon_s"] == row["horizon_s"]]
+        if row["source"] not in BASELINES and rivals and all(rivals):
+            row["times_best_baseline"] = row["plan_ade_m"] / min(rivals)
+    return table
+
+
+def _comparable(
+    engine: Engine, foreign: Sequence[ForeignLatents], scenes: np.ndarray, frames: np.ndarray, steps: int
+) -> np.ndarray:
+    encoded = [engine.pool.source.encoded[scene][frame + steps] for scene, frame in zip(scenes, frames, strict=True)]
+    return np.all([np.array(encoded), *(latents.has(scenes, frames, steps) for latents in foreign)], 0)
+
+
+class _Walk:
+    """Follows the logs from their anchors, with an autoregressive chain for each source."""
+
+    def __init__(
+        self, stage: Stage, sources: Sequence[Source], baselines: Sequence[Source], foreign: Sequence[ForeignLatents]
+    ) -> None:
+        self._stage, self._sources, self._baselines, self._foreign = stage, sources, baselines, foreign
+        self._anchor = Anchor(stage.pool.latent_at(stage.slot, stage.frame), stage.frame)
+        self._chains = {source: (self._anchor.latent, 0.0) for source in sources if _trained_for(source, 1)}
+
+    def go_to(self, steps: int) -> None:
+        stage, before = self._stage, {}
+        for source, (latent, _) in self._chains.items() if steps else ():
+            before[source] = Protocol("autoregressive", source).remember(stage.simulator, latent)
+        stage.simulator.start(stage.slot, stage.frame + steps)
+        for source, anchor in before.items():
+            latent, seconds = self._timed(partial(source, stage.simulator, anchor, stage.keys))  # type: ignore[arg-type]
+            self._chains[source] = latent, self._chains[source][1] + seconds
+
+    def latents(self, steps: int) -> Iterator[tuple[str, str, Tensor, float]]:
+        """Each source's name and protocol, its latents now, and the seconds that it took to reach them."""
+        stage = self._stage
+        for source in [*self._sources, *(self._baselines if steps else ())]:
+            if _trained_for(source, steps):
+                predict = partial(source, stage.simulator, self._anchor, stage.keys)
+                # On the log, a frame's nearest anchor is the frame itself.
+                yield source.name, "anchored" if steps else "nearest", *self._timed(predict)
+            if steps and source in self._chains:
+                yield source.name, "autoregressive", *self._chains[source]
+        if not steps:
+            return
+        for latents in self._foreign:
+            latent = torch.from_numpy(latents.read(stage.scenes, stage.log_frames, steps))
+            yield latents.name, "given", latent.to(stage.engine.device), np.nan
+        for source in self._sources[:1]:
+            if isinstance(source, Predicted) and _trained_for(source, steps):
+                for what, latent in self._shuffled(source).items():
+                    yield source.name, f"shuffled {what}", latent, np.nan
+        if stage.engine.planner.reads_builtin_sensor:
+            yield "sensor", "other noise", *self._timed(stage.sensed)
+
+    def _shuffled(self, source: Predicted) -> dict[str, Tensor]:
+        """Predictions from the next sample's anchor, and from its conditions."""
+        anchor, simulator, predict = self._anchor.latent, self._stage.simulator, source.predictor.predict
+        conditions = build_conditions(simulator, self._anchor, source.predictor.layout)
+        noise = source.noise(simulator, self._stage.keys, anchor.shape)
+        return {
+            "anchor": predict(anchor.roll(1, 0), conditions, noise),
+            "conditions": predict(anchor, Conditions(*(part.roll(1, 0) for part in conditions)), noise),
+        }
+
+    def _timed(self, make: Callable[[], Tensor]) -> tuple[Tensor, float]:
+        now = Stopwatch(self._stage.engine.device).now
+        start = now()
+        return make(), now() - start
+
+
+def _trained_for(source: Source, steps: int) -> bool:
+    return source.gaps_s[0] <= steps * FRAME_S <= source.gaps_s[1]

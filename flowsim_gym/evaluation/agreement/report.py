@@ -1,0 +1,105 @@
+"""Everything that `flowsim agreement` measures, as one report."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import torch
+
+from flowsim_gym.env.anchors import ROOM
+from flowsim_gym.env.engine import Engine
+from flowsim_gym.env.settings import Settings, horizon_steps
+from flowsim_gym.errors import InputError, MissingError, unknown
+from flowsim_gym.evaluation.agreement.closed_loop import closed_loop
+from flowsim_gym.evaluation.agreement.foreign import ForeignLatents
+from flowsim_gym.evaluation.agreement.off_log import SHIFT_STEPS, off_log
+from flowsim_gym.evaluation.agreement.on_log import BASELINES, on_log
+from flowsim_gym.latent.predictor import Predictor
+from flowsim_gym.latent.sources import SOURCES, open_source
+from flowsim_gym.planners.base import Planner
+from flowsim_gym.planners.checkpoints import DEFAULT_PLANNER, load_planner
+from flowsim_gym.scenes.columns import FRAME_S
+from flowsim_gym.world.generator import Scenes
+
+HORIZONS_S = (0.5, 1.0, 1.5, 2.0, 2.5, 4.0)  # those of the paper's tables
+LARGEST_BATCH, BATCH_VALUES = 125, 2**25
+
+SourceName: TypeAlias = str | os.PathLike[str] | Predictor
+
+
+@torch.no_grad()
+def agreement(
+    scenes: Scenes,
+    planner: str | os.PathLike[str] | Planner = DEFAULT_PLANNER,
+    sources: SourceName | Sequence[SourceName] = "flowsim",
+    *,
+    horizons_s: Sequence[float] = HORIZONS_S,
+    anchors: int = 1000,
+    episodes: int = 1000,
+    episode_s: float | None = None,
+    only_on_log: bool = False,
+    seed: int = 0,
+    device: str | torch.device | None = None,
+) -> dict[str, Any]:
+    """How well the frozen heads agree on each source's latents and on the real ones.
+
+    A source is any of the env's, or a folder of latents. Where the built-in sensor serves the planner, the first
+    that is not a folder is also measured off the log, and in `episodes` closed-loop episodes.
+    """
+    names = [sources] if isinstance(sources, str | os.PathLike | Predictor) else list(dict.fromkeys(sources))
+    if anchors < 2 or episodes < 0 or seed < 0 or not names or not horizons_s:
+        raise InputError("Give a source, a horizon, 2 or more anchors, 0 or more episodes and a seed of 0 or more.")
+    horizons, planner = sorted({horizon_steps(horizon)[0] for horizon in horizons_s}), load_planner(planner)
+    folders: list[Any] = [name for name in names if _is_folder(name)]
+    live = [name for name in names if name not in folders]
+    settings = Settings(scenes, planner, live[0] if live else "copy", device=device)
+    settings = settings if episode_s is None else replace(settings, horizon_s=episode_s)
+    engine = Engine(settings, min(max(BATCH_VALUES // math.prod(planner.latent_shape), 4), LARGEST_BATCH))
+    if engine.store.edited:
+        raise InputError(
+            f"{engine.store.label} has edited scenes, of which no real latents exist. Give the store of their logs."
+        )
+    opened = [open_source(name, planner, engine.device) for name in live if name not in (*BASELINES, "sensor")]
+    if len({source.name for source in opened}) < len(opened):
+        raise InputError("Two predictors have the same name. Give each its own `name`.")
+    foreign = [ForeignLatents(folder, engine.store, planner.latent_shape) for folder in folders]
+    sensed = bool(live) and planner.reads_builtin_sensor and not only_on_log
+    if sensed and (room := engine.anchors.rows[:, ROOM].max(initial=0)) < 2 * SHIFT_STEPS:
+        raise InputError(
+            f"Leaving the log needs {2 * SHIFT_STEPS * FRAME_S:g} s of it, but {engine.store.label} has at most "
+            f"{room * FRAME_S:g} s. Add --only-on-log."
+        )
+    if sensed and episodes:
+        engine.anchors.select(horizon_steps(settings.horizon_s)[0])  # refuse now, and not after the rest
+
+    report: dict[str, Any] = engine.describe() | {"source": (engine.source if live else foreign[0]).name, "seed": seed}
+    report["trained_for"] = [
+        {"source": source.name, "gaps_s": source.gaps_s, "max_distance_m": source.max_distance_m}
+        for source in opened
+        if math.isfinite(sum(source.gaps_s) + source.max_distance_m)
+    ] or None
+    if on_gpu := engine.device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(engine.device)
+    report |= {"batch": engine.envs} | on_log(engine, opened, foreign, horizons, anchors, seed)
+    report["gpu_memory_gb"] = torch.cuda.max_memory_allocated(engine.device) / 1e9 if on_gpu else None
+    if not sensed:
+        return report | {"protocol": "by row", "traffic": "log"}
+    report |= off_log(engine, anchors, seed)
+    wanted = (engine.source.name, "anchored", SHIFT_STEPS * FRAME_S)
+    on_log_m = {(row["source"], row["protocol"], row["horizon_s"]): row["plan_ade_m"] for row in report["on_log"]}
+    for row in report["off_log"]:
+        row["times_on_log"] = row["plan_ade_m"] and on_log_m.get(wanted) and row["plan_ade_m"] / on_log_m[wanted]
+    return report | (closed_loop(replace(settings, scenes=engine.store), episodes, seed) if episodes else {})
+
+
+def _is_folder(name: SourceName) -> bool:
+    if isinstance(name, Predictor) or name in SOURCES:
+        return False
+    if not Path(name).expanduser().exists():
+        raise MissingError(
+            f"{unknown('source', str(name), SOURCES)} Or give a predictor's path, or a folder of latents."
+        )
+    return Path(name).expanduser().is_dir()

@@ -1,0 +1,74 @@
+"""Training pairs: a target frame and an anchor from the same log, streamed through a pool."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from flowsim_gym.latent.conditions import Anchor
+from flowsim_gym.latent.pool import TURN_STEPS, Pool
+from flowsim_gym.scenes.columns import FRAME_S
+from flowsim_gym.sim.simulator import Simulator
+
+
+class Batch(NamedTuple):
+    simulator: Simulator  # at the target frames, until the next batch is drawn
+    anchor: Anchor
+    target: Tensor  # (batch, C, H, W)
+
+
+class Pairs:
+    """The batch of a step depends on the seed and the step alone. Anchors are more often near in time than far.
+
+    A frame is never its own anchor, which would teach copying. A predictor is not told the gap, so to it a gap of 0
+    is a short move through a world that stands still.
+    """
+
+    def __init__(self, pool: Pool, scenes: np.ndarray, gaps_s: tuple[float, float], batch: int, seed: int) -> None:
+        self.pool, self._seed, self._step = pool, seed, -2
+        self._spans_zero = gaps_s[0] <= 0
+        self._simulator = Simulator(pool.bank, batch)
+        frames = np.arange(np.ptp(pool.spans[:, 1:], axis=1).max())
+        self._encoded = np.zeros((len(pool.spans), len(frames)), bool)
+        for mask, (scene, start, stop) in zip(self._encoded, pool.spans, strict=True):
+            mask[: stop - start] = pool.source.encoded[scene][start:stop]
+        gaps = frames[:, None] - frames  # by target and anchor
+        allowed = (gaps != 0) & (gaps_s[0] <= gaps * FRAME_S) & (gaps * FRAME_S <= gaps_s[1])
+        self._odds = allowed / (1.0 + np.abs(gaps))
+        self._targets = self._encoded & (self._encoded @ allowed.T)
+        self.windows = np.flatnonzero(self._targets.any(1) & np.isin(pool.spans[:, 0], scenes))
+        # Half a pool stays until each of its frames has been a target about once.
+        self._turn_steps = max(pool.capacity // 2 * len(frames) // batch, TURN_STEPS)
+
+    def batch(self, step: int) -> Batch:
+        if step == self._step + 1:
+            self.pool.tick()
+        else:
+            self.pool.stock(self.windows, self._seed, self._turn_steps, step)
+        self._step, rng = step, np.random.default_rng([self._seed, step])
+        drawable = np.array(list(self.pool.drawable.items()))
+        odds = self._targets[drawable[:, 0]].sum(1)
+        window, slot = rng.choice(drawable, self._simulator.envs, p=odds / odds.sum()).T
+        target = _draw(rng, self._targets[window])
+        anchor = _draw(rng, self._odds[target] * self._encoded[window])
+        slots, targets, anchors = torch.from_numpy(np.stack([slot, target, anchor])).to(self.pool.device)
+        self._simulator.start(slots, targets)
+        latent_at = self.pool.latent_at
+        return Batch(self._simulator, Anchor(latent_at(slots, anchors), anchors), latent_at(slots, targets))
+
+    def reach(self, windows: int = 1024) -> tuple[tuple[float, float], float]:
+        """The least and the most gap in seconds, and the greatest distance in metres, over a sample of windows."""
+        gaps, farthest_m = {0} if self._spans_zero else set(), 0.0
+        for window in np.random.default_rng(self._seed).permutation(self.windows)[:windows]:
+            scene, start, _ = self.pool.spans[window]
+            target, anchor = np.nonzero(self._odds * np.outer(self._encoded[window], self._encoded[window]))
+            places = self.pool.source.store[scene].ego[start:, :2]
+            farthest_m = max(farthest_m, np.linalg.norm(places[target] - places[anchor], axis=1).max())
+            gaps |= set(np.unique(target - anchor).tolist())
+        return (min(gaps) * FRAME_S, max(gaps) * FRAME_S), float(farthest_m)
+
+
+def _draw(rng: np.random.Generator, odds: np.ndarray) -> np.ndarray:
+    """A column for each row."""
+    return rng.multinomial(1, odds / odds.sum(1, keepdims=True)).argmax(1)

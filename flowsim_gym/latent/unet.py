@@ -1,0 +1,69 @@
+"""The dense predictor: the anchor warped into the present ego's frame, plus a residual from a U-Net."""
+
+import math
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from flowsim_gym.latent.conditions import Conditions
+from flowsim_gym.latent.network import Block, GridConvolution, Neighbours, Network, Sizes, blend, resized
+from flowsim_gym.sim import raster
+
+
+class _Level(nn.Module):
+    """The way down from one scale to the next, and the way back."""
+
+    def __init__(self, fine: int, coarse: int) -> None:
+        super().__init__()
+        self.down = GridConvolution(fine, coarse, 3, stride=2, padding=1)
+        self.modulation = nn.Linear(coarse, 2 * fine)
+        self.neighbours = Neighbours(fine)
+
+    def up(self, coarse: Tensor, skipped: Tensor) -> Tensor:
+        """Coarse cells scale the fine ones as well as shift them, which is how shadows and lighting act."""
+        shift, scale = self.modulation(coarse).chunk(2, -1)
+        shape = skipped.shape[1:3]
+        cells = torch.addcmul(resized(shift, shape, "nearest"), skipped, resized(1 + scale, shape, "nearest"))
+        return cells + self.neighbours(cells)
+
+
+class UNetPredictor(Network):
+    architecture, uses_noise = "dense", False
+
+    def __init__(self, sizes: Sizes) -> None:
+        channels, rows, columns = sizes.latent_shape
+        widths = [16 * math.ceil(sizes.width * (1 + level / 2) / 16) for level in range(sizes.blocks + 1)]
+        super().__init__(sizes, widths[-1])
+        if sizes.aligned:
+            stride = 2 if sizes.pixels >= 2 * max(rows, columns) else 1
+            self.read_picture = GridConvolution(raster.CHANNELS, widths[0], 2 + stride, stride, padding=1)
+        self.read_anchor = nn.Linear(channels + 1, widths[0], bias=not sizes.aligned)
+        self.levels = nn.ModuleList(_Level(*pair) for pair in pairwise(widths))
+        coarsest = (-(-length // 2**sizes.blocks) for length in (rows, columns))
+        self.positions = nn.Parameter(0.1 * torch.randn(*coarsest, widths[-1]))
+        self.bottleneck = Block(widths[-1], attends=True)
+        self.write = nn.Linear(widths[0], channels * (1 + sizes.aligned))
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def forward(self, anchor: Tensor, conditions: Conditions) -> Tensor:
+        warped = self.warped(anchor, conditions)
+        cells, skipped = self.read_anchor(warped), []
+        if self.sizes.aligned:
+            cells = cells + resized(self.read_picture(conditions.picture), anchor.shape[2:])
+        levels: list[_Level] = list(self.levels)  # type: ignore[arg-type]
+        for level in levels:
+            skipped.append(cells.relu_())
+            cells = level.down(cells)
+        cells = self.bottleneck(cells + self.positions, *self.read(anchor, conditions, anchor.new_zeros(len(anchor))))
+        for level in reversed(levels):
+            cells = level.up(cells, skipped.pop())
+        if self.sizes.aligned:
+            return blend(self.write(cells), warped)
+        return (warped[..., :-1] + self.write(cells)).permute(0, 3, 1, 2)
+
+    def attempt(self, anchor: Tensor, conditions: Conditions, target: Tensor) -> Tensor:
+        return self(anchor, conditions)
+
+    def predict(self, anchor: Tensor, conditions: Conditions, noise: Tensor) -> Tensor:
+        return self.restore(self(self.standardise(anchor), conditions))

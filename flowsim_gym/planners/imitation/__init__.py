@@ -1,0 +1,1 @@
+"""Trains the compact planners to imitate the expert."""
