@@ -11,11 +11,23 @@ if TYPE_CHECKING:
     from flowsim_gym.latent.predictor import Predictor
     from flowsim_gym.planners.base import Planner
     from flowsim_gym.planners.checkpoints import load_planner
+    from flowsim_gym.planners.navsim_agent import NavsimAgent
     from flowsim_gym.scenes.edits import SceneEdit, save_edits
     from flowsim_gym.world.generator import open_scenes
 
-__all__ = ["Planner", "Predictor", "SceneEdit", "agreement", "load_planner", "open_scenes", "save_edits", "score_plans"]
+__all__ = [
+    "NavsimAgent",
+    "Planner",
+    "Predictor",
+    "SceneEdit",
+    "agreement",
+    "load_planner",
+    "open_scenes",
+    "save_edits",
+    "score_plans",
+]
 _HOMES = {
+    "NavsimAgent": "planners.navsim_agent",
     "Planner": "planners.base",
     "Predictor": "latent.predictor",
     "SceneEdit": "scenes.edits",

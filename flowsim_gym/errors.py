@@ -16,6 +16,10 @@ class MissingError(FlowSimError, FileNotFoundError):
     """A store, a model or a package is not there."""
 
 
+class DiskFullError(FlowSimError, OSError):
+    """There is no room to write a result."""
+
+
 class MismatchError(InputError):
     """Latents, planner and predictor do not come from one encoder."""
 

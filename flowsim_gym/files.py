@@ -1,31 +1,46 @@
-"""Atomic writes, versioned headers and the cache folder."""
+"""Atomic writes, versioned headers, optional packages and the cache folder."""
 
+import errno
 import hashlib
 import json
 import os
 from functools import cache
+from importlib.util import find_spec
 from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
 import platformdirs
 
-from flowsim_gym.errors import InputError
+from flowsim_gym.errors import DiskFullError, InputError, MissingError
 
 PACKAGE = Path(__file__).parent
 
 
 def write_atomically(path: Path, content: bytes) -> None:
     """Write `path` so that a reader, or a killed job, sees either all of it or none."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:
             file.write(content)
             os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise DiskFullError(
+            f"The disk is full, so {path} was not written. Free some space and run the command again; "
+            "what it has written so far is kept."
+        ) from error
     finally:
         partial.unlink(missing_ok=True)
+
+
+def remove_partials(folder: Path) -> None:
+    """Delete what killed writers left in a folder. The caller holds its lock."""
+    for partial in folder.glob(".*.partial"):
+        partial.unlink()
 
 
 def check_free(path: Path) -> None:
@@ -62,6 +77,12 @@ def parse_header(text: str | bytes, kind: str, version: int, path: Path) -> dict
             f"{path} has format version {found_version}; this release reads {version}. Upgrade flowsim-gym."
         )
     return header
+
+
+def require(extra: str, job: str, *modules: str) -> None:
+    """Refuse a job whose optional packages are not installed."""
+    if missing := [module for module in modules if not find_spec(module)]:
+        raise MissingError(f"{job} needs {', '.join(missing)}. Install this package's `{extra}` extra.")
 
 
 def cache_folder() -> Path:

@@ -1,9 +1,13 @@
+import json
 import os
+import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import torch
 
+from flowsim_gym.cli.main import main
 from flowsim_gym.planners.checkpoints import SHIPPED_PLANNERS, load_planner
 from flowsim_gym.planners.encoding import encode_store
 from flowsim_gym.scenes.av2 import convert_av2
@@ -31,6 +35,8 @@ def encoded(store):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
+    if item.get_closest_marker("navsim") and not find_spec("navsim"):
+        pytest.skip("the official navsim package is not importable")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -38,6 +44,22 @@ def _own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FLOWSIM_CACHE", os.environ.get("FLOWSIM_CACHE") or str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture
+def flowsim(monkeypatch, capsys, tmp_path):
+    """Runs a command in a scratch folder, and returns its JSON, or else its error."""
+    monkeypatch.chdir(tmp_path)
+    for name in ("OPENSCENE_DATA_ROOT", "NUPLAN_MAPS_ROOT", "NAVSIM_DEVKIT_ROOT"):
+        monkeypatch.delenv(name, raising=False)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["flowsim", *map(str, arguments), "--json"])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        return stopped.value.code or json.loads(capsys.readouterr().out)
+
+    return run
 
 
 @pytest.fixture(scope="session")
@@ -54,3 +76,36 @@ def store(tmp_path_factory):
 @pytest.fixture(scope="session")
 def av2_store(tmp_path_factory):
     return encoded(convert_av2(shared("data/av2"), tmp_path_factory.mktemp("av2")))
+
+
+@pytest.fixture(scope="session")
+def download(tmp_path_factory):
+    """The Argoverse scenarios as a NAVSIM download, without sensors: its root, and its logs by name."""
+    from openscene import write_argoverse
+
+    root = tmp_path_factory.mktemp("openscene")
+    return root, write_argoverse(shared("data/av2"), root)
+
+
+@pytest.fixture(scope="session")
+def town(tmp_path_factory):
+    """The same for two long drives through a small town."""
+    from openscene import log_frames, write_log
+    from town import town_drive, town_map
+
+    root, city = tmp_path_factory.mktemp("town"), town_map(3)
+    city.write(root / "maps")
+    drives = [town_drive("long", 3, 420, crowd=20, detour_at=200), town_drive("short", 3, 60, crowd=20)]
+    logs = {drive.name: log_frames(drive, city, 40, 150) for drive in drives}
+    for frames in logs.values():
+        write_log(root, frames)
+    return root, logs
+
+
+@pytest.fixture(scope="session")
+def checkpoints(tmp_path_factory):
+    """Lightning checkpoints with seeded weights, by model."""
+    from seeded import write_checkpoint
+
+    folder = tmp_path_factory.mktemp("checkpoints")
+    return {model: write_checkpoint(model, folder / f"{model}.ckpt") for model in ("transfuser", "ltf")}

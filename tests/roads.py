@@ -9,8 +9,8 @@ from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.roadmap import Lane, build_map
 from flowsim_gym.scenes.route import build_route
 from flowsim_gym.scenes.scene import assemble_scene
-from flowsim_gym.scenes.store import write_store
 from flowsim_gym.scenes.window import cut_window
+from flowsim_gym.scenes.writing import write_store
 from flowsim_gym.sim.bank import Bank
 from flowsim_gym.sim.simulator import Simulator
 

@@ -1,4 +1,3 @@
-import json
 import re
 import runpy
 import subprocess
@@ -7,22 +6,6 @@ import sys
 import imageio.v3 as imageio
 import pytest
 from conftest import ROOT, shared
-
-from flowsim_gym.cli.main import main
-
-
-@pytest.fixture
-def flowsim(monkeypatch, capsys, tmp_path):
-    """Runs a command in a scratch folder, and returns its JSON, or else its error."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["flowsim", *map(str, arguments), "--json"])
-        with pytest.raises(SystemExit) as stopped:
-            main()
-        return stopped.value.code or json.loads(capsys.readouterr().out)
-
-    return run
 
 
 def test_from_generated_scenes_to_a_driven_predictor_of_ones_own(flowsim):

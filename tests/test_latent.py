@@ -96,7 +96,7 @@ def test_anchors_are_picked_by_place_and_then_time_among_those_in_range(
     tmp_path, protocol, later, gaps_s, farthest_m, expected
 ):
     latents = Latents(store_of(tmp_path, [road_scene(name="moving"), road_scene(speed=0, name="waiting")]), "even")
-    latents.write(lambda scene: (np.arange(25) % 2 == 0, np.zeros((13, 1, 1, 1))), "planner")
+    latents.write(lambda scene, frames: [(frames[::2], np.zeros((13, 1, 1, 1)))], (1, 1, 1), "planner")
     pool = Pool(latents, CPU, 100)
     simulator = Simulator(pool.bank, 2)
     simulator.start(torch.tensor(pool.require([0, 1])), torch.tensor([4, 10]))

@@ -7,16 +7,17 @@ from roads import agent, road_scene, store_of
 
 from flowsim_gym.errors import InputError, MissingError
 from flowsim_gym.scenes import columns as c
-from flowsim_gym.scenes import store as store_module
+from flowsim_gym.scenes import writing
 from flowsim_gym.scenes.latents import Latents
 from flowsim_gym.scenes.shard import SCENE_ARRAYS
-from flowsim_gym.scenes.store import Store, write_store
+from flowsim_gym.scenes.store import Store
 from flowsim_gym.scenes.window import cut_window
+from flowsim_gym.scenes.writing import write_store
 
 
 @pytest.fixture
 def scenes(monkeypatch):
-    monkeypatch.setattr(store_module, "SHARD_SCENES", 2)
+    monkeypatch.setattr(writing, "SHARD_SCENES", 2)
     return [road_scene(*[agent(30 + 9 * n, first=n) for n in range(k)], frames=9 + k, name=f"é/{k}") for k in range(5)]
 
 
@@ -67,9 +68,9 @@ def test_missing_newer_and_damaged_stores_name_the_cause(tmp_path, scenes):
     with pytest.raises(MissingError, match="flowsim generate"):
         Store(tmp_path / "none")
     store = store_of(tmp_path, scenes)
-    shard = tmp_path / "scenes" / "00001.safetensors"
+    shard = tmp_path / "scenes" / f"{list(json.loads((tmp_path / 'store.json').read_text())['shards'])[1]}.safetensors"
     shard.write_bytes(shard.read_bytes()[:-100])
-    with pytest.raises(InputError, match=r"00001\.safetensors is missing or damaged"):
+    with pytest.raises(InputError, match=f"{shard.name} is missing or damaged"):
         store[2]
     header = tmp_path / "store.json"
     header.write_text(json.dumps(json.loads(header.read_text()) | {"version": 99}))
@@ -87,16 +88,23 @@ def test_anchors_exclude_contact_and_off_road_frames():
     assert road_scene(heading=-0.05).anchors.tolist() == [True] * 5 + [False] * 20
 
 
-def test_latents_may_skip_frames(tmp_path, scenes):
-    def encode(scene):
-        mask = np.arange(9 + scene) % 3 == 1
-        return mask, np.flatnonzero(mask).reshape(-1, 1, 1, 1) + 100.0 * scene
+def test_latents_may_skip_frames_and_gain_them_later(tmp_path, scenes):
+    asked = []
+
+    def encode(scene, frames):
+        asked.extend(frames)
+        yield frames, frames.reshape(-1, 1, 1, 1) + 100.0 * scene
 
     latents = Latents(store_of(tmp_path, scenes), "encoder")
     assert not latents.complete
-    latents.write(encode, "planner")
+    latents.write(encode, (1, 1, 1), "planner", [np.arange(9 + scene) % 3 == 1 for scene in range(5)])
     assert latents.complete
     assert latents.read(3, 3, 9).ravel().tolist() == [0, 304, 0, 0, 307, 0]
+    asked.clear()
+    latents.write(encode, (1, 1, 1), "planner", [np.isin(np.arange(9 + scene), [4, 5]) for scene in range(5)])
+    again = Latents(latents.store, "encoder")
+    assert asked == [5] * 5 and again.read(3, 3, 9).ravel().tolist() == [0, 304, 305, 0, 307, 0]
+    assert np.flatnonzero(again.encoded[3]).tolist() == [1, 4, 5, 7, 10]
 
 
 def test_a_window_of_a_long_log_keeps_only_what_is_near_it():

@@ -1,15 +1,14 @@
 """The `flowsim` command. Commands import what they need when they run, so that `--help` is quick."""
 
 import sys
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
-from flowsim_gym.cli import training
-from flowsim_gym.cli.options import PLANNER, Count, Device, Json, NewStore, PlannerName, Scenes, Seed, SourceName, given
+from flowsim_gym.cli import data, training
+from flowsim_gym.cli.options import PLANNER, Count, Device, Json, PlannerName, Scenes, Seed, SourceName, given
 from flowsim_gym.cli.report import show
 from flowsim_gym.errors import FlowSimError
 
@@ -20,10 +19,6 @@ app = typer.Typer(
     rich_markup_mode=None,  # its tables cut long option names short
     pretty_exceptions_enable=False,
 )
-
-
-class DataSet(StrEnum):
-    av2 = "av2"
 
 
 @app.command()
@@ -53,47 +48,8 @@ def demo(
     show(report | {"video": str(video)}, as_json)
 
 
-@app.command()
-def generate(store: NewStore, scenes: Count = 1000, seed: Seed = 0, as_json: Json = False) -> None:
-    """Write synthetic scenes. Seed 0 extends builtin:train and seed 1 builtin:test."""
-    from flowsim_gym.world import generator
-
-    show(generator.generate(store, scenes, seed).describe(), as_json)
-
-
-@app.command()
-def convert(
-    data_set: DataSet,
-    source: Annotated[Path, Argument(metavar="SRC", help="The data set's folder.")],
-    store: NewStore,
-    split: Annotated[str, Option(help="A label to record, such as train or val.")] = "unspecified",
-    as_json: Json = False,
-) -> None:
-    """Read a data set into a store."""
-    from flowsim_gym.scenes.av2 import convert_av2
-
-    show({DataSet.av2: convert_av2}[data_set](source, store, split).describe(), as_json)
-
-
-@app.command()
-def encode(store: Scenes, planner: PlannerName = PLANNER, device: Device = None, as_json: Json = False) -> None:
-    """Add a planner's latents to a store."""
-    from flowsim_gym.planners.checkpoints import load_planner
-    from flowsim_gym.planners.encoding import encode_store
-    from flowsim_gym.sim.kernels import choose_device
-    from flowsim_gym.world.generator import open_scenes
-
-    loaded, where = load_planner(planner), choose_device(device)
-    latents = encode_store(open_scenes(store), loaded, where)
-    frames = sum(int(mask.sum()) for mask in latents.encoded)
-    show(
-        latents.store.describe() | {"planner": planner, "encoder": loaded.fingerprint, "encoded_frames": frames},
-        as_json,
-    )
-
-
-app.command()(training.imitate)
-app.command()(training.train)
+for command in (data.generate, data.convert, data.encode, training.imitate, training.train, data.export, data.info):
+    app.command()(command)
 
 
 @app.command()
@@ -157,6 +113,22 @@ def drive(
 
     settings = Settings(store, planner, source, protocol, traffic, reward, **given(horizon_s=horizon_s, device=device))
     show(evaluation.drive(settings, episodes, seed, driver), as_json)
+
+
+@app.command()
+def score(
+    store: Scenes,
+    planner: PlannerName = PLANNER,
+    driver: Annotated[str, Option(help="planner, log (the human) or constant-velocity.")] = "planner",
+    csv: Annotated[Path | None, Option(help="A file to write, with a row for each token and NAVSIM's columns.")] = None,
+    metric: Annotated[str, Option(help="The CSV's: pdms as in NAVSIM v1.1, or epdms as in v2.2.")] = "pdms",
+    device: Device = None,
+    as_json: Json = False,
+) -> None:
+    """Evaluate a planner in open loop on real latents, as NAVSIM does."""
+    from flowsim_gym.evaluation import open_loop
+
+    show(open_loop.score(store, planner, driver, csv and csv.expanduser(), metric, device), as_json)
 
 
 @app.command()

@@ -8,12 +8,13 @@ from typer import Argument, Option
 Scenes = Annotated[str, Argument(metavar="STORE", help="A store's path, builtin:train or builtin:test.")]
 NewStore = Annotated[Path, Argument(metavar="STORE", help="The folder to write. An unfinished one is resumed.")]
 NewModel = Annotated[Path, Argument(metavar="OUT", help="The .safetensors file to write. A killed run is resumed.")]
-PlannerName = Annotated[str, Option(help="A shipped planner, or a checkpoint's path.")]
+PlannerName = Annotated[str, Option(help="A shipped planner, transfuser, ltf, a checkpoint, or FILE.py:FUNCTION.")]
 SourceName = Annotated[str, Option(help="flowsim, warp, copy, sensor, or a predictor's path.")]
 Device = Annotated[str | None, Option(help="cpu or cuda. By default, CUDA where it works.")]
 Seed = Annotated[int, Option(min=0, max=2**32 - 1)]
 Count = Annotated[int, Option(min=1)]
 Tuning = Annotated[int | None, Option(min=1, help="By default, as for the shipped weights or the preset.")]
+AllowTest = Annotated[bool, Option("--allow-test-split", help="Train even on a store of a test split.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object, and nothing else.")]
 PLANNER = "compact-sparse"
 

@@ -67,9 +67,15 @@ def _is_share(key: str) -> bool:
 
 def _format(key: str, value: Any) -> str:
     if isinstance(value, dict):
-        return ", ".join(f"{name}: {_format(key, item)}" for name, item in value.items()) or "none"
+        return (
+            ", ".join(
+                f"{name}: {_format(name if isinstance(item, list | tuple) else key, item)}"
+                for name, item in value.items()
+            )
+            or "none"
+        )
     if isinstance(value, list | tuple):
-        return " to ".join(_format(key, item) for item in value)
+        return (" × " if key.endswith("shape") else " to ").join(_format(key, item) for item in value) or "none"
     if isinstance(value, float):
         return f"{value:.1%}" if _is_share(key) else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
     return "-" if value is None else str(value)

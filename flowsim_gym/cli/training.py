@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
-from flowsim_gym.cli.options import PLANNER, Device, Json, NewModel, PlannerName, Scenes, Seed, Tuning, given
+from flowsim_gym.cli.options import PLANNER, AllowTest, Device, Json, NewModel, PlannerName, Scenes, Seed, Tuning, given
 from flowsim_gym.cli.report import show
 
 
@@ -14,6 +14,7 @@ def imitate(
     architecture: Annotated[str, Option(help="compact-sparse or compact-dense.")] = PLANNER,
     steps: Tuning = None,
     batch: Tuning = None,
+    allow_test_split: AllowTest = False,
     seed: Seed = 0,
     device: Device = None,
     as_json: Json = False,
@@ -23,7 +24,9 @@ def imitate(
     from flowsim_gym.sim.kernels import choose_device
     from flowsim_gym.world.generator import open_scenes
 
-    settings = dagger.ImitationSettings(architecture, **given(steps=steps, batch=batch, seed=seed))
+    settings = dagger.ImitationSettings(
+        architecture, **given(steps=steps, batch=batch, seed=seed), allow_test_split=allow_test_split
+    )
     losses = dagger.imitate(open_scenes(store), out.expanduser(), settings, choose_device(device))
     show({"scenes": store, "planner": str(out), "losses": losses}, as_json)
 
@@ -53,6 +56,7 @@ def train(
     validation_share: Annotated[float | None, Option(help="Of the logs are held out. By default 0.05.")] = None,
     precision: Annotated[str, Option(help="float32, bfloat16, or auto: bfloat16 on GPUs that have it.")] = "auto",
     pool_mb: Annotated[float | None, Option(help="Memory for data; a larger store streams. By default 4000.")] = None,
+    allow_test_split: AllowTest = False,
     seed: Seed = 0,
     device: Device = None,
     as_json: Json = False,

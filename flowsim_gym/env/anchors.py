@@ -38,10 +38,10 @@ class Anchors:
         self.pool, self.store, self._margin = pool, pool.source.store, margin
         first_windows = np.searchsorted(pool.spans[:, 0], np.arange(len(self.store)))
         parts = []
-        for first, clean, encoded in zip(first_windows, self.store.anchors, pool.source.encoded, strict=True):
-            frames = np.flatnonzero(clean & encoded)
-            window = first + frames // WINDOW_ANCHORS
-            room = (len(encoded) - 1 - max(int(encoded[::-1].argmax()), margin) - frames).clip(0, MAX_STEPS)
+        for scene, (first, encoded) in enumerate(zip(first_windows, pool.source.encoded, strict=True)):
+            frames = np.flatnonzero(self.store.anchors[scene] & encoded)
+            window, covered = first + frames // WINDOW_ANCHORS, pool.source.covered_steps(scene)[frames]
+            room = np.minimum(covered, len(encoded) - 1 - margin - frames).clip(0, MAX_STEPS)
             parts.append(np.column_stack([window, 0 * window, frames - pool.spans[window, 1], room]))
         rows = np.concatenate(parts)
         self.rows = rows[np.argsort(-rows[:, ROOM], kind="stable")]
@@ -64,14 +64,15 @@ class Anchors:
                 raise InputError("The reset option 'frame' needs the option 'scene' too.")
             if not isinstance(frame, int | np.integer) or frame not in self._log_frame[inside]:
                 raise InputError(
-                    f"No episode can start at frame {frame!r} of {where}: it is not in the log or not encoded, "
+                    f"No episode can start at frame {frame!r} of {where}: it is not in the split or not encoded, "
                     "or the ego is in contact or off the road there. "
                     f"Choose from {sorted(self._log_frame[inside].tolist())}."
                 )
             rows, where = rows[self._log_frame[inside] == frame], f"frame {frame} of {where}"
         if not len(rows):
             raise InputError(
-                f"No episode can start in {where}: the ego is always in contact or off the road. Choose other scenes."
+                f"No episode can start in {where}: at each frame, the ego is in contact or off the road, or there is "
+                "no latent. Choose other scenes."
             )
         if rows[0, ROOM] < fewest_steps:
             raise InputError(

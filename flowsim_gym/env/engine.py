@@ -30,7 +30,7 @@ from flowsim_gym.sim.scoring.scorer import SCORES, Previous, Scorer
 from flowsim_gym.sim.simulator import Simulator
 from flowsim_gym.world.generator import open_scenes
 
-RESET_OPTIONS = ("scene", "frame", "horizon_s")
+RESET_OPTIONS = ("scene", "frame", "anchor", "horizon_s")
 
 
 class Outcome(NamedTuple):
@@ -108,7 +108,12 @@ class Engine:
             if key not in RESET_OPTIONS:
                 raise unknown("reset option", key, RESET_OPTIONS)
         steps = horizon_steps(options["horizon_s"]) if options.get("horizon_s") is not None else self._horizon
-        rows = self.anchors.select(steps[0], options.get("scene"), options.get("frame"))
+        scene, frame = options.get("scene"), options.get("frame")
+        if options.get("anchor") is not None:
+            if scene is not None or frame is not None:
+                raise InputError("The reset option 'anchor' names a scene and a frame. Leave those options out.")
+            scene, frame = self.store.find_token(options["anchor"])
+        rows = self.anchors.select(steps[0], scene, frame)
         mask = np.ones(self.envs, bool) if mask is None else mask
         if seeds[0] is not None and mask.all():
             self._plan_key = seeds[0] % 2**32
@@ -116,7 +121,7 @@ class Engine:
                 self._usual_rows = self.anchors.select(self._horizon[0])
                 self.pool.stock(np.unique(self._usual_rows[:, a.WINDOW]), seeds[0])
                 self._refresh_choices()
-        if self.autoreset and options.get("scene") is None and len(resident := self.anchors.drawable(rows)):
+        if self.autoreset and scene is None and len(resident := self.anchors.drawable(rows)):
             rows = resident
 
         draws, chosen = self.state.draws, torch.tensor(mask, device=self.device)

@@ -15,7 +15,7 @@ from flowsim_gym.env.picture import draw_env
 from flowsim_gym.env.state import ENDS, Snapshot
 from flowsim_gym.errors import InputError
 from flowsim_gym.planners.base import Tensors
-from flowsim_gym.planners.transfuser_heads import STATUS
+from flowsim_gym.planners.transfuser.heads import STATUS
 from flowsim_gym.scenes.columns import FRAME_S
 from flowsim_gym.sim.baselines import log_plans
 from flowsim_gym.sim.tracker import PLAN_REACH_M

@@ -16,13 +16,14 @@ from flowsim_gym.latent.predictor import Predictor
 from flowsim_gym.latent.protocols import PROTOCOLS
 from flowsim_gym.latent.sources import SOURCES
 from flowsim_gym.planners.base import Planner
-from flowsim_gym.planners.checkpoints import DEFAULT_PLANNER, SHIPPED_PLANNERS
+from flowsim_gym.planners.checkpoints import DEFAULT_PLANNER, NAMED_PLANNERS
+from flowsim_gym.planners.lightning import HUB
 from flowsim_gym.scenes.columns import FRAME_S
 from flowsim_gym.scenes.window import MAX_STEPS
 from flowsim_gym.world.generator import BUILTIN, Scenes
 
 TRAFFIC = ("reactive", "log")
-NAMES = {"scenes": BUILTIN, "planner": SHIPPED_PLANNERS, "source": SOURCES}  # any other value of these is a path
+NAMES = {"scenes": BUILTIN, "planner": NAMED_PLANNERS, "source": SOURCES}  # any other value of these is a path
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,6 @@ def _read_config(path: Path) -> dict[str, Any]:
     except ValueError as error:
         raise InputError(f"{path} is not valid TOML in UTF-8: {error}. Correct it, and save it as UTF-8.") from error
     for key, names in NAMES.items():
-        if isinstance(config.get(key), str) and config[key] not in names:
+        if isinstance(config.get(key), str) and config[key] not in names and not config[key].startswith(HUB):
             config[key] = path.parent / Path(config[key]).expanduser()
     return config

@@ -14,8 +14,10 @@ from torch import Tensor
 
 from flowsim_gym.errors import InputError
 from flowsim_gym.scenes import columns as c
+from flowsim_gym.scenes.courses import SCORED_HISTORY, scoring_window
+from flowsim_gym.scenes.scene import Scene
 from flowsim_gym.scenes.store import HEADER, Store
-from flowsim_gym.scenes.window import HISTORY_FRAMES, SCORED_FRAMES, WINDOW_ANCHORS, cut_window, window_spans
+from flowsim_gym.scenes.window import HISTORY_FRAMES, SCORED_FRAMES, WINDOW_ANCHORS, Window, cut_window, window_spans
 from flowsim_gym.sim.bank import Bank
 from flowsim_gym.sim.kernels import choose_device
 from flowsim_gym.sim.scoring.proposals import PROPOSALS
@@ -30,7 +32,7 @@ CHUNK_ANCHORS = {"cpu": 128, "cuda": KEPT_WINDOWS}
 
 def score_plans(
     store: Scenes,
-    anchors: Sequence[tuple[str | int, int]] | np.ndarray | Tensor,
+    anchors: Sequence[str | tuple[str | int, int]] | np.ndarray | Tensor,
     plans: Any,
     *,
     previous_plans: Any = None,
@@ -42,7 +44,7 @@ def score_plans(
 
     Args:
         store: A store, its path, or a built-in name. It needs no latents.
-        anchors: Pairs of a scene (name or index) and a frame. (anchors, 2)
+        anchors: Pairs of a scene (name or index) and a frame, or the data set's tokens.
         plans: (anchors, poses, 3), or (anchors, plans, poses, 3). Scores have the leading axes, and are tensors on the
             plans' device if the plans are a tensor.
         previous_plans: Those made one frame earlier, for extended comfort. All NaN where there was none.
@@ -105,31 +107,38 @@ class _Library:
     @torch.inference_mode(False)
     def __init__(self, store: Store, device: torch.device) -> None:
         self.store, self.device, self._lock = store, device, Lock()
-        self._frames = np.array([len(mask) for mask in store.anchors])
+        self._frames = store.summary.frames
         self._first_frames = self._frames.cumsum() - self._frames
         self._references_m = torch.full((self._frames.sum(), 2), torch.nan, dtype=torch.float64, device=device)
-        self._bank = Bank(device, [cut_window(store[0], *window_spans(self._frames[0])[0])])
-        self._slot_of = {(0, 0): 0}  # by scene and window, the most recently used last
+        self._bank = Bank(device, [cut_window(store[0], 0, 1)])
+        self._slot_of: dict[tuple[int, int], int] = {}  # by scene and window, the most recently used last
         self._scorer_for = lru_cache(4)(lambda envs: Scorer(Simulator(self._bank, envs)))
 
     def locate(self, anchors: Any) -> np.ndarray:
-        """Scene, window, frame within the window, and frame within the store. (anchors, 4)"""
+        """Scene, window, frame within the window, and frame within the store. (anchors, 4)
+
+        A frame that the data set names has a window of its own, whose number is -1 less that frame.
+        """
         pairs = anchors.tolist() if isinstance(anchors, Tensor | np.ndarray) else anchors
         try:
+            pairs = [self.store.find_token(pair) if isinstance(pair, str) else pair for pair in pairs]
             places = np.array([(self.store.find(scene), index(frame)) for scene, frame in pairs], int).reshape(-1, 2)
         except InputError:
             raise
         except (TypeError, ValueError) as error:
-            raise InputError("anchors must be a list of (scene, frame) pairs, with whole numbers as frames.") from error
+            raise InputError(
+                "anchors must be a list of tokens, or of (scene, frame) pairs with whole frames."
+            ) from error
         scene, frame = places.T
         for bad in np.flatnonzero((frame < 0) | (frame + SCORED_FRAMES >= self._frames[scene]))[:1]:
             raise InputError(
                 f"Frame {frame[bad]} of scene {self.store.names[scene[bad]]!r} cannot be scored: that needs 5 s of log "
                 f"after it, and the scene has {self._frames[scene[bad]]} frames. Choose an earlier frame, from 0 on."
             )
-        window = frame // WINDOW_ANCHORS
-        start = (window * WINDOW_ANCHORS - HISTORY_FRAMES).clip(0)
-        return np.column_stack([scene, window, frame - start, self._first_frames[scene] + frame])
+        in_store, window = self._first_frames[scene] + frame, frame // WINDOW_ANCHORS
+        named = self.store.summary.named[in_store]
+        start = np.where(named, frame - SCORED_HISTORY, window * WINDOW_ANCHORS - HISTORY_FRAMES).clip(0)
+        return np.column_stack([scene, np.where(named, -1 - frame, window), frame - start, in_store])
 
     def score(
         self, places: np.ndarray, plans: Tensor, previous: Tensor | None, human_filter: bool, reference_m: Tensor | None
@@ -153,11 +162,18 @@ class _Library:
         for key in slot_of.keys() & keys:
             slot_of[key] = slot_of.pop(key)
         if missing := sorted(set(keys) - slot_of.keys()):
-            windows = [cut_window(self.store[scene], *window_spans(self._frames[scene])[n]) for scene, n in missing]
+            read_scene = lru_cache(1)(self.store.__getitem__)
+            windows = [_window(read_scene(scene), number) for scene, number in missing]
             for key in missing:
                 slot_of[key] = len(slot_of) if len(slot_of) < KEPT_WINDOWS else slot_of.pop(next(iter(slot_of)))
             self._bank.put([slot_of[key] for key in missing], windows)
         return [slot_of[key] for key in keys]
+
+
+def _window(scene: Scene, number: int) -> Window:
+    return (
+        scoring_window(scene, -1 - number) if number < 0 else cut_window(scene, *window_spans(len(scene.ego))[number])
+    )
 
 
 def _start(simulator: Simulator, slot: Tensor, frame: Tensor) -> None:

@@ -18,7 +18,7 @@ def save_predictor(predictor: Network, path: str | os.PathLike[str], **training:
     save_weights(
         path,
         "predictor",
-        predictor,
+        predictor.state_dict(),
         architecture=predictor.architecture,
         sizes=asdict(predictor.sizes),
         fingerprint=predictor.fingerprint,

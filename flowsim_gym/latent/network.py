@@ -10,7 +10,7 @@ from torch.nn import functional
 from flowsim_gym.latent import conditions as cond
 from flowsim_gym.latent.conditions import Conditions, Layout
 from flowsim_gym.latent.predictor import Predictor, warp
-from flowsim_gym.planners.transfuser_heads import attend
+from flowsim_gym.planners.transfuser.heads import attend
 from flowsim_gym.sim import raster
 
 STATE_UNITS = (16, 16, 1, 1, 4, 2, 6, 6)

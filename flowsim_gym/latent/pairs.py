@@ -1,5 +1,6 @@
 """Training pairs: a target frame and an anchor from the same log, streamed through a pool."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -25,7 +26,9 @@ class Pairs:
     is a short move through a world that stands still.
     """
 
-    def __init__(self, pool: Pool, scenes: np.ndarray, gaps_s: tuple[float, float], batch: int, seed: int) -> None:
+    def __init__(
+        self, pool: Pool, logs: Sequence[str] | np.ndarray, gaps_s: tuple[float, float], batch: int, seed: int
+    ) -> None:
         self.pool, self._seed, self._step = pool, seed, -2
         self._spans_zero = gaps_s[0] <= 0
         self._simulator = Simulator(pool.bank, batch)
@@ -37,7 +40,9 @@ class Pairs:
         allowed = (gaps != 0) & (gaps_s[0] <= gaps * FRAME_S) & (gaps * FRAME_S <= gaps_s[1])
         self._odds = allowed / (1.0 + np.abs(gaps))
         self._targets = self._encoded & (self._encoded @ allowed.T)
-        self.windows = np.flatnonzero(self._targets.any(1) & np.isin(pool.spans[:, 0], scenes))
+        log_of = np.array(pool.source.store.logs)
+        self.windows = np.flatnonzero(self._targets.any(1) & np.isin(log_of, logs)[pool.spans[:, 0]])
+        self.logs = list(dict.fromkeys(log_of[pool.spans[self.windows, 0]].tolist()))  # those that have a pair
         # Half a pool stays until each of its frames has been a target about once.
         self._turn_steps = max(pool.capacity // 2 * len(frames) // batch, TURN_STEPS)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -12,8 +13,7 @@ from flowsim_gym.scenes.window import MAX_STEPS, Window, cut_window, window_span
 from flowsim_gym.sim.bank import Bank, put_padded
 
 TURN_STEPS = MAX_STEPS + 24  # longer than any episode, so a half is idle by the time that it is refilled
-SYMBOLIC_BYTES = 200_000  # about what a window takes besides its latents
-LOAD_BATCH = 256
+LOAD_BYTES = 50e6  # are read and placed at a time
 LARGEST_RESIDENT_BYTES = 1e6  # of one latent
 
 Loaded = list[tuple[Window, np.ndarray, np.ndarray]]
@@ -41,8 +41,9 @@ class Pool:
         )  # (slots, frames, C, H, W)
         self.encoded = torch.zeros((0, 0), dtype=torch.bool, device=device)  # (slots, frames)
         self._window_in = {0: 0}  # by slot
-        window_bytes = np.ptp(self.spans[:, 1:], axis=1).max() * latent.nbytes * self._resident + SYMBOLIC_BYTES
-        self.capacity = max(int(budget_mb * 1e6 / window_bytes), 2)
+        slot_bytes = np.ptp(self.spans[:, 1:], axis=1).max() * latent.nbytes * self._resident
+        slot_bytes += latents.store.summary.window_bytes.max(0).sum()
+        self.capacity, self._load_batch = max(int(budget_mb * 1e6 / slot_bytes), 2), int(LOAD_BYTES / slot_bytes) + 1
         self.drawable: dict[int, int] = {}  # the slot of each window that resets may draw now
         self._reserved = 0
         self._upcoming: Future[Loaded] | None = None
@@ -56,9 +57,7 @@ class Pool:
             self._take_turn(ticks // turn_steps)
         elif list(self.drawable) != windows.tolist():
             self.drawable, self._reserved = dict(zip(windows.tolist(), range(len(windows)), strict=True)), len(windows)
-            for start in range(0, len(windows), LOAD_BATCH)[::-1]:  # the last slots first, so the bank seldom grows
-                batch = windows[start : start + LOAD_BATCH]
-                self.put(range(start, start + len(batch)), batch)
+            self.put(range(len(windows)), windows)
 
     def tick(self) -> bool:
         """Count a step, and say whether `drawable` changed."""
@@ -89,13 +88,18 @@ class Pool:
 
     def put(self, slots: Sequence[int], windows: Sequence[int] | np.ndarray, loaded: Loaded | None = None) -> None:
         """Place windows in slots, reading them now unless they are `loaded` already."""
-        contents, latents, encoded = zip(*(loaded or self._load(windows)), strict=True)
+        for start in range(0, len(slots), self._load_batch)[::-1]:  # the last slots first, so the bank seldom grows
+            part = slice(start, start + self._load_batch)
+            self._place(slots[part], loaded[part] if loaded else self._load(windows[part]))
+        self._window_in.update(zip(slots, windows, strict=True))
+
+    def _place(self, slots: Sequence[int], loaded: Loaded) -> None:
+        contents, latents, encoded = zip(*loaded, strict=True)
         self.bank.put(slots, contents)
         frames = self.bank.slots.padded.ego.shape[1]
         self.encoded = put_padded(self.encoded, slots, [np.pad(mask, (0, frames - len(mask))) for mask in encoded])
         if self._resident:
             self.latents = put_padded(self.latents, slots, latents)
-        self._window_in.update(zip(slots, windows, strict=True))
 
     def _take_turn(self, turn: int) -> None:
         half = self._reserved // 2
@@ -108,10 +112,10 @@ class Pool:
         reader.shutdown(wait=False)
 
     def _load(self, windows: Sequence[int] | np.ndarray) -> Loaded:
-        source = self.source
+        source, read_scene = self.source, lru_cache(1)(self.source.store.__getitem__)
         return [
             (
-                cut_window(source.store[scene], start, stop, self._edits),
+                cut_window(read_scene(scene), start, stop, self._edits),
                 source.read(scene, start, stop if self._resident else start),
                 source.encoded[scene][start:stop],
             )

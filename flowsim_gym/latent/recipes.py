@@ -53,6 +53,7 @@ class TrainingSettings:
     precision: str = "auto"
     pool_mb: float = 4000.0
     seed: int = 0
+    allow_test_split: bool = False
 
     def __post_init__(self) -> None:
         for name in ("width", "blocks", "agents", "steps", "batch", "attention_every", "passes"):

@@ -1,7 +1,7 @@
 """Fits a predictor to pairs of encoded frames from one log. It sees nothing that a user with real data lacks."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
@@ -43,6 +43,7 @@ def train_predictor(
     store: Store, planner: Planner, out: Path, settings: TrainingSettings, device: torch.device
 ) -> dict[str, Any]:
     """Train a predictor of `planner`'s latents, write it to `out`, and return a report."""
+    store.check_trainable(settings.allow_test_split)
     check_free(out)
     planner = placed_on(planner, device)
     pairs, held_out = _split(store, planner, settings, device)
@@ -82,8 +83,8 @@ def train_predictor(
         "architecture": settings.architecture,
         "parameters": sum(weight.numel() for weight in predictor.parameters()),
         "precision": precision,
-        "training_logs": len(np.unique(pairs.pool.spans[pairs.windows, 0])),
-        "validation_logs": len(np.unique(pairs.pool.spans[held_out.windows, 0])),
+        "training_logs": len(pairs.logs),
+        "validation_logs": len(held_out.logs),
         "gaps_s": predictor.gaps_s,
         "max_distance_m": predictor.max_distance_m,
     }
@@ -93,11 +94,10 @@ def _split(store: Store, planner: Planner, settings: TrainingSettings, device: t
     """Pairs to train on, and pairs from other logs to validate on. The split is the same for every seed."""
     latents, gaps_s = open_latents(store, planner), (settings.min_gap_s, settings.max_gap_s)
 
-    def pairs_of(scenes: np.ndarray, share: float, seed: int) -> Pairs:
-        return Pairs(Pool(latents, device, share * settings.pool_mb, edits=False), scenes, gaps_s, settings.batch, seed)
+    def pairs_of(logs: Sequence[str] | np.ndarray, share: float, seed: int) -> Pairs:
+        return Pairs(Pool(latents, device, share * settings.pool_mb, edits=False), logs, gaps_s, settings.batch, seed)
 
-    everything = pairs_of(np.arange(len(store)), 1, 0)
-    logs = np.random.default_rng(0).permutation(np.unique(everything.pool.spans[everything.windows, 0]))
+    logs = np.random.default_rng(0).permutation(pairs_of(store.logs, 1, 0).logs)
     if not len(logs):
         raise InputError(
             f"No log in {store.label} has two encoded frames with a gap of {gaps_s[0]:g} to {gaps_s[1]:g} s. "

@@ -3,6 +3,7 @@
 import copy
 import hashlib
 from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import TypeAlias, TypeVar
 
@@ -10,7 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from flowsim_gym.errors import InputError
 from flowsim_gym.scenes.scene import Scene
+from flowsim_gym.scenes.sensors import SensorLog
 from flowsim_gym.world.sensor import sense_log
 
 Tensors: TypeAlias = dict[str, Tensor]
@@ -25,6 +28,7 @@ class Planner(nn.Module, ABC):
     latent_reach_m: float = 32.0  # the latent's grid covers this far to each side of the rear axle
     poses: int = 8  # in a plan, 0.5 s apart
     reads_builtin_sensor: bool = False  # if so, any store can be encoded, and source="sensor" works
+    sensors: Mapping[str, Sequence[int]] = {}  # the real ones that it reads, each at frames from now: 0, -1 and so on
 
     @property
     @abstractmethod
@@ -44,6 +48,7 @@ class Planner(nn.Module, ABC):
         The outputs hold "plan" (batch, poses, 3). Videos and `flowsim agreement` also use these, where given:
         "boxes" (batch, boxes, 5) with "box_logits" (batch, boxes) and their "motion" (batch, boxes, steps, 2);
         "segmentation" (batch, classes, rows, columns); the logits "lanes" and "drivable" (batch, rows, columns).
+        Maps have square pixels and end at the grid's front; TransFuser's has half the rows, and starts at the axle.
         """
 
     def plan(
@@ -58,10 +63,20 @@ class Planner(nn.Module, ABC):
         return {}
 
     def encode_log(self, scene: Scene, frames: range, device: torch.device) -> tuple[np.ndarray, Tensor]:
-        """Which of `frames` have sensor data, and their latents. Override this to read real sensors."""
+        """Which of `frames` have sensor data, and their latents, for a planner with no `sensors`."""
         if not self.reads_builtin_sensor:
-            raise NotImplementedError(f"{type(self).__name__} needs `encode_log`, or `reads_builtin_sensor = True`.")
+            raise NotImplementedError(
+                f"{type(self).__name__} needs `sensors`, `encode_log`, or `reads_builtin_sensor = True`."
+            )
         return np.ones(len(frames), bool), self.encode({"bev": sense_log(scene, frames, device)})
+
+    def read_sensors(self, log: SensorLog, frame: int) -> Tensors:
+        """One frame's input to `encode`, on the CPU and not batched. Several threads call this at once."""
+        raise NotImplementedError(f"{type(self).__name__} names `sensors`, so it needs `read_sensors`.")
+
+    def official_weights(self) -> Tensors:
+        """The `state_dict` of a checkpoint for the planner's home code."""
+        raise InputError(f"Planner {self.name} has no code of its own to go back to. TransFuser and NAVSIM agents do.")
 
 
 def fresh_start(planner: Planner, latent: Tensor) -> tuple[Tensors, torch.Generator]:
@@ -76,9 +91,9 @@ def placed_on(module: Module, device: torch.device) -> Module:
     return module.eval()
 
 
-def fingerprint_of(encoder: nn.Module, preprocessing: str = "") -> str:
+def fingerprint_of(encoder: nn.Module | Tensors, preprocessing: str = "") -> str:
     """A digest of an encoder's weights and of a name for what is done to its inputs."""
     digest = hashlib.sha256(preprocessing.encode())
-    for name, tensor in sorted(encoder.state_dict().items()):
+    for name, tensor in sorted((encoder.state_dict() if isinstance(encoder, nn.Module) else encoder).items()):
         digest.update(name.encode() + tensor.float().cpu().numpy().tobytes())
     return digest.hexdigest()[:16]

@@ -1,29 +1,34 @@
 """Weights on disk: safetensors with a versioned header, for planners and predictors alike."""
 
 import os
+import runpy
+import zipfile
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 from safetensors import SafetensorError, safe_open
-from torch import Tensor, nn
+from torch import Tensor
 
 from flowsim_gym.errors import InputError, MissingError, unknown
 from flowsim_gym.files import PACKAGE, dump_header, parse_header, write_atomically
-from flowsim_gym.planners.base import Planner
+from flowsim_gym.planners.base import Planner, Tensors
 from flowsim_gym.planners.compact import CompactPlanner
 from flowsim_gym.planners.compact_dense import CompactDense
 from flowsim_gym.planners.compact_sparse import CompactSparse
+from flowsim_gym.planners.lightning import HUB, HUB_PLANNERS, download, read_state_dict
+from flowsim_gym.planners.transfuser.planner import TransFuser
 
 VERSION = 1
 WEIGHTS = PACKAGE / "weights"
 DEFAULT_PLANNER = "compact-sparse"
 SHIPPED_PLANNERS = (DEFAULT_PLANNER, "compact-dense")
+NAMED_PLANNERS = (*SHIPPED_PLANNERS, *HUB_PLANNERS)
 ARCHITECTURES: dict[str, type[CompactPlanner]] = {kind.architecture: kind for kind in (CompactSparse, CompactDense)}
 
 
-def save_weights(path: str | os.PathLike[str], kind: str, module: nn.Module, **fields: Any) -> None:
-    tensors = {name: tensor.cpu().contiguous() for name, tensor in module.state_dict().items()}
+def save_weights(path: str | os.PathLike[str], kind: str, weights: Tensors, **fields: Any) -> None:
+    tensors = {name: tensor.cpu().contiguous() for name, tensor in weights.items()}
     write_atomically(Path(path), safetensors.torch.save(tensors, {"flowsim": dump_header(kind, VERSION, **fields)}))
 
 
@@ -36,7 +41,9 @@ def read_weights(path: Path, kind: str) -> tuple[dict[str, Any], dict[str, Tenso
             header = parse_header((file.metadata() or {}).get("flowsim", ""), kind, VERSION, path)
             return header, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except SafetensorError as error:
-        raise InputError(f"{path} is damaged or is not a flowsim {kind} ({error}). Check the path.") from error
+        raise InputError(
+            f"{path} is cut short, damaged or not a {kind} ({error}). Check the path, or get the file again."
+        ) from error
 
 
 def names_a_file(name: object) -> bool:
@@ -46,24 +53,53 @@ def names_a_file(name: object) -> bool:
     return isinstance(name, os.PathLike)
 
 
-def save_planner(planner: CompactPlanner, path: str | os.PathLike[str], **training: Any) -> None:
-    save_weights(path, "planner", planner, architecture=planner.architecture, training=training)
+def save_planner(planner: CompactPlanner | TransFuser, path: str | os.PathLike[str], **training: Any) -> None:
+    weights = planner.official_weights() if isinstance(planner, TransFuser) else planner.state_dict()
+    save_weights(path, "planner", weights, architecture=planner.architecture, training=training)
 
 
 def load_planner(planner: str | os.PathLike[str] | Planner = DEFAULT_PLANNER) -> Planner:
-    """A shipped planner by name, or a checkpoint by path, frozen. A `Planner` is returned as it is."""
+    """A planner by name, a checkpoint by path or hub address, or FILE.py:FUNCTION, frozen.
+
+    A `Planner` is returned as it is.
+    """
     if isinstance(planner, Planner):
         return planner
+    if planner not in NAMED_PLANNERS and not names_a_file(planner):
+        raise InputError(f"{unknown('planner', planner, NAMED_PLANNERS)} Or give a checkpoint's path, or a Planner.")
+    address = HUB_PLANNERS.get(planner, planner) if isinstance(planner, str) else os.fspath(planner)
     if planner in SHIPPED_PLANNERS:
-        path = WEIGHTS / f"{planner}.safetensors"
-    elif names_a_file(planner):
-        path = Path(planner).expanduser()
+        loaded = _read_planner(WEIGHTS / f"{planner}.safetensors")
+    elif address.rpartition(":")[0].endswith(".py"):
+        loaded = _run_factory(*address.rsplit(":", 1))
     else:
-        raise InputError(f"{unknown('planner', planner, SHIPPED_PLANNERS)} Or give a checkpoint's path, or a Planner.")
-    header, tensors = read_weights(path, "planner")
-    if header["architecture"] not in ARCHITECTURES:
-        raise InputError(f"{path} holds a {header['architecture']!r} planner, which this release lacks. Upgrade it.")
-    loaded = ARCHITECTURES[header["architecture"]]()
-    loaded.load_state_dict(tensors)
+        loaded = _read_planner(download(address) if address.startswith(HUB) else Path(address).expanduser())
     loaded.name = str(planner)
     return loaded.eval().requires_grad_(False)
+
+
+def _read_planner(path: Path) -> Planner:
+    if path.is_file() and zipfile.is_zipfile(path):  # as torch.save writes
+        architecture, tensors = TransFuser.architecture, read_state_dict(path)
+    else:
+        header, tensors = read_weights(path, "planner")
+        architecture = header["architecture"]
+    if architecture == TransFuser.architecture:
+        try:
+            return TransFuser(tensors)
+        except InputError as error:
+            raise InputError(f"{path} is not a checkpoint of TransFuser or Latent TransFuser. {error}") from error
+    if architecture not in ARCHITECTURES:
+        raise InputError(f"{path} holds a {architecture!r} planner, which this release lacks. Upgrade it.")
+    loaded = ARCHITECTURES[architecture]()
+    loaded.load_state_dict(tensors)
+    return loaded
+
+
+def _run_factory(file: str, function: str) -> Planner:
+    if not (path := Path(file).expanduser()).is_file():
+        raise MissingError(f"There is no Python file at {path}. Check the path.")
+    make = runpy.run_path(str(path)).get(function)
+    if not callable(make) or not isinstance(made := make(), Planner):
+        raise InputError(f"{path} needs a function {function}() that returns a flowsim_gym.Planner.")
+    return made

@@ -1,11 +1,10 @@
 """compact-sparse: TransFuser's heads at a small width, on a small encoder of the built-in sensor."""
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from flowsim_gym.planners.base import Tensors
 from flowsim_gym.planners.compact import CompactPlanner, Residual, convolution
-from flowsim_gym.planners.transfuser_heads import GRID, HeadSizes, TransFuserHeads
+from flowsim_gym.planners.transfuser.heads import GRID, HeadSizes, TransFuserHeads, TransFuserPlanner
 from flowsim_gym.world import sensor
 
 SIZES = HeadSizes(
@@ -22,7 +21,7 @@ SIZES = HeadSizes(
 )
 
 
-class CompactSparse(CompactPlanner):
+class CompactSparse(CompactPlanner, TransFuserPlanner):
     architecture = "compact-sparse"
     latent_shape = (SIZES.latent_channels, GRID, GRID)
 
@@ -38,13 +37,3 @@ class CompactSparse(CompactPlanner):
         )
         self.heads = TransFuserHeads(SIZES)
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-
-    def decode(
-        self, latent: Tensor, status: Tensor, state: Tensors, generator: torch.Generator | None
-    ) -> tuple[Tensors, Tensors]:
-        return self.heads(latent, status) | {"segmentation": self.heads.segment(latent)}, state
-
-    def plan(
-        self, latent: Tensor, status: Tensor, state: Tensors, generator: torch.Generator | None
-    ) -> tuple[Tensor, Tensors]:
-        return self.heads(latent, status, boxes=False)["plan"], state

@@ -10,12 +10,14 @@ import shapely
 from scipy.signal import savgol_filter
 
 from flowsim_gym.errors import InputError, MissingError
+from flowsim_gym.files import require
 from flowsim_gym.scenes import columns as c
+from flowsim_gym.scenes.matching import route_under
 from flowsim_gym.scenes.polyline import direction, interpolate, wrap
-from flowsim_gym.scenes.roadmap import Lane, RoadMap, build_map
-from flowsim_gym.scenes.route import route_under
-from flowsim_gym.scenes.scene import Scene, assemble_scene
-from flowsim_gym.scenes.store import Store, write_store
+from flowsim_gym.scenes.roadmap import Lane, RoadMap, build_map, closed
+from flowsim_gym.scenes.scene import Scene, assemble_scene, steering_for
+from flowsim_gym.scenes.store import Store
+from flowsim_gym.scenes.writing import write_store
 
 STEP_S, STEPS_PER_FRAME = 0.1, 5
 DISTORTED_STEPS = 10  # at each end of a scenario, where the speed that positions imply falls to about half
@@ -35,7 +37,7 @@ BODIES = {
 }
 
 
-def convert_av2(source: str | os.PathLike[str], path: str | os.PathLike[str], split: str = "unspecified") -> Store:
+def convert_av2(source: str | os.PathLike[str], path: str | os.PathLike[str], split: str | None = None) -> Store:
     """Write every scenario under `source` to a store."""
     folder = Path(source).expanduser()
     files = sorted(folder.rglob("scenario_*.parquet"))
@@ -44,7 +46,7 @@ def convert_av2(source: str | os.PathLike[str], path: str | os.PathLike[str], sp
             f"There is no scenario_*.parquet under {folder}. "
             "Give the folder of an Argoverse 2 Motion Forecasting split, or of one scenario."
         )
-    names = [_name(file) for file in files]
+    names, split = [_name(file) for file in files], split or folder.absolute().name
     return write_store(
         path, names, lambda indices: [read_scenario(files[i]) for i in indices], origin="av2", split=split, recipe={}
     )
@@ -52,10 +54,9 @@ def convert_av2(source: str | os.PathLike[str], path: str | os.PathLike[str], sp
 
 def read_scenario(file: Path) -> Scene:
     """The scene of a scenario's parquet file and the map beside it."""
-    try:
-        import pyarrow.parquet
-    except ImportError as error:
-        raise MissingError("Reading Argoverse 2 needs pyarrow. Install the package's `av2` extra.") from error
+    require("av2", "Reading Argoverse 2", "pyarrow")
+    import pyarrow.parquet
+
     map_file = file.with_name(f"log_map_archive_{_name(file)}.json")
     if not map_file.is_file():
         raise MissingError(f"{map_file} is missing. Download it, or remove the scenario, and run the command again.")
@@ -122,8 +123,7 @@ def _ego_states(poses: np.ndarray) -> np.ndarray:
     velocity = savgol_filter(poses[:, :2], 7, 2, deriv=1, delta=STEP_S, axis=0)
     speed = (velocity * direction(heading)).sum(1)
     acceleration, yaw_rate = savgol_filter([speed, heading], 7, 2, deriv=1, delta=STEP_S)
-    curvature = yaw_rate * speed / (speed**2 + 0.25)  # fades out at a standstill, where it is all noise
-    return np.column_stack([poses[:, :2], wrap(heading), speed, acceleration, np.arctan(c.WHEELBASE_M * curvature)])
+    return np.column_stack([poses[:, :2], wrap(heading), speed, acceleration, steering_for(speed, yaw_rate)])
 
 
 def _read_map(archive: dict[str, Any], origin: np.ndarray) -> tuple[list[Lane], shapely.Geometry, RoadMap]:
@@ -148,8 +148,7 @@ def _read_map(archive: dict[str, Any], origin: np.ndarray) -> tuple[list[Lane], 
     areas = [
         shapely.make_valid(shapely.Polygon(xy(area["area_boundary"]))) for area in archive["drivable_areas"].values()
     ]
-    # The areas are tiles that meet only to the centimetre; growing and shrinking closes the seams.
-    drivable = shapely.union_all(areas).buffer(0.05, join_style="mitre").buffer(-0.05, join_style="mitre")
+    drivable = closed(shapely.union_all(areas), 0.1)  # the areas are tiles that meet only to the centimetre
     if drivable.is_empty:
         raise ValueError("it has no drivable area")
     crossings = [

@@ -19,8 +19,11 @@ LENGTH, WIDTH, KIND, FIRST, LAST, ORIGINAL, HIDDEN = range(7)
 VEHICLE, CYCLIST, PEDESTRIAN, STATIC = range(4)
 
 # A route has a row every metre. ADVISED is the limit, lowered for the bends ahead.
-# POSTED is the map's own limit, 0 where it gives none.
-LIMIT, ADVISED, POSTED = range(3, 6)
+# POSTED is the map's own limit, 0 where it gives none. COMMAND is the data set's, or UNSAID where it has none.
+LIMIT, ADVISED, POSTED, COMMAND = range(3, 7)
+UNSAID, LEFT, STRAIGHT, RIGHT, UNKNOWN = range(-1, 4)
+# As in OpenScene, the command is a turn if the route, 20 m on, is more than 2 m to one side.
+COMMAND_AHEAD_M, COMMAND_ASIDE_M = 20.0, 2.0
 UNPOSTED_LIMIT_MPS = 11.2  # 25 mph, for lanes whose map gives no limit
 
 # A mark is a short stroke of a line on the map: its middle, the vector along it, its line, and a detail:
@@ -32,6 +35,9 @@ LANE_CENTRE, KERB, CROSSING = range(3)
 MIN_X, MIN_Y, MAX_X, MAX_Y, EDGE_START, EDGE_STOP, LAYER, NUMBER = range(8)
 DRIVABLE, INTERSECTION, OTHER_LANE, ROUTE_LANE = range(4)
 
-# A light is the pose of its stop line, and the number of the lane beyond it (-1 if unknown).
+# A light is the pose of its stop line, and the number of the lane beyond it (-1 if that is not on the route).
 GUARDED_LANE = 3
 GREEN, AMBER, RED = range(3)
+
+# What a lane is to a course: on its centre line, on its repaired route, or on its route as logged.
+ON_LINE, ON_ROUTE, AS_LOGGED = range(3)

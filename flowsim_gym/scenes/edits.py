@@ -14,8 +14,9 @@ from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.latents import Latents, encoders
 from flowsim_gym.scenes.polyline import direction, interpolate
 from flowsim_gym.scenes.scene import Overlay, Scene, in_contact, track_rows
-from flowsim_gym.scenes.shard import pack_scenes
-from flowsim_gym.scenes.store import Store, write_store
+from flowsim_gym.scenes.shard import index_of, pack_scenes
+from flowsim_gym.scenes.store import Store
+from flowsim_gym.scenes.writing import write_store
 
 KINDS = {
     "vehicle": (4.5, 2.0, c.VEHICLE),
@@ -190,7 +191,8 @@ class EditedStore(Store):
         self.path, self.origin, self.split = self.parent.path, self.parent.origin, self.parent.split
         self.label = f"{self.parent.label}, edited"
         self.identity = hashlib.sha256(pack_scenes(self._scenes)).hexdigest()
-        self.anchors = [scene.anchors for scene in self._scenes]
+        self.recipe, self.sensor_folder, self.skipped = {"edits": self.identity}, self.parent.sensor_folder, []
+        self.summary = index_of(self._scenes)
 
     def __getitem__(self, index: int) -> Scene:  # type: ignore[override]
         return self._scenes[index]
@@ -209,17 +211,19 @@ class EditedLatents(Latents):
     def read(self, scene: int, start: int, stop: int) -> np.ndarray:
         return self._parent.read(self._indices[scene], start, stop)
 
+    def copy(self, scene: int, frames: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+        """These frames' latents, as `Latents.write` takes them."""
+        return [(frames, self.read(scene, 0, frames[-1] + 1)[frames])]
+
 
 def save_edits(path: str | os.PathLike[str], edits: SceneEdit | Sequence[SceneEdit]) -> Store:
     """Write edited scenes as an ordinary store, with all the latents that their logs have."""
     view = EditedStore(edits)
-    recipe = {"edits": view.identity}
-    store = write_store(
-        path, view.names, lambda at: [view[i] for i in at], origin=view.origin, split=view.split, recipe=recipe
-    )
+    header = {key: getattr(view, key) for key in ("origin", "split", "recipe", "sensor_folder")}
+    store = write_store(path, view.names, lambda at: [view[i] for i in at], **header)
     for fingerprint, planner in encoders(view.parent).items():
         latents = EditedLatents(view, Latents(view.parent, fingerprint))
-        Latents(store, fingerprint).write(latents.read_encoded, planner)
+        Latents(store, fingerprint).write(latents.copy, latents.read(0, 0, 0).shape[1:], planner, latents.encoded)
     return store
 
 

@@ -31,6 +31,20 @@ def direction(heading: np.ndarray | float) -> np.ndarray:
     return np.stack([np.cos(heading), np.sin(heading)], -1)
 
 
+def within_reach(points: np.ndarray, low: np.ndarray, high: np.ndarray, reach_m: float) -> np.ndarray:
+    """Which bounds, from `low` to `high` (n, 2), come within reach of any point along both axes. (n,)"""
+
+    def meets(rows: np.ndarray | slice, least: np.ndarray, most: np.ndarray) -> np.ndarray:
+        across = (low[rows, 0] < most[..., :1] + reach_m) & (high[rows, 0] > least[..., :1] - reach_m)
+        return across & (low[rows, 1] < most[..., 1:] + reach_m) & (high[rows, 1] > least[..., 1:] - reach_m)
+
+    close = np.zeros(len(low), bool)
+    for group in np.array_split(points.astype(np.float32), len(points) // 64 + 1):
+        rows = np.flatnonzero(meets(slice(None), group.min(0), group.max(0)) & ~close)
+        close[rows] = meets(rows, group, group).any(0)
+    return close
+
+
 def box_corners(poses: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """Corners of boxes, from centre poses (..., 3) and lengths and widths (..., 2). (..., 4, 2)"""
     along = direction(poses[..., 2]) * sizes[..., :1] / 2

@@ -1,6 +1,6 @@
 """Turns lanes and areas into the flat arrays that kernels read."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ import numpy as np
 import shapely
 
 from flowsim_gym.scenes import columns as c
-from flowsim_gym.scenes.polyline import resample
+from flowsim_gym.scenes.polyline import resample, within_reach
 
 MARK_M = 2.0
 SEEN_REACH_M, SCORED_REACH_M = 60.0, 100.0  # marks are only looked at; NAVSIM scores on 100 m of polygons
@@ -36,15 +36,9 @@ class RoadMap(NamedTuple):
 
     def near(self, points: np.ndarray) -> "RoadMap":
         """The part that lies within reach of any of `points` (points, 2), along both axes."""
-        x, y = points.astype(np.float32).T[:, :, None]
-
-        def close(low: np.ndarray, high: np.ndarray, reach_m: float) -> np.ndarray:
-            across = (low[0] < x + reach_m) & (high[0] > x - reach_m)
-            return (across & (low[1] < y + reach_m) & (high[1] > y - reach_m)).any(0)
-
-        mark_xy, bounds = np.ascontiguousarray(self.marks[:, :2].T), self.polygons[:, :4].T
-        kept = self._with_polygons(self.polygons[close(bounds[:2], bounds[2:], SCORED_REACH_M)])
-        return kept._replace(marks=self.marks[close(mark_xy, mark_xy, SEEN_REACH_M)])
+        mark_xy, low, high = self.marks[:, :2], self.polygons[:, :2], self.polygons[:, 2:4]
+        kept = self._with_polygons(self.polygons[within_reach(points, low, high, SCORED_REACH_M)])
+        return kept._replace(marks=self.marks[within_reach(points, mark_xy, mark_xy, SEEN_REACH_M)])
 
     def routed(self, lanes: Collection[int]) -> "RoadMap":
         """The same map, with these lanes on the route."""
@@ -66,12 +60,16 @@ def build_map(
     lanes: Sequence[Lane],
     drivable: shapely.Geometry,
     crossings: Sequence[np.ndarray] = (),
-    intersections: Sequence[shapely.Geometry] = (),
+    intersections: Iterable[shapely.Geometry] = (),
+    seam_m: float = 0.0,
 ) -> RoadMap:
-    """The arrays for lanes, areas, and the lines (points, 2) along which people cross."""
+    """The arrays for lanes, areas, and the lines (points, 2) along which people cross.
+
+    Gaps in the drivable area of up to `seam_m` get no kerb.
+    """
     kerbs = [
         shapely.get_coordinates(ring)
-        for part in map(shapely.geometry.polygon.orient, _polygons(drivable))
+        for part in map(shapely.geometry.polygon.orient, _polygons(closed(drivable, seam_m) if seam_m else drivable))
         for ring in shapely.get_rings(part)
     ]
     marks = [
@@ -97,6 +95,11 @@ def build_map(
     )
 
 
+def closed(area: shapely.Geometry, seam_m: float) -> shapely.Geometry:
+    """The area without its gaps of up to `seam_m`."""
+    return area.buffer(seam_m / 2, join_style="mitre").buffer(-seam_m / 2, join_style="mitre")
+
+
 def _polygons(geometry: shapely.Geometry | np.ndarray) -> np.ndarray:
     parts = shapely.get_parts(shapely.get_parts(geometry))
     return parts[shapely.area(parts) > 0]
@@ -104,10 +107,13 @@ def _polygons(geometry: shapely.Geometry | np.ndarray) -> np.ndarray:
 
 def _tiles(area: shapely.Geometry) -> np.ndarray:
     min_x, min_y, max_x, max_y = area.bounds
-    x, y = np.mgrid[np.floor(min_x) : max_x : TILE_M, np.floor(min_y) : max_y : TILE_M].reshape(2, -1)
-    squares = shapely.box(x, y, x + TILE_M, y + TILE_M)
-    shapely.prepare(area)
-    return _polygons(shapely.intersection(area, squares[shapely.intersects(area, squares)]))
+    y, tiles = np.arange(np.floor(min_y), max_y, TILE_M), []
+    for x in np.arange(np.floor(min_x), max_x, TILE_M):  # by strips, because every cut reads all that it cuts
+        strip = shapely.multipolygons(_polygons(area.intersection(shapely.box(x, y[0], x + TILE_M, y[-1] + TILE_M))))
+        squares = shapely.box(x, y, x + TILE_M, y + TILE_M)
+        shapely.prepare(strip)
+        tiles.append(shapely.intersection(strip, squares[shapely.intersects(strip, squares)]))
+    return _polygons(np.concatenate(tiles))
 
 
 def _marks(line: np.ndarray, kind: int, limit_mps: float | None = None) -> np.ndarray:

@@ -11,7 +11,7 @@ import shapely
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.polyline import arc_lengths, box_corners, direction
 from flowsim_gym.scenes.roadmap import RoadMap
-from flowsim_gym.scenes.route import locate
+from flowsim_gym.scenes.route import locate, with_commands
 
 ROUTE_REACH_M = 10.0  # farther than this from its route, the ego has left the part of the map that is kept
 ROUTE_END_M = 6.0  # with less route than this ahead of the rear axle, the ego is at the edge of the map
@@ -31,11 +31,40 @@ class Overlay(NamedTuple):
 NO_EDITS = Overlay(np.zeros((0, 5), np.float32), np.zeros((0, 6), np.float32), *np.zeros((4, 0), np.int64))
 
 
+class Recording(NamedTuple):
+    """What a data set with real sensors says of each frame."""
+
+    tokens: np.ndarray  # (frames, 32), uint8: the name of each frame that its split lists; zeros for the others
+    commands: np.ndarray  # (frames,), int32
+    sensors: np.ndarray  # (bytes,), uint8; `sensors.SensorLog` reads them
+
+
+class Courses(NamedTuple):
+    """What NAVSIM scores each listed frame against. Lanes go by their numbers in the scene's map."""
+
+    of_frame: np.ndarray  # (frames,), int32: a course's number, or -1
+    lanes: np.ndarray  # (rows, 3), int32: a course, a lane, and what it is to that course; a line's are in order
+    centres: np.ndarray  # (points, 4): x, y, the lane and its posted limit, for the lanes of lines and red lights
+    reds: np.ndarray  # (reds, 2), int32: a frame, and a lane whose light is red then
+    sizes: np.ndarray  # (rows, 2), the length and width as annotated at each row of `Scene.tracks`, or next
+
+
+TOKEN_BYTES = 32
+NOT_RECORDED = Recording(np.zeros((0, TOKEN_BYTES), np.uint8), np.zeros(0, np.int32), np.zeros(0, np.uint8))
+NO_COURSES = Courses(
+    of_frame=np.zeros(0, np.int32),
+    lanes=np.zeros((0, 3), np.int32),
+    centres=np.zeros((0, 4), np.float32),
+    reds=np.zeros((0, 2), np.int32),
+    sizes=np.zeros((0, 2), np.float32),
+)
+
+
 @dataclass(frozen=True)
 class Scene:
     """Float32 arrays in metres from `origin`; `columns` names their columns."""
 
-    name: str
+    name: str  # the pieces of one log share the part before a "#"
     origin: np.ndarray  # (2,), float64, in the data set's own frame
     look: np.ndarray  # (1,), the seed of how the scene looks to the built-in sensor
     ego: np.ndarray  # (frames, 10)
@@ -44,10 +73,17 @@ class Scene:
     tracks: np.ndarray  # (rows, 6), the frames FIRST to LAST of each agent in turn
     lights: np.ndarray  # (lights, 4)
     light_states: np.ndarray  # (lights, frames), uint8
-    route: np.ndarray  # (metres, 6)
+    route: np.ndarray  # (metres, 7)
     centre_line: np.ndarray  # (points, 3), the route's own vertices and how far along it each is
     road: RoadMap
     overlay: Overlay = NO_EDITS
+    recording: Recording = NOT_RECORDED
+    courses: Courses = NO_COURSES
+
+    @property
+    def named(self) -> np.ndarray:
+        """Whether the data set's split lists each frame. (frames,)"""
+        return self.recording.tokens[:, 0] > 0 if len(self.recording.tokens) else np.zeros(len(self.ego), bool)
 
 
 def track_rows(bodies: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -58,11 +94,32 @@ def track_rows(bodies: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return agent, np.arange(len(agent)) - (counts.cumsum() - counts - first)[agent]
 
 
+def track_starts(bodies: np.ndarray) -> np.ndarray:
+    """The row of `Scene.tracks` that each agent's frame 0 would have. (agents,)"""
+    first, last = bodies[:, [c.FIRST, c.LAST]].astype(int).T
+    return (last - first + 1).cumsum() - last - 1
+
+
+def steering_for(speed: np.ndarray, yaw_rate: np.ndarray) -> np.ndarray:
+    """The angle of the wheels. It fades out at a standstill, where the yaw rate is all noise."""
+    return np.arctan(c.WHEELBASE_M * yaw_rate * speed / (speed**2 + 0.25))
+
+
+def with_arc_lengths(line: np.ndarray) -> np.ndarray:
+    """Points (points, 2) as a `Scene.centre_line`."""
+    return np.column_stack([line, arc_lengths(line.astype(float))]).astype(np.float32)
+
+
 def ego_boxes(ego: np.ndarray) -> np.ndarray:
     """Corners of the ego's box at rear-axle poses (..., 3 or more). (..., 4, 2)"""
     centres = ego[..., :3].copy()
     centres[..., :2] += c.AXLE_TO_CENTRE_M * direction(ego[..., c.HEADING])
     return box_corners(centres, np.array([c.EGO_LENGTH_M, c.EGO_WIDTH_M]))
+
+
+def landmarks(route: np.ndarray, ego: np.ndarray) -> np.ndarray:
+    """The points around which the map is kept. (points, 2)"""
+    return np.vstack([route[::15, :2], ego[::4, :2]])
 
 
 def in_contact(ego: np.ndarray, bodies: np.ndarray, tracks: np.ndarray) -> np.ndarray:
@@ -88,6 +145,8 @@ def assemble_scene(
     lights: np.ndarray | None = None,
     light_states: np.ndarray | None = None,
     centre_line: np.ndarray | None = None,
+    recording: Recording = NOT_RECORDED,
+    courses: Courses = NO_COURSES,
 ) -> Scene:
     """A scene from a reader's arrays: places the ego on its route, and finds the anchors.
 
@@ -100,9 +159,14 @@ def assemble_scene(
     corners = ego_boxes(ego)
     anchors = shapely.contains_xy(drivable, corners[..., 0], corners[..., 1]).all(1) & ~in_contact(ego, bodies, tracks)
     anchors &= (aside < ROUTE_REACH_M / 2) & (along < len(route) - 2 * ROUTE_END_M)
+    if len(recording.tokens):
+        anchors &= recording.tokens[:, 0] > 0
+    if len(recording.commands):
+        route = with_commands(route, along, recording.commands)
     ego = ego.astype(np.float32)
     ego[:, c.ROUTE_M] = along
-    line = route[:, :2] if centre_line is None else centre_line
+    lights = np.zeros((0, 4), np.float32) if lights is None else lights.astype(np.float32)
+    lights[~np.isin(lights[:, c.GUARDED_LANE], list(route_lanes)), c.GUARDED_LANE] = -1
     return Scene(
         name=name,
         origin=np.zeros(2) if origin is None else origin.astype(np.float64),
@@ -111,9 +175,11 @@ def assemble_scene(
         anchors=anchors,
         bodies=bodies.astype(np.float32),
         tracks=tracks.astype(np.float32),
-        lights=np.zeros((0, 4), np.float32) if lights is None else lights.astype(np.float32),
+        lights=lights,
         light_states=np.zeros((0, len(ego)), np.uint8) if light_states is None else light_states.astype(np.uint8),
         route=route,
-        centre_line=np.column_stack([line, arc_lengths(line.astype(float))]).astype(np.float32),
-        road=road.near(np.vstack([route[::15, :2], ego[::4, :2]])).routed(route_lanes),
+        centre_line=with_arc_lengths(route[:, :2] if centre_line is None else centre_line),
+        road=road.near(landmarks(route, ego)).routed(route_lanes),
+        recording=recording,
+        courses=courses,
     )

@@ -3,23 +3,21 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock
 
 from flowsim_gym.errors import InputError, MissingError, unknown
-from flowsim_gym.files import dump_header, parse_header, write_atomically
-from flowsim_gym.progress import progress
-from flowsim_gym.scenes.scene import Scene
-from flowsim_gym.scenes.shard import has_edits, pack_scenes, read_anchors, read_scene
+from flowsim_gym.files import parse_header
+from flowsim_gym.scenes.scene import TOKEN_BYTES, Scene
+from flowsim_gym.scenes.shard import Index, Skipped, read_index, read_scene
 
 VERSION = 1
-HEADER = "store.json"
-SHARD_SCENES = 128
+HEADER, INDEX = "store.json", "index.safetensors"
 
 
 class Store(Sequence[Scene]):
@@ -32,15 +30,20 @@ class Store(Sequence[Scene]):
                 f"There is no scene store at {self.path}. Check the path, "
                 "or make a store with `flowsim generate` or `flowsim convert`."
             )
-        header = _read_header(self.path)
+        header = read_header(self.path)
         if not header["complete"]:
             raise InputError(f"The store {self.path} is unfinished. Run the command that began it again to resume.")
         self.label = str(path)  # what reports and messages call it
         self.identity = hashlib.sha256(json.dumps(header).encode()).hexdigest()  # the same for a copy
         self.origin: str = header["origin"]  # "generated", or the data set
         self.split: str = header["split"]
+        self.recipe: dict[str, Any] = header["recipe"]  # what else decided its content
+        self.sensor_folder: str | None = header["sensor_folder"]  # where the data set had its sensor files
         self.names: list[str] = header["scenes"]
-        self.shards = _shards(len(self.names), header["shard_scenes"])
+        self.skipped = [Skipped(*row) for row in header["skipped"]]
+        self._files = list(header["shards"])
+        self.shards = [range(*ends) for ends in pairwise(accumulate(header["shards"].values(), initial=0))]
+        self._shard_of = np.arange(len(self.shards)).repeat(list(header["shards"].values()))
 
     def __len__(self) -> int:
         return len(self.names)
@@ -48,21 +51,29 @@ class Store(Sequence[Scene]):
     def __getitem__(self, index: int) -> Scene:  # type: ignore[override]
         name = self.names[index]
         shard, position = self.place(index)
-        return read_scene(_shard_path(self.path, shard), position, name)
+        return read_scene(shard_path(self.path, self._files[shard]), position, name)
 
     def describe(self) -> dict[str, Any]:
-        return {
-            "store": self.label,
-            "origin": self.origin,
-            "split": self.split,
-            "scenes": len(self),
-            "frames": sum(map(len, self.anchors)),
-            "anchors": sum(int(mask.sum()) for mask in self.anchors),
-        }
+        report = {"store": self.label, "origin": self.origin, "split": self.split, "logs": len(set(self.logs))}
+        report |= {"scenes": len(self), "frames": len(self.summary.anchors), "anchors": int(self.summary.anchors.sum())}
+        if self.summary.named.any():
+            report |= {"filter": self.recipe.get("filter"), "tokens_in_filter": self.recipe.get("tokens")}
+            report |= {"tokens": len(self.summary.tokens), "skipped_logs": sum(not s.anchors for s in self.skipped)}
+            report |= {"skipped_tokens": sum(len(skip.anchors or ()) for skip in self.skipped)}
+        rows = [{"log": s.log, "tokens": len(s.anchors) if s.anchors else "all", "why": s.reason} for s in self.skipped]
+        return report | ({"skipped": rows} if rows else {})
+
+    def check_trainable(self, allow_test_split: bool) -> None:
+        if "test" in self.split.lower() and not allow_test_split:
+            raise InputError(
+                f"{self.label} is from the test split {self.split!r}, and scores mean nothing after training on it. "
+                "Train on another store, or ask for this with --allow-test-split."
+            )
 
     def place(self, index: int) -> tuple[int, int]:
         """A scene's shard, and its position there."""
-        return divmod(int(index) % len(self), len(self.shards[0]))
+        shard = int(self._shard_of[index])
+        return shard, int(index) % len(self) - self.shards[shard].start
 
     def find(self, scene: str | int) -> int:
         """The index of a scene, given by name or by index."""
@@ -74,73 +85,53 @@ class Store(Sequence[Scene]):
             raise unknown("scene", scene, self.names)
         return self._index_of[scene]
 
+    def find_token(self, token: str) -> tuple[int, int]:
+        """The scene and the frame that the data set calls `token`."""
+        if isinstance(token, str) and token in self.tokens:
+            return self.tokens[token]
+        reason = next((f" It was skipped: {s.reason}" for s in self.skipped if token in (s.anchors or ())), "")
+        cure = "Choose one of `Store.tokens`." if self.tokens else "It has no tokens; give a scene and a frame."
+        raise InputError(f"{self.label} has no anchor named {token!r}.{reason} {cure}")
+
+    def by_scene(self, values: np.ndarray) -> list[np.ndarray]:
+        """Values for all the store's frames, split up."""
+        return np.split(values, self.summary.frames.cumsum()[:-1])
+
+    @cached_property
+    def summary(self) -> Index:
+        return read_index(self.path / INDEX)
+
     @cached_property
     def anchors(self) -> list[np.ndarray]:
         """For each scene, whether an episode may start at each frame."""
-        return [mask for shard in range(len(self.shards)) for mask in read_anchors(_shard_path(self.path, shard))]
+        return self.by_scene(self.summary.anchors)
+
+    @cached_property
+    def tokens(self) -> dict[str, tuple[int, int]]:
+        """The scene and the frame of each anchor that the data set's split lists, by its name there."""
+        named, ends = np.flatnonzero(self.summary.named), self.summary.frames.cumsum()
+        scenes = np.searchsorted(ends, named, "right")
+        places = zip(scenes.tolist(), (named - (ends - self.summary.frames)[scenes]).tolist(), strict=True)
+        return dict(zip(map(bytes.decode, self.summary.tokens.view(f"S{TOKEN_BYTES}")[:, 0]), places, strict=True))
+
+    @cached_property
+    def logs(self) -> list[str]:
+        """The log that each scene is, or is a piece of."""
+        return [name.partition("#")[0] for name in self.names]
 
     @cached_property
     def edited(self) -> bool:
         """Whether any scene has an overlay."""
-        return any(has_edits(_shard_path(self.path, shard)) for shard in range(len(self.shards)))
+        return bool(self.summary.edited.any())
 
     @cached_property
     def _index_of(self) -> dict[str, int]:
         return {name: index for index, name in enumerate(self.names)}
 
 
-def write_store(
-    path: str | os.PathLike[str],
-    names: Sequence[str],
-    make_scenes: Callable[[range], Sequence[Scene]],
-    *,
-    origin: str,
-    split: str,
-    recipe: dict[str, Any],
-) -> Store:
-    """Write the scenes called `names`, a shard at a time. Run again with the same arguments, it resumes."""
-    folder = Path(path).expanduser()
-    if not names or len(set(names)) < len(names):
-        raise InputError("A store needs at least one scene, and a different name for each. Remove the duplicates.")
-    header: dict[str, Any] = {
-        "origin": origin,
-        "split": split,
-        "recipe": recipe,
-        "shard_scenes": SHARD_SCENES,
-        "scenes": list(names),
-    }
-    taken = InputError(f"{folder} already holds something else. Choose another path, or delete it first.")
-    if folder.is_file() or (not (folder / HEADER).exists() and any(folder.glob("[!.]*"))):
-        raise taken
-    folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / ".lock"):
-        if (folder / HEADER).exists():
-            old = _read_header(folder)
-            if any(old[key] != value for key, value in header.items() if old["complete"] or key != "scenes"):
-                raise taken
-            # An unfinished store may go on with other scenes, as after the removal of a damaged source file.
-            for shard, start in enumerate(range(0, len(old["scenes"]), SHARD_SCENES)):
-                if old["scenes"][start : start + SHARD_SCENES] != header["scenes"][start : start + SHARD_SCENES]:
-                    _shard_path(folder, shard).unlink(missing_ok=True)
-        shards = enumerate(_shards(len(names), SHARD_SCENES))
-        if missing := [(shard, scenes) for shard, scenes in shards if not _shard_path(folder, shard).exists()]:
-            write_atomically(folder / HEADER, dump_header("store", VERSION, complete=False, **header).encode())
-            with progress("Writing scenes", "scene", total=sum(len(scenes) for _, scenes in missing)) as bar:
-                for shard, scenes in missing:
-                    write_atomically(_shard_path(folder, shard), pack_scenes(make_scenes(scenes)))
-                    bar.update(len(scenes))
-        if not _read_header(folder)["complete"]:
-            write_atomically(folder / HEADER, dump_header("store", VERSION, complete=True, **header).encode())
-    return Store(path)
-
-
-def _read_header(folder: Path) -> dict[str, Any]:
+def read_header(folder: Path) -> dict[str, Any]:
     return parse_header((folder / HEADER).read_bytes(), "store", VERSION, folder / HEADER)
 
 
-def _shards(scenes: int, size: int) -> list[range]:
-    return [range(start, min(start + size, scenes)) for start in range(0, scenes, size)]
-
-
-def _shard_path(folder: Path, shard: int) -> Path:
-    return folder / "scenes" / f"{shard:05d}.safetensors"
+def shard_path(folder: Path, file: str) -> Path:
+    return folder / "scenes" / f"{file}.safetensors"

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flowsim_gym.scenes import columns as c
-from flowsim_gym.scenes.polyline import arc_lengths
-from flowsim_gym.scenes.roadmap import SEEN_REACH_M
+from flowsim_gym.scenes.polyline import arc_lengths, within_reach
+from flowsim_gym.scenes.roadmap import SCORED_REACH_M, SEEN_REACH_M
 from flowsim_gym.scenes.route import RUN_ON_M
-from flowsim_gym.scenes.scene import NO_EDITS, Scene, track_rows
+from flowsim_gym.scenes.scene import NO_EDITS, Scene, landmarks, track_rows, track_starts
 
 MAX_STEPS = 40  # the longest episode
 WINDOW_ANCHORS = 40  # window k serves the anchors from frame 40 k on
@@ -25,13 +25,14 @@ class Window(NamedTuple):
     tracks: Any  # (agents, frames, 7)
     lights: Any  # (lights, 4)
     light_states: Any  # (lights, frames)
-    route: Any  # (metres, 6)
+    route: Any  # (metres, 7)
     marks: Any  # (marks, 6)
     edges: Any  # (edges, 4)
     polygons: Any  # (polygons, 8)
     links: Any  # (links, 2)
     centre_line: Any  # (points, 3)
     touched: Any  # (frames,), bool: an edit makes this frame differ from the log
+    commands: Any  # (frames,), as logged, or UNSAID
 
 
 def window_spans(frames: int) -> list[tuple[int, int]]:
@@ -45,27 +46,34 @@ def cut_window(scene: Scene, start: int, stop: int, edits: bool = True) -> Windo
     overlay, logged = scene.overlay if edits else NO_EDITS, len(scene.bodies)
     bodies = np.zeros((logged + len(overlay.bodies), c.HIDDEN + 1), np.float32)
     bodies[:, : c.ORIGINAL], bodies[overlay.hidden, c.HIDDEN] = np.vstack([scene.bodies, overlay.bodies]), 1
-    agent, frame = track_rows(bodies)
-    inside = (frame >= start) & (frame < stop)
-    kept, agent = np.unique(agent[inside], return_inverse=True)
+    kept = np.flatnonzero((bodies[:, c.FIRST] < stop) & (bodies[:, c.LAST] >= start))
+    first_rows = track_starts(bodies)[kept] + start
     row_of = np.full(len(bodies) + 1, -1)  # the last entry answers for "no original"
     row_of[kept] = np.arange(len(kept))
     bodies[:, c.ORIGINAL] = row_of[np.append(np.arange(logged), overlay.originals)]
     bodies = bodies[kept]
     bodies[:, c.FIRST : c.LAST + 1] = bodies[:, c.FIRST : c.LAST + 1].clip(start, stop - 1) - start
     tracks = np.zeros((len(kept), stop - start, c.PATH_M + 1), np.float32)
-    tracks[agent, frame[inside] - start, : c.PATH_M] = np.vstack([scene.tracks, overlay.tracks])[inside]
+    agent, frame = track_rows(bodies)
+    rows = np.vstack([scene.tracks, overlay.tracks]) if len(overlay.tracks) else scene.tracks
+    tracks[agent, frame, : c.PATH_M] = rows[first_rows[agent] + frame]
     tracks[..., c.PATH_M] = arc_lengths(tracks[..., :2])  # only differences between FIRST and LAST are read
 
     ego, route, line, road = scene.ego[start:stop].copy(), scene.route, scene.centre_line, scene.road
+    lights, light_states = scene.lights, scene.light_states[:, start:stop]
     if stop - start < len(scene.ego):
         behind, ahead = max(int(ego[:, c.ROUTE_M].min() - SEEN_REACH_M), 0), int(ego[:, c.ROUTE_M].max() + RUN_ON_M)
         first, last = np.searchsorted(line[:, 2], [behind, ahead])
         route, line = route[behind:ahead], line[max(first - 1, 0) : last + 1].copy()
         line[:, 2] -= behind
         ego[:, c.ROUTE_M] -= behind
-        road = road.near(np.vstack([route[::15, :2], ego[::4, :2]]))
+        road = road.near(points := landmarks(route, ego))
+        near = within_reach(points, lights[:, :2], lights[:, :2], SCORED_REACH_M)
+        lights, light_states = lights[near], light_states[near]
     touched = np.zeros(len(scene.ego), bool)
     touched[overlay.frames] = True
-    lights = scene.lights, scene.light_states[:, start:stop]
-    return Window(scene.look, ego, bodies, tracks, *lights, route, *road, line, touched[start:stop])
+    said = scene.recording.commands[start:stop]
+    commands = said if len(said) else np.full(len(ego), c.UNSAID, np.int32)
+    return Window(
+        scene.look, ego, bodies, tracks, lights, light_states, route, *road, line, touched[start:stop], commands
+    )

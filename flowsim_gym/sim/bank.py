@@ -87,4 +87,5 @@ def window_in(slots: Slots, slot: int) -> Window:
         padded.links[slot][: rows[10]],
         padded.centre_line[slot][: rows[11]],
         padded.touched[slot],
+        padded.commands[slot],
     )

@@ -14,9 +14,6 @@ from flowsim_gym.sim.kernels import Array, brief, launch, scalar
 from flowsim_gym.sim.polygons import corners_on_road
 from flowsim_gym.sim.state import SimState
 
-# As in OpenScene, the command is a turn if the route, 20 m on, is more than 2 m to one side.
-COMMAND_AHEAD_M, COMMAND_ASIDE_M = 20.0, 2.0
-
 
 class Scratch(NamedTuple):
     """Working memory for kernels, which cannot allocate. Nothing in it outlives a call."""
@@ -80,10 +77,14 @@ class Simulator:
 
 
 @scalar
-def _write_status(route: Array, ego: Array, status: Array) -> None:
-    x, y, _ = route_pose(route, ego[c.ROUTE_M] + COMMAND_AHEAD_M)
-    left = seen_from(pose_of(ego), x, y)[1]
-    command = 0 if left > COMMAND_ASIDE_M else 2 if left < -COMMAND_ASIDE_M else 1
+def _write_status(route: Array, ego: Array, logged_command: int, status: Array) -> None:
+    command = logged_command
+    if command == c.UNSAID:
+        command = int(route[route_row(route, ego[c.ROUTE_M] + 0.5), c.COMMAND])
+    if command == c.UNSAID:
+        x, y, _ = route_pose(route, ego[c.ROUTE_M] + c.COMMAND_AHEAD_M)
+        left = seen_from(pose_of(ego), x, y)[1]
+        command = c.LEFT if left > c.COMMAND_ASIDE_M else c.RIGHT if left < -c.COMMAND_ASIDE_M else c.STRAIGHT
     for column in range(len(status)):
         status[column] = 1.0 if column == command else 0.0
     status[4], status[5] = ego[c.SPEED], ego[c.SIDE_SPEED]
@@ -108,7 +109,9 @@ def start_episode(env: int, slots: Slots, state: SimState, mask: Array, egos: Ar
             traffic.place_on_track(agents[index], window.tracks[index], window.bodies[index], 1.0 * state.frame[env])
     for column in range(state.events.shape[1]):
         state.events[env, column] = 0.0
-    _write_status(window.route, ego, state.status[env])
+    logged = window.ego[state.frame[env]]
+    on_log = ego[c.X] == logged[c.X] and ego[c.Y] == logged[c.Y]
+    _write_status(window.route, ego, window.commands[state.frame[env]] if on_log else c.UNSAID, state.status[env])
 
 
 @scalar
@@ -161,4 +164,4 @@ def advance(
     past = state.past[env]
     for row in range(len(past)):
         copy_row(past[row + 1] if row + 1 < len(past) else before, past[row])
-    _write_status(window.route, ego, state.status[env])
+    _write_status(window.route, ego, c.UNSAID, state.status[env])

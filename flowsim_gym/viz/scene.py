@@ -85,7 +85,8 @@ def draw_decoded(outputs: dict[str, np.ndarray]) -> np.ndarray:
         road = outputs["drivable"].clip(-1, 1)  # as scores of the first four classes
         segmentation = np.stack([-road, road, np.full_like(road, -2), 1 + outputs["lanes"].clip(-2, 2)])
     if segmentation is not None:
-        size = (PANEL_PX, PANEL_PX)
+        size, behind = (PANEL_PX, PANEL_PX), max(segmentation.shape[2] - segmentation.shape[1], 0)
+        segmentation = np.pad(segmentation, [(0, 0), (behind, 0), (0, 0)])  # TransFuser's map starts at the axle
         scores = [Image.fromarray(layer[::-1, ::-1]).resize(size, Image.Resampling.BILINEAR) for layer in segmentation]
         background = Image.fromarray(np.array(CLASS_COLOURS, np.uint8)[np.array(scores).argmax(0)])
     canvas = _Canvas(np.zeros(3), background)

@@ -13,8 +13,9 @@ from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.edits import EditedStore, SceneEdit
 from flowsim_gym.scenes.roadmap import SEEN_REACH_M
 from flowsim_gym.scenes.scene import Scene, assemble_scene, track_rows
-from flowsim_gym.scenes.store import Store, write_store
+from flowsim_gym.scenes.store import Store
 from flowsim_gym.scenes.window import cut_window
+from flowsim_gym.scenes.writing import write_store
 from flowsim_gym.sim import state as s
 from flowsim_gym.sim.bank import Bank
 from flowsim_gym.sim.simulator import Simulator

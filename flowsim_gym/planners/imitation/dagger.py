@@ -32,6 +32,7 @@ class ImitationSettings:
     batch: int = 64
     learning_rate: float = 2e-3
     seed: int = 0
+    allow_test_split: bool = False
 
     def __post_init__(self) -> None:
         if self.architecture not in LESSONS:
@@ -46,6 +47,7 @@ def plan_loss(plan: Tensor, target: Tensor) -> Tensor:
 
 def imitate(store: Store, out: Path, settings: ImitationSettings, device: torch.device) -> dict[str, float]:
     """Train a planner on a store's scenes, write it to `out`, and return the final losses."""
+    store.check_trainable(settings.allow_test_split)
     check_free(out)
     torch.manual_seed(settings.seed)
     lesson = LESSONS[settings.architecture]()

@@ -11,7 +11,7 @@ from torch.nn.utils import parametrize
 
 from flowsim_gym.planners.base import Tensors
 from flowsim_gym.planners.compact_sparse import SIZES, CompactSparse
-from flowsim_gym.planners.transfuser_heads import BOX_REACH_M, GRID
+from flowsim_gym.planners.transfuser.heads import BOX_REACH_M, GRID
 from flowsim_gym.sim.simulator import Simulator
 from flowsim_gym.world.labels import true_boxes, true_segmentation
 

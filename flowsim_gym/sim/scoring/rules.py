@@ -228,9 +228,9 @@ def judge_route(window: Window, route_m: float, footprint: Array, found: Array) 
 @scalar
 def obeys_lights(window: Window, frame: int, changing: bool, footprint: Array) -> bool:
     """Whether the ego never touches a route lane whose light is red, even one that it entered on green (TLC)."""
-    lanes = window.polygons[layers(window.polygons, c.ROUTE_LANE, c.ROUTE_LANE)]
+    lanes = window.polygons[layers(window.polygons, c.OTHER_LANE, c.ROUTE_LANE)]
     for light in range(len(window.lights)):
-        for lane in range(len(lanes)):
+        for lane in range(len(lanes) if window.lights[light, c.GUARDED_LANE] >= 0 else 0):
             for step in range(len(footprint) if lanes[lane, c.NUMBER] == window.lights[light, c.GUARDED_LANE] else 0):
                 state = window.light_states[light, min(frame + changing * (step // SUBSTEPS), len(window.ego) - 1)]
                 if state == c.RED and touches(lanes, window.edges, lane, _box(footprint, step)):

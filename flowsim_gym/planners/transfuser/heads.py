@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from flowsim_gym.planners.base import Tensors
+from flowsim_gym.planners.base import Planner, Tensors
 
 GRID, STATUS, CLASSES, BOX_REACH_M = 8, 8, 7, 32.0
 
@@ -84,3 +84,19 @@ class TransFuserHeads(nn.Module):
             )
             outputs["box_logits"] = self.box_score(tokens[:, 1:])[..., 0]
         return outputs
+
+
+class TransFuserPlanner(Planner):
+    """Any planner that ends in these heads."""
+
+    heads: TransFuserHeads
+
+    def decode(
+        self, latent: Tensor, status: Tensor, state: Tensors, generator: torch.Generator | None
+    ) -> tuple[Tensors, Tensors]:
+        return self.heads(latent, status) | {"segmentation": self.heads.segment(latent)}, state
+
+    def plan(
+        self, latent: Tensor, status: Tensor, state: Tensors, generator: torch.Generator | None
+    ) -> tuple[Tensor, Tensors]:
+        return self.heads(latent, status, boxes=False)["plan"], state

@@ -1,0 +1,108 @@
+"""The commands that write and describe stores and checkpoints."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from flowsim_gym.cli.options import PLANNER, Count, Device, Json, NewStore, PlannerName, Scenes, Seed, given
+from flowsim_gym.cli.report import show
+
+
+class DataSet(StrEnum):
+    navsim = "navsim"
+    av2 = "av2"
+
+
+def generate(store: NewStore, scenes: Count = 1000, seed: Seed = 0, as_json: Json = False) -> None:
+    """Write synthetic scenes. Seed 0 extends builtin:train and seed 1 builtin:test."""
+    from flowsim_gym.world import generator
+
+    show(generator.generate(store, scenes, seed).describe(), as_json)
+
+
+def convert(
+    data_set: DataSet,
+    source: Annotated[
+        Path,
+        Argument(metavar="SRC", help="The data set's folder. For navsim, also a split under $OPENSCENE_DATA_ROOT."),
+    ],
+    store: NewStore,
+    split: Annotated[
+        str | None, Option(help="Such as trainval or test. By default, the name of the logs' folder.")
+    ] = None,
+    scene_filter: Annotated[
+        str | None,
+        Option("--filter", help="navsim: a scene filter's YAML file, or its name under $NAVSIM_DEVKIT_ROOT."),
+    ] = None,
+    maps: Annotated[Path | None, Option(help="navsim: nuPlan's maps. By default $NUPLAN_MAPS_ROOT.")] = None,
+    workers: Annotated[int | None, Option(min=1, help="navsim: processes. By default, one for each core.")] = None,
+    skip_bad_logs: Annotated[
+        bool, Option("--skip-bad-logs", help="navsim: finish without the logs that cannot be read, and list them.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Read a data set into a store."""
+    from flowsim_gym.files import require
+
+    options = given(scene_filter=scene_filter, maps=maps, workers=workers, skip_bad_logs=skip_bad_logs or None)
+    if data_set is DataSet.navsim:
+        require("navsim", "Reading NAVSIM", "joblib", "pyogrio", "pyproj", "yaml")
+        from flowsim_gym.scenes.navsim.convert import convert_navsim
+
+        written = convert_navsim(source, store, split=split, **options)
+    elif options:
+        raise typer.BadParameter("--filter, --maps, --workers and --skip-bad-logs are for navsim alone.")
+    else:
+        from flowsim_gym.scenes.av2 import convert_av2
+
+        written = convert_av2(source, store, split)
+    show(written.describe(), as_json)
+
+
+def encode(
+    store: Scenes,
+    planner: PlannerName = PLANNER,
+    sensors: Annotated[
+        Path | None, Option(help="The split's sensor files. By default, where the data set had them.")
+    ] = None,
+    batch: Annotated[int | None, Option(min=1, help="Frames at a time. By default 32 real ones on a GPU.")] = None,
+    workers: Annotated[int | None, Option(min=1, help="Threads that read sensor files.")] = None,
+    device: Device = None,
+    as_json: Json = False,
+) -> None:
+    """Add a planner's latents to a store. Run again, it adds the frames whose sensor files have arrived since."""
+    from flowsim_gym.evaluation.info import describe_latents
+    from flowsim_gym.planners.checkpoints import load_planner
+    from flowsim_gym.planners.encoding import describe_gaps, encode_store
+    from flowsim_gym.sim.kernels import choose_device
+    from flowsim_gym.world.generator import open_scenes
+
+    scenes, loaded = open_scenes(store), load_planner(planner)
+    latents = encode_store(scenes, loaded, choose_device(device), sensors, batch, workers)
+    report = {"store": store, "origin": scenes.origin, "planner": planner, "encoder": loaded.fingerprint}
+    show(report | describe_latents(latents) | describe_gaps(latents, loaded, sensors), as_json)
+
+
+def export(
+    planner: Annotated[str, Argument(metavar="PLANNER", help="A fine-tuned TransFuser, or FILE.py:FUNCTION.")],
+    out: Annotated[Path, Argument(metavar="OUT", help="The .ckpt file to write.")],
+    as_json: Json = False,
+) -> None:
+    """Write a planner as a checkpoint that NAVSIM's own agent loads."""
+    from flowsim_gym.planners.checkpoints import load_planner
+    from flowsim_gym.planners.lightning import export_planner
+
+    export_planner(loaded := load_planner(planner), out)
+    show({"planner": planner, "encoder": loaded.fingerprint, "checkpoint": str(out)}, as_json)
+
+
+def info(
+    name: Annotated[str, Argument(metavar="PATH", help="A store, a planner or a predictor.")], as_json: Json = False
+) -> None:
+    """Describe a store or a model."""
+    from flowsim_gym.evaluation.info import describe
+
+    show(describe(name), as_json)

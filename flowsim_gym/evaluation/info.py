@@ -1,0 +1,65 @@
+"""Describes a store, a planner or a predictor."""
+
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from flowsim_gym.errors import InputError, MissingError
+from flowsim_gym.latent.checkpoints import load_predictor
+from flowsim_gym.planners.checkpoints import NAMED_PLANNERS, load_planner, read_weights
+from flowsim_gym.planners.lightning import HUB
+from flowsim_gym.scenes.columns import FRAME_S
+from flowsim_gym.scenes.latents import Latents, encoders
+from flowsim_gym.scenes.store import Store
+from flowsim_gym.world.generator import open_scenes
+
+HORIZONS_S = (4, 8)
+
+
+def describe(name: str) -> dict[str, Any]:
+    path = Path(name).expanduser()
+    if name.startswith("builtin:") or path.is_dir():
+        return describe_store(open_scenes(name))
+    if not (path.is_file() or name in NAMED_PLANNERS or name.startswith(HUB) or ".py:" in name):
+        raise MissingError(f"There is no store or model at {path}. Check the path.")
+    with suppress(InputError, MissingError):  # then it is a planner, or loading it as one says what is wrong
+        training = read_weights(path, "predictor")[0]["training"]
+        predictor = load_predictor(path)
+        report: dict[str, Any] = {
+            "predictor": name,
+            "architecture": predictor.architecture,
+            "encoder": predictor.fingerprint,
+        }
+        report |= {"gaps_s": predictor.gaps_s, "max_distance_m": predictor.max_distance_m}
+        return report | {"sizes": asdict(predictor.sizes), "training": training}
+    planner = load_planner(name)
+    return {
+        "planner": name,
+        "architecture": getattr(planner, "architecture", type(planner).__name__),
+        "encoder": planner.fingerprint,
+        "latent_shape": planner.latent_shape,
+        "poses": planner.poses,
+        "sensors": ", ".join(planner.sensors) or ("built-in" if planner.reads_builtin_sensor else None),
+        "parameters": sum(weight.numel() for weight in planner.parameters()),
+    }
+
+
+def describe_store(store: Store) -> dict[str, Any]:
+    rows = [
+        {"planner": planner, "encoder": fingerprint} | describe_latents(Latents(store, fingerprint))
+        for fingerprint, planner in encoders(store).items()
+    ]
+    return store.describe() | {"latents": rows}
+
+
+def describe_latents(latents: Latents) -> dict[str, Any]:
+    """How many frames are encoded, and from how many anchors the env can play episodes of each length."""
+    store, encoded = latents.store, np.concatenate(latents.encoded)
+    steps = np.concatenate([latents.covered_steps(scene) for scene in range(len(store))])
+    steps = steps[store.summary.anchors & encoded]
+    report = {"encoded_frames": int(encoded.sum()), "encoded_anchors": len(steps)}
+    report |= {f"anchors_for_{time_s}_s": int((steps >= time_s / FRAME_S).sum()) for time_s in HORIZONS_S}
+    return report | {"longest_gap_s": latents.longest_gap * FRAME_S}

@@ -1,0 +1,148 @@
+"""Any agent of the official `navsim` package as a `Planner`."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from flowsim_gym.errors import InputError
+from flowsim_gym.planners.base import Planner, Tensors, fingerprint_of
+from flowsim_gym.planners.transfuser.planner import TransFuser, backbone_fingerprint
+from flowsim_gym.scenes import columns as c
+from flowsim_gym.scenes.navsim.logs import LIDAR
+from flowsim_gym.scenes.sensors import SensorLog
+
+HISTORY = 4  # frames in an agent's input, the present one last
+OUTPUTS = {
+    "trajectory": "plan",
+    "agent_states": "boxes",
+    "agent_labels": "box_logits",
+    "bev_semantic_map": "segmentation",
+}
+
+
+class NavsimAgent(Planner):
+    """An initialised agent, cut in two. One on TransFuser's backbone needs no other argument.
+
+    Args:
+        agent: Its own sensor configuration and feature builders make its inputs.
+        encode: `encode(agent, features)` gives the latents of a batch of features.
+        decode: `decode(agent, latent, status)` gives the trajectories, or a dict as the agent's `forward` does.
+        latent_shape: Channels, rows running ahead, and columns running to the left.
+        encoder: The part of the agent that `encode` runs. Without it, any fine-tuning changes the fingerprint.
+    """
+
+    def __init__(
+        self,
+        agent: Any,
+        encode: Callable[[Any, Tensors], Tensor] | None = None,
+        decode: Callable[[Any, Tensor, Tensor], Tensors | Tensor] | None = None,
+        latent_shape: tuple[int, int, int] = TransFuser.latent_shape,
+        encoder: nn.Module | None = None,
+    ) -> None:
+        super().__init__()
+        if (encode is None) != (decode is None):
+            raise InputError("Give both `encode` and `decode`, or neither for an agent on TransFuser's backbone.")
+        self.agent, self.name, self.latent_shape = agent, agent.name(), latent_shape
+        self._encode, self._decode = encode or _encode_backbone, decode or _decode_backbone
+        if encode is None:  # the same as TransFuser's, so that the two share latents and predictors
+            self._fingerprint = backbone_fingerprint(_backbone(agent).state_dict())
+        else:
+            self._fingerprint = fingerprint_of(agent if encoder is None else encoder)
+        self._config, self._builders = agent.get_sensor_config(), agent.get_feature_builders()
+        self.sensors: dict[str, list[int]] = {}
+        for step in range(HISTORY):
+            for sensor in self._config.get_sensors_at_iteration(step):
+                self.sensors.setdefault(LIDAR if sensor == "lidar_pc" else sensor.upper(), []).append(
+                    step + 1 - HISTORY
+                )
+        self.eval()
+
+    @property
+    def fingerprint(self) -> str:
+        return self._fingerprint
+
+    def read_sensors(self, log: SensorLog, frame: int) -> Tensors:
+        from navsim.common.dataclasses import AgentInput
+
+        frames = [_frame(log, max(at, 0)) for at in range(frame + 1 - HISTORY, frame + 1)]
+        try:
+            given = AgentInput.from_scene_dict_list(frames, log.folder, HISTORY, self._config)
+        except (OSError, RuntimeError, ValueError, LookupError) as error:
+            raise InputError(
+                f"NAVSIM could not read the sensor files of frame {frame} of {log.scene.name}, such as "
+                f"{log.path(LIDAR, frame)} ({error}). Download them again."
+            ) from error
+        return {name: value for builder in self._builders for name, value in builder.compute_features(given).items()}
+
+    def encode(self, sensors: Tensors) -> Tensor:
+        return self._encode(self.agent, sensors)
+
+    def decode(
+        self, latent: Tensor, status: Tensor, state: Tensors, generator: torch.Generator | None
+    ) -> tuple[Tensors, Tensors]:
+        with _drawing_from(generator):
+            outputs = self._decode(self.agent, latent, status)
+        outputs = outputs if isinstance(outputs, Mapping) else {"trajectory": outputs}
+        return {ours: outputs[theirs] for theirs, ours in OUTPUTS.items() if theirs in outputs}, state
+
+    def official_weights(self) -> Tensors:
+        return self.agent.state_dict(prefix="agent.")
+
+
+def _frame(log: SensorLog, frame: int) -> dict[str, Any]:
+    """What NAVSIM reads of a frame of a log pickle to make an agent's input."""
+    ego = log.scene.ego[frame].astype(float)
+    cameras = {
+        name: {key: np.array(value) for key, value in mounting.items()} | {"data_path": log.files[name][frame]}
+        for name, mounting in log.rig.items()
+    }
+    return {
+        "ego2global_translation": [*(ego[:2] + log.scene.origin), 0.0],
+        "ego2global_rotation": [np.cos(ego[c.HEADING] / 2), 0.0, 0.0, np.sin(ego[c.HEADING] / 2)],
+        "ego_dynamic_state": ego[[c.SPEED, c.SIDE_SPEED, c.ACCELERATION, c.SIDE_ACCELERATION]],
+        "driving_command": np.eye(4, dtype=int)[log.scene.recording.commands[frame]],
+        "cams": cameras,
+        "lidar_path": log.files[LIDAR][frame],
+    }
+
+
+def _backbone(agent: nn.Module) -> Any:
+    for module in agent.modules():
+        if all(hasattr(module, part) for part in ("image_encoder", "lidar_encoder", "top_down")):
+            return module
+    raise InputError(f"{type(agent).__name__} is not built on TransFuser's backbone. Give `encode` and `decode`.")
+
+
+def _encode_backbone(agent: nn.Module, features: Tensors) -> Tensor:
+    return _backbone(agent)(features["camera_feature"], features.get("lidar_feature"))[1]
+
+
+def _decode_backbone(agent: nn.Module, latent: Tensor, status: Tensor) -> Tensors:
+    """The agent's own forward pass, with a backbone that answers with `latent` and the top-down features of it."""
+    backbone, unused = _backbone(agent), latent.new_empty(len(latent), 0)
+    backbone.forward = lambda *_, **__: (backbone.top_down(latent), latent, None)
+    try:
+        return agent({"camera_feature": unused, "lidar_feature": unused, "status_feature": status})
+    finally:
+        del backbone.forward
+
+
+@contextmanager
+def _drawing_from(generator: torch.Generator | None) -> Iterator[None]:
+    """Agents such as DiffusionDrive draw from torch's global generator, so that stands in for the env's."""
+    if generator is None:
+        yield
+        return
+    on_gpu = generator.device.type == "cuda"
+    shared = torch.cuda.default_generators[generator.device.index or 0] if on_gpu else torch.default_generator
+    before = shared.get_state()
+    shared.set_state(generator.get_state())
+    try:
+        yield
+    finally:
+        generator.set_state(shared.get_state())
+        shared.set_state(before)

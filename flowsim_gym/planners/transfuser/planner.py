@@ -1,0 +1,131 @@
+"""TransFuser as a `Planner`, from and to the weights of NAVSIM's agent."""
+
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from flowsim_gym.errors import InputError
+from flowsim_gym.files import require
+from flowsim_gym.planners.base import Tensors, fingerprint_of
+from flowsim_gym.planners.transfuser import features
+from flowsim_gym.planners.transfuser.heads import GRID, HeadSizes, TransFuserHeads, TransFuserPlanner
+from flowsim_gym.scenes.navsim.logs import LIDAR
+from flowsim_gym.scenes.sensors import SensorLog
+
+MODEL, BACKBONE = "agent._transfuser_model.", "_backbone."
+# The top-down layers belong to the official backbone, but come after the latent.
+TOP_DOWN = {"segment.0.": "c5_conv.", "segment.3.": "up_conv5.", "segment.6.": "up_conv4."}
+OFFICIAL_NAMES = {
+    "project_latent.": "_bev_downscale.",
+    "project_status.": "_status_encoding.",
+    "positions": "_keyval_embedding.weight",
+    "queries": "_query_embedding.weight",
+    "layers.": "_tf_decoder.layers.",
+    "plan_head.": "_trajectory_head._mlp.",
+    "box_head.": "_agent_head._mlp_states.",
+    "box_score.": "_agent_head._mlp_label.0.",
+    "segment.8.": "_bev_semantic_head.0.",
+    "segment.10.": "_bev_semantic_head.2.",
+} | {ours: BACKBONE + theirs for ours, theirs in TOP_DOWN.items()}
+CONVOLUTION = "project_latent.weight"  # of size 1×1 in the official model
+
+
+def encoder_weights(backbone: Tensors) -> Tensors:
+    """Those of a backbone's weights that come before the latent."""
+    return {name: tensor for name, tensor in backbone.items() if not name.startswith(tuple(TOP_DOWN.values()))}
+
+
+def backbone_fingerprint(backbone: Tensors) -> str:
+    return fingerprint_of(encoder_weights(backbone), "transfuser")
+
+
+class _Encoder:
+    """Frozen weights that stay on the host and are never copied. The network is built only to encode."""
+
+    def __init__(self, weights: Tensors) -> None:
+        self.weights, self.reads_lidar = weights, "lidar_latent" not in weights
+        self._networks: dict[torch.device, nn.Module] = {}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Encoder":
+        return self
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return backbone_fingerprint(self.weights)
+
+    def on(self, device: torch.device) -> nn.Module:
+        if device not in self._networks:
+            from flowsim_gym.planners.transfuser.backbone import Backbone
+
+            with torch.device("meta"):
+                network = Backbone(self.reads_lidar)
+            _check_fit(network.state_dict(), self.weights, "encoder")
+            network.load_state_dict(self.weights, assign=True)
+            network.to(device, torch.float32, memory_format=torch.channels_last)  # type: ignore[call-overload]
+            self._networks[device] = network.eval().requires_grad_(False)
+        return self._networks[device]
+
+
+class TransFuser(TransFuserPlanner):
+    """Its parameters are the heads alone. With a `lidar_latent` among the weights, it is Latent TransFuser."""
+
+    architecture = "transfuser"
+    latent_shape = (HeadSizes.latent_channels, GRID, GRID)
+
+    def __init__(self, official: Tensors) -> None:
+        super().__init__()
+        weights = {name.removeprefix(MODEL): tensor for name, tensor in official.items()}
+        backbone = {name.removeprefix(BACKBONE): weights[name] for name in weights if name.startswith(BACKBONE)}
+        if "lidar_encoder.conv1.weight" not in backbone:
+            raise InputError("It lacks their backbone. Another NAVSIM agent needs flowsim_gym.NavsimAgent.")
+        self._encoder = _Encoder(encoder_weights(backbone))
+        for name in self._encoder.weights:
+            del weights[BACKBONE + name]
+        with torch.device("meta"):
+            self.heads = TransFuserHeads(HeadSizes())
+        _check_fit(self._official_heads(), weights, "heads")
+        ours = {name: weights[_official(name)].view_as(shaped) for name, shaped in self.heads.state_dict().items()}
+        self.heads.load_state_dict({name: tensor.float().clone() for name, tensor in ours.items()}, assign=True)
+        self.sensors = dict.fromkeys([*features.TRIMMED_COLUMNS, *[LIDAR] * self._encoder.reads_lidar], (0,))
+
+    @property
+    def fingerprint(self) -> str:
+        return self._encoder.fingerprint
+
+    def read_sensors(self, log: SensorLog, frame: int) -> Tensors:
+        require("navsim", "Encoding with TransFuser", "timm", "pypcd4")
+        images = {camera: features.read_image(log.path(camera, frame)) for camera in features.TRIMMED_COLUMNS}
+        sensors = {"camera": torch.from_numpy(features.camera_feature(images)).permute(2, 0, 1)}
+        if self._encoder.reads_lidar:
+            sensors["lidar"] = torch.from_numpy(features.lidar_feature(features.read_points(log.path(LIDAR, frame))))
+        return sensors
+
+    def encode(self, sensors: Tensors) -> Tensor:
+        """From "camera" (batch, 3, 256, 1024), as bytes or from 0 to 1, and "lidar" (batch, 1, 256, 256)."""
+        camera = sensors["camera"] if sensors["camera"].is_floating_point() else sensors["camera"] / 255
+        camera = camera.contiguous(memory_format=torch.channels_last)
+        return self._encoder.on(camera.device)(camera, sensors.get("lidar"))
+
+    def official_weights(self) -> Tensors:
+        weights = {BACKBONE + name: tensor for name, tensor in self._encoder.weights.items()} | self._official_heads()
+        return {MODEL + name: tensor for name, tensor in weights.items()}
+
+    def _official_heads(self) -> Tensors:
+        heads = self.heads.state_dict()
+        heads[CONVOLUTION] = heads[CONVOLUTION][..., None, None]
+        return {_official(name): tensor for name, tensor in heads.items()}
+
+
+def _official(name: str) -> str:
+    return next(theirs + name.removeprefix(ours) for ours, theirs in OFFICIAL_NAMES.items() if name.startswith(ours))
+
+
+def _check_fit(expected: Tensors, given: Tensors, part: str) -> None:
+    shapes = [{name: tuple(tensor.shape) for name, tensor in each.items()} for each in (expected, given)]
+    if odd := sorted({name for name, _ in shapes[0].items() ^ shapes[1].items()}):
+        raise InputError(
+            f"The checkpoint's {part} and TransFuser's differ in {len(odd)} tensors, such as {odd[0]}. "
+            "Another agent or configuration needs flowsim_gym.NavsimAgent."
+        )

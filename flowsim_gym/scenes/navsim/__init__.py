@@ -1,0 +1,1 @@
+"""Reads NAVSIM: OpenScene logs, nuPlan maps and scene filters."""

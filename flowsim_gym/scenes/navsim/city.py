@@ -1,0 +1,185 @@
+"""One of nuPlan's maps, read from its GeoPackage."""
+
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyogrio
+import pyogrio.raw
+import shapely
+from pyproj import Transformer
+
+from flowsim_gym.errors import InputError, MissingError
+from flowsim_gym.scenes.roadmap import Lane
+
+TOLERANCE_M = 1e-3  # of the lane outlines and centre lines that are stored
+
+
+@dataclass
+class Block:
+    """A roadblock, which is a group of lanes side by side, or a connector of two."""
+
+    outline: shapely.Geometry
+    connects: bool
+    lanes: list[int] = field(default_factory=list)
+    onward: list[int] = field(default_factory=list)
+    before: list[int] = field(default_factory=list)
+
+
+class Excerpt(NamedTuple):
+    """The part of a city that one scene needs, in the scene's coordinates and with its own lane numbers."""
+
+    number_of: dict[int, int]  # by the city's
+    lanes: list[Lane]
+    areas: np.ndarray  # roadblocks, intersections and car parks, which is what NAVSIM counts as drivable
+    intersections: np.ndarray
+    crossings: list[np.ndarray]
+
+
+class _Layer(NamedTuple):
+    ids: list[str]
+    shapes: np.ndarray
+    columns: dict[str, np.ndarray]
+
+    def keys(self, column: str) -> list[str | None]:
+        """Foreign keys come as whole numbers, floats or text, and may be null."""
+        return [None if key is None or key != key or key == "" else str(int(key)) for key in self.columns[column]]
+
+
+class City:
+    """Lanes and lane connectors share one numbering, and so do the two kinds of block."""
+
+    def __init__(self, path: Path) -> None:
+        meta, _, _, values = pyogrio.raw.read(path, layer="meta", columns=["key", "value"], read_geometry=False)
+        table = dict(zip(meta["fields"], values, strict=True))
+        self._path, self._crs = path, dict(zip(table["key"], table["value"], strict=True))["projectedCoordSystem"]
+        self.blocks: list[Block] = []
+        self.lanes: list[Lane] = []
+        self.block_of: list[int] = []  # by lane
+        self.block_named: dict[str, int] = {}
+        self.connector_named: dict[str, int] = {}
+        self.entered_from: dict[int, int] = {}  # the lane before each connector
+        self._add_lanes(*self._add_blocks())
+        self.lengths_m = [float(np.hypot(*np.diff(lane.centre, axis=0).T).sum()) for lane in self.lanes]
+        self.outlines = np.array([lane.outline for lane in self.lanes])
+        self.block_tree = shapely.STRtree([block.outline for block in self.blocks])
+        self.lane_tree = shapely.STRtree(self.outlines)
+
+        roadblocks = [block.outline for block in self.blocks if not block.connects]
+        intersections, car_parks = self._read("intersections").shapes, self._read("carpark_areas").shapes
+        has_crosswalks = "crosswalks" in pyogrio.list_layers(path)[:, 0]
+        self._areas = shapely.STRtree([*roadblocks, *intersections, *car_parks])
+        self._intersections = shapely.STRtree(intersections)
+        self._crosswalks = shapely.STRtree(self._read("crosswalks").shapes if has_crosswalks else [])
+
+    def excerpt(self, region: np.ndarray, also: Iterable[int], origin: np.ndarray) -> Excerpt:
+        """What touches the boxes of `region`, and `also` some lanes."""
+
+        def moved(shapes: np.ndarray) -> np.ndarray:
+            return shapely.transform(shapes, lambda points: points - origin)
+
+        def inside(tree: shapely.STRtree) -> np.ndarray:
+            return moved(tree.geometries[np.unique(tree.query(region)[1])])
+
+        def renumbered(lanes: list[int]) -> list[int]:
+            return [number_of[lane] for lane in lanes if lane in number_of]
+
+        number_of = {lane: n for n, lane in enumerate(sorted({*self.lane_tree.query(region)[1].tolist(), *also}))}
+        chosen = [self.lanes[lane] for lane in number_of]
+        outlines = shapely.simplify(moved(self.outlines[list(number_of)]), TOLERANCE_M, preserve_topology=False)
+        centres = shapely.simplify([shapely.LineString(lane.centre - origin) for lane in chosen], TOLERANCE_M, False)
+        lanes = [
+            Lane(centre, outline, lane.limit_mps, renumbered(lane.successors), renumbered(lane.neighbours))
+            for lane, centre, outline in zip(chosen, map(shapely.get_coordinates, centres), outlines, strict=True)
+        ]
+        crosswalks = inside(self._crosswalks)
+        crossings = list(map(_long_axis, crosswalks[shapely.area(crosswalks) > 0]))
+        return Excerpt(number_of, lanes, inside(self._areas), inside(self._intersections), crossings)
+
+    def _read(self, name: str, *columns: str) -> _Layer:
+        meta, ids, shapes, values = pyogrio.raw.read(self._path, name, columns=columns, return_fids=True, force_2d=True)
+        project = Transformer.from_crs(meta["crs"], self._crs, always_xy=True).transform
+        shapes = shapely.transform(shapely.from_wkb(shapes), lambda points: np.column_stack(project(*points.T)))
+        if not np.isfinite(shapely.get_coordinates(shapes)).all():
+            raise ValueError(f"the layer {name} has points outside its coordinate system")
+        shapes[shapely.is_missing(shapes)] = shapely.Polygon()
+        broken = ~shapely.is_valid(shapes)
+        shapes[broken] = shapely.make_valid(shapes[broken])
+        return _Layer(list(map(str, ids)), shapes, dict(zip(meta["fields"], values, strict=True)))
+
+    def _add_blocks(self) -> tuple[dict[Any, int], dict[Any, int]]:
+        """Returns the numbers of the roadblocks, and of their connectors, by id."""
+        groups = self._read("lane_groups_polygons")
+        joints = self._read("lane_group_connectors", "from_lane_group_fid", "to_lane_group_fid")
+        self.blocks = [Block(shape, layer is joints) for layer in (groups, joints) for shape in layer.shapes]
+        group_named: dict[Any, int] = {name: n for n, name in enumerate(groups.ids)}
+        joint_named = {name: len(groups.ids) + n for n, name in enumerate(joints.ids)}
+        self.block_named = joint_named | group_named
+        ends = zip(joints.keys("from_lane_group_fid"), joints.ids, joints.keys("to_lane_group_fid"), strict=True)
+        for start, name, end in ends:
+            for a, b in [(group_named.get(start), joint_named[name]), (joint_named[name], group_named.get(end))]:
+                if a is not None and b is not None:
+                    self.blocks[a].onward.append(b)
+                    self.blocks[b].before.append(a)
+        return group_named, joint_named
+
+    def _add_lanes(self, group_named: dict[Any, int], joint_named: dict[Any, int]) -> None:
+        lanes = self._read("lanes_polygons", "lane_group_fid", "speed_limit_mps")
+        keys = "exit_lane_fid", "entry_lane_fid", "lane_group_connector_fid"
+        connectors = self._read("lane_connectors", *keys, "speed_limit_mps")
+        widened = self._read("gen_lane_connectors_scaled_width_polygons", "lane_connector_fid")
+        outline_of = dict(zip(widened.keys("lane_connector_fid"), widened.shapes, strict=True))
+        paths = self._read("baseline_paths", "lane_fid", "lane_connector_fid")
+
+        def add(layer: _Layer, outlines: Iterable[Any], blocks: Iterable[int | None], path_key: str) -> dict[Any, int]:
+            """A lane that lacks a part is left out. NAVSIM itself fails wherever it meets one."""
+            path_of, named = dict(zip(paths.keys(path_key), paths.shapes, strict=True)), {}
+            limits = np.nan_to_num(layer.columns["speed_limit_mps"].astype(float))
+            for name, outline, block, limit in zip(layer.ids, outlines, blocks, limits, strict=True):
+                if name in path_of and path_of[name].length > 0 and outline is not None and block is not None:
+                    named[name] = len(self.lanes)
+                    self.blocks[block].lanes.append(len(self.lanes))
+                    self.block_of.append(block)
+                    centre = shapely.get_coordinates(path_of[name])
+                    self.lanes.append(Lane(centre, outline, limit, neighbours=self.blocks[block].lanes))
+            return named
+
+        lane_named = add(lanes, lanes.shapes, map(group_named.get, lanes.keys("lane_group_fid")), "lane_fid")
+        starts, ends, joints = map(connectors.keys, keys)
+        outlines = map(outline_of.get, connectors.ids)
+        self.connector_named = add(connectors, outlines, map(joint_named.get, joints), "lane_connector_fid")
+        for start, connector, end in zip(starts, map(self.connector_named.get, connectors.ids), ends, strict=True):
+            if connector is not None and start in lane_named:
+                self.lanes[lane_named[start]].successors.append(connector)
+                self.entered_from[connector] = lane_named[start]
+            if connector is not None and end in lane_named:
+                self.lanes[connector].successors.append(lane_named[end])
+        if not self.lanes:
+            raise ValueError("it has no lanes")
+
+
+def open_city(location: str, files: dict[str, Path]) -> City:
+    if location not in files or not files[location].is_file():
+        place = files.get(location, f"the location {location!r}")
+        raise MissingError(f"There is no map at {place}. Download nuPlan's maps, and check NUPLAN_MAPS_ROOT or --maps.")
+    return _read_city(files[location], files[location].stat().st_mtime_ns)
+
+
+@lru_cache(4)
+def _read_city(path: Path, written_at: int) -> City:
+    try:
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # GDAL's, on the file's dialect
+            return City(path)
+    except (RuntimeError, ValueError, LookupError, TypeError, shapely.errors.ShapelyError) as error:
+        raise InputError(f"{path} is damaged or is not a nuPlan map ({error!r:.200}). Download it again.") from error
+
+
+def _long_axis(crosswalk: shapely.Geometry) -> np.ndarray:
+    """(2, 2)"""
+    corners = shapely.get_coordinates(shapely.oriented_envelope(crosswalk))
+    middles = (corners[:4] + corners[1:]) / 2
+    return max(middles[::2], middles[1::2], key=lambda ends: np.linalg.norm(ends[1] - ends[0]))

@@ -1,0 +1,139 @@
+"""An OpenScene log pickle as arrays. It is read without running any code that it names."""
+
+import codecs
+import pickle
+from collections import OrderedDict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flowsim_gym.errors import InputError, MissingError
+from flowsim_gym.scenes import columns as c
+from flowsim_gym.scenes.polyline import wrap
+from flowsim_gym.scenes.scene import TOKEN_BYTES
+
+LIDAR = "lidar"
+KINDS = {"vehicle": c.VEHICLE, "bicycle": c.CYCLIST, "pedestrian": c.PEDESTRIAN} | dict.fromkeys(
+    ["traffic_cone", "barrier", "czone_sign", "generic_object"], c.STATIC
+)
+
+
+class Boxes(NamedTuple):
+    """Every annotation of a log, in the order of its frames."""
+
+    frame: np.ndarray  # (boxes,)
+    track: np.ndarray  # (boxes,), a number for each track token
+    kind: np.ndarray  # (boxes,)
+    size: np.ndarray  # (boxes, 2)
+    state: np.ndarray  # (boxes, 5): x, y, heading, vx, vy in the map's frame
+
+
+class Log(NamedTuple):
+    location: str
+    tokens: np.ndarray  # (frames,), bytes
+    time_us: np.ndarray  # (frames,)
+    poses: np.ndarray  # (frames, 3), of the rear axle in the map's frame
+    motion: np.ndarray  # (frames, 4): vx, vy, ax, ay
+    commands: np.ndarray  # (frames,)
+    routes: list[tuple[str, ...]]
+    reds: list[list[str]]  # at each frame, the lane connectors whose light is red
+    boxes: Boxes
+    files: dict[str, list[str]]  # each sensor's at each frame
+    rig: dict[str, dict[str, Any]]
+
+
+def read_log(path: Path) -> Log:
+    if not path.is_file():
+        raise MissingError(f"{path} is missing. Download it.")
+    with path.open("rb") as file:
+        try:
+            return _arrays(_ArraysOnly(file).load())
+        except _ForeignCodeError as error:
+            raise InputError(
+                f"{path} names the code {error}, which was not run: a log holds only lists, dicts and NumPy arrays. "
+                "Download it from OpenScene."
+            ) from None
+        except Exception as error:  # a damaged pickle can raise anything
+            raise InputError(
+                f"{path} is cut short, damaged or not an annotated OpenScene log ({error!r:.200}). Download it again."
+            ) from error
+
+
+class _ForeignCodeError(Exception):
+    pass
+
+
+class _ArraysOnly(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        array = np.zeros(1)
+        allowed: dict[str, Any] = {
+            "numpy.dtype": np.dtype,
+            "numpy.ndarray": None,  # only ever an argument of `_reconstruct`; calling it could forge pointers
+            "numpy.core.multiarray._reconstruct": lambda *_: np.empty(0),
+            "numpy.core.multiarray.scalar": array[0].__reduce__()[0],
+            "numpy.core.numeric._frombuffer": array.__reduce_ex__(5)[0],
+            "_codecs.encode": lambda text, _: codecs.latin_1_encode(text)[0],
+            "collections.OrderedDict": OrderedDict,
+        }
+        if (key := f"{module}.{name}".replace("numpy._core.", "numpy.core.")) not in allowed:
+            raise _ForeignCodeError(f"{module}.{name}"[:200])
+        return allowed[key]
+
+
+def _arrays(frames: list[dict[str, Any]]) -> Log:
+    if not isinstance(frames, list) or not frames:
+        raise ValueError("it is not a list of frames")
+
+    def column(key: str, *shape: int) -> np.ndarray:
+        return _finite([frame[key] for frame in frames], key).reshape(len(frames), *shape)
+
+    rotation = column("ego2global_rotation", 4)
+    w, x, y, z = (rotation / np.linalg.norm(rotation, axis=1, keepdims=True)).T
+    heading = np.arctan2(2 * (w * z - x * y), 1 - 2 * (y * y + z * z))  # as pyquaternion, with its unusual sign
+    poses = _finite(np.column_stack([column("ego2global_translation", 3)[:, :2], heading]), "ego2global_rotation")
+    tokens = np.array([frame["token"].encode() for frame in frames])
+    if tokens.itemsize > TOKEN_BYTES or len(set(tokens) - {b""}) < len(tokens):
+        raise ValueError(f"its tokens must differ, and have 1 to {TOKEN_BYTES} characters")
+    cameras = frames[0]["cams"]
+    files = {camera: [str(frame["cams"][camera]["data_path"]) for frame in frames] for camera in cameras}
+    return Log(
+        location=frames[0]["map_location"].replace("las_vegas", "us-nv-las-vegas-strip"),
+        tokens=tokens,
+        time_us=column("timestamp").astype(np.int64),
+        poses=poses,
+        motion=column("ego_dynamic_state", 4),
+        commands=column("driving_command", 4).argmax(1).astype(np.int32),
+        routes=[tuple(map(str, frame["roadblock_ids"])) for frame in frames],
+        reds=[[str(lane) for lane, is_red in frame["traffic_lights"] if is_red] for frame in frames],
+        boxes=_boxes([frame["anns"] for frame in frames], poses),
+        files=files | {LIDAR: [str(frame["lidar_path"]) for frame in frames]},
+        rig={name: {k: v for k, v in camera.items() if k != "data_path"} for name, camera in cameras.items()},
+    )
+
+
+def _boxes(annotations: list[dict[str, Any]], poses: np.ndarray) -> Boxes:
+    """As in NAVSIM, the ego's pitch and roll are ignored, and static objects have no velocity."""
+    counts = [len(each["track_tokens"]) for each in annotations]
+
+    def stacked(key: str, width: int) -> np.ndarray:
+        return np.vstack([np.reshape(each[key], (n, width)) for each, n in zip(annotations, counts, strict=True)])
+
+    numbers: dict[str, int] = {}
+    track = [numbers.setdefault(token, len(numbers)) for each in annotations for token in each["track_tokens"]]
+    kind = np.array([KINDS[name] for each in annotations for name in np.asarray(each["gt_names"]).tolist()], int)
+    box, frame = _finite(stacked("gt_boxes", 7), "gt_boxes"), np.arange(len(poses)).repeat(counts)
+    velocity = np.nan_to_num(stacked("gt_velocity_3d", 3).astype(float), posinf=0, neginf=0)
+    turn = np.exp(1j * poses[frame, c.HEADING])
+    place = (box[:, 0] + 1j * box[:, 1]) * turn
+    pace = (velocity[:, 0] + 1j * velocity[:, 1]) * turn * (kind != c.STATIC)
+    state = np.column_stack([place.real, place.imag, box[:, 6], pace.real, pace.imag])
+    state[:, :3] += poses[frame]
+    state[:, c.HEADING] = wrap(state[:, c.HEADING])
+    return Boxes(frame, np.array(track, int), kind, box[:, 3:5], state)
+
+
+def _finite(values: Any, key: str) -> np.ndarray:
+    if not np.isfinite(array := np.asarray(values, float)).all():
+        raise ValueError(f"{key} holds NaN or infinity")
+    return array

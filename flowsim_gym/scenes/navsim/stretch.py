@@ -1,0 +1,152 @@
+"""Makes a scene of a stretch of a log that lacks no frame."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+
+import numpy as np
+import shapely
+
+from flowsim_gym.scenes import columns as c
+from flowsim_gym.scenes.courses import stop_line
+from flowsim_gym.scenes.matching import route_under
+from flowsim_gym.scenes.navsim.city import City, Excerpt
+from flowsim_gym.scenes.navsim.logs import Boxes, Log
+from flowsim_gym.scenes.navsim.routes import Course
+from flowsim_gym.scenes.polyline import interpolate, wrap
+from flowsim_gym.scenes.roadmap import SCORED_REACH_M, build_map, closed
+from flowsim_gym.scenes.route import RUN_ON_M
+from flowsim_gym.scenes.scene import TOKEN_BYTES, Courses, Recording, Scene, assemble_scene, steering_for, track_rows
+from flowsim_gym.scenes.sensors import pack_sensors
+from flowsim_gym.scenes.window import SCORED_FRAMES
+
+# Polygons that touch leave hairline gaps, which rounding to float32 would widen. Real gaps stay, as in NAVSIM.
+HAIRLINE_M, KERBLESS_SEAM_M = 2e-5, 0.5
+MARGIN_M = 30.0  # for the ego's motion between the frames around which the map is cut
+
+
+def build_scene(name: str, log: Log, frames: slice, courses: Mapping[int, Course], city: City) -> Scene:
+    """`courses` has one for each listed frame, by its number in the log."""
+    poses, origin = log.poses[frames], log.poses[frames.start, :2].round()
+    reach = np.full((len(poses[::4]) + 1, 1), SCORED_REACH_M + MARGIN_M)
+    reach[-1] += RUN_ON_M
+    centres = np.vstack([poses[::4, :2], poses[-1, :2]])
+    region = shapely.box(*(centres - reach).T, *(centres + reach).T)
+    area = city.excerpt(region, (lane for course in courses.values() for lane in course.line), origin)
+    drivable = closed(shapely.union_all(area.areas), HAIRLINE_M)
+    if drivable.is_empty or not area.lanes:
+        raise ValueError(f"it is nowhere near the roads of the map {log.location}")
+
+    routes = {ids: _route_lanes(ids, city, area) for ids in set(log.routes[frames])}
+    logged = [routes[ids] for ids in log.routes[frames]]
+    ego = _ego(log, frames, origin)
+    route, route_lanes = route_under(ego[:, :3], area.lanes, preferred=logged[-1])
+    bodies, tracks, sizes = _agents(log.boxes, frames, origin)
+    red = _red_connectors(log.reds[frames], city, area)
+    lights, light_states = _lights(red, logged, route_lanes, city, area)
+    tokens = np.where(np.isin(np.arange(len(log.tokens)), list(courses)), log.tokens, b"")[frames]
+    return assemble_scene(
+        name,
+        origin=origin,
+        ego=ego,
+        bodies=bodies,
+        tracks=tracks,
+        route=route,
+        route_lanes=route_lanes,
+        road=build_map(area.lanes, drivable, area.crossings, area.intersections, KERBLESS_SEAM_M),
+        drivable=drivable,
+        lights=lights,
+        light_states=light_states,
+        recording=Recording(
+            tokens=tokens.astype(f"S{TOKEN_BYTES}")[:, None].view(np.uint8),
+            commands=log.commands[frames],
+            sensors=pack_sensors({sensor: files[frames] for sensor, files in log.files.items()}, log.rig),
+        ),
+        courses=_courses([courses.get(frame) for frame in range(frames.start, frames.stop)], red, sizes, area),
+    )
+
+
+def _route_lanes(ids: Collection[str], city: City, area: Excerpt) -> set[int]:
+    blocks = [city.blocks[city.block_named[name]] for name in ids if name in city.block_named]
+    return {area.number_of[lane] for block in blocks for lane in block.lanes if lane in area.number_of}
+
+
+def _ego(log: Log, frames: slice, origin: np.ndarray) -> np.ndarray:
+    """(frames, 10)"""
+    ego, time_s = np.zeros((frames.stop - frames.start, c.EGO_COLUMNS)), log.time_us[frames]
+    time_s = (time_s - time_s[0]) / 1e6
+    ego[:, :3] = log.poses[frames] - [*origin, 0]
+    ego[:, [c.SPEED, c.SIDE_SPEED, c.ACCELERATION, c.SIDE_ACCELERATION]] = log.motion[frames]
+    if len(ego) > 1:
+        ego[:, c.STEERING] = steering_for(ego[:, c.SPEED], np.gradient(np.unwrap(ego[:, c.HEADING]), time_s))
+    ego[:, c.LATE_S] = time_s - c.FRAME_S * np.arange(len(ego))
+    return ego
+
+
+def _agents(boxes: Boxes, frames: slice, origin: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Bodies, tracks, and each row's size. A gap in a track is filled if one scored window could span it."""
+    rows = np.arange(*np.searchsorted(boxes.frame, [frames.start, frames.stop]))
+    if not len(rows):
+        return np.zeros((0, 5)), np.zeros((0, 6)), np.zeros((0, 2))
+    stride = frames.stop + SCORED_FRAMES + 1  # on this clock, one track's frames lie far from the next one's
+    clock, order = np.unique(boxes.track[rows] * stride + boxes.frame[rows] - frames.start, return_index=True)
+    rows, firsts = rows[order], np.flatnonzero(np.diff(clock, prepend=-stride) > SCORED_FRAMES)
+    counts, state, size = np.diff(firsts, append=len(rows)), boxes.state[rows] - [*origin, 0, 0, 0], boxes.size[rows]
+    lives = np.column_stack([clock[firsts], clock[firsts + counts - 1]]) % stride
+    bodies = np.column_stack([np.add.reduceat(size, firsts) / counts[:, None], boxes.kind[rows[firsts]], lives])
+    agent, frame = track_rows(bodies)
+    wanted = clock[firsts][agent] // stride * stride + frame
+    state[:, c.HEADING] = np.unwrap(state[:, c.HEADING])
+    following = np.searchsorted(clock, wanted)
+    tracks = np.column_stack([interpolate(wanted, clock, state), clock[following] == wanted])
+    tracks[:, c.HEADING] = wrap(tracks[:, c.HEADING])
+    return bodies, tracks, size[following]
+
+
+def _red_connectors(reds: list[list[str]], city: City, area: Excerpt) -> dict[int, np.ndarray]:
+    """For each connector that is ever red, whether it is at each frame."""
+    red: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(len(reds), bool))
+    for frame, names in enumerate(reds):
+        for lane in map(city.connector_named.get, names):
+            if lane in area.number_of:
+                red[area.number_of[lane]][frame] = True
+    return dict(red)
+
+
+def _lights(
+    red: dict[int, np.ndarray], logged: list[set[int]], driven: set[int], city: City, area: Excerpt
+) -> tuple[np.ndarray, np.ndarray]:
+    """One light at the end of each lane, where nuPlan has one for each way on from there.
+
+    It is red if every way that counts is: those on that frame's route, or else those driven, or else all.
+    """
+    in_city, lights, states = list(area.number_of), [], []
+    for lane in sorted({city.entered_from[in_city[way]] for way in red if in_city[way] in city.entered_from}):
+        ways = [area.number_of[way] for way in city.lanes[lane].successors if way in area.number_of]
+        usual = [way for way in ways if way in driven] or ways
+        counted = np.array([[way in route for way in ways] for route in logged])
+        counted[~counted.any(1)] = np.isin(ways, usual)
+        is_red = np.column_stack([red.get(way, np.zeros(len(logged), bool)) for way in ways])
+        lights.append([*stop_line(area.lanes[usual[0]].centre), usual[0]])
+        states.append(c.RED * (is_red | ~counted).all(1))
+    return np.reshape(lights, (-1, 4)), np.reshape(states, (-1, len(logged)))
+
+
+def _courses(by_frame: list[Course | None], red: dict[int, np.ndarray], sizes: np.ndarray, area: Excerpt) -> Courses:
+    numbers = {course: n for n, course in enumerate(dict.fromkeys(filter(None, by_frame)))}
+    rows = [
+        (number, area.number_of[lane], role)
+        for course, number in numbers.items()
+        for role, lanes in enumerate(course)
+        for lane in lanes
+        if lane in area.number_of
+    ]
+    drawn = [(n, area.lanes[n]) for n in sorted({lane for _, lane, role in rows if role == c.ON_LINE} | red.keys())]
+    centres = [np.hstack([lane.centre, np.tile([n, lane.limit_mps], (len(lane.centre), 1))]) for n, lane in drawn]
+    reds = [(frame, lane) for lane, frames in red.items() for frame in np.flatnonzero(frames).tolist()]
+    return Courses(
+        of_frame=np.array([numbers[course] if course else -1 for course in by_frame], np.int32),
+        lanes=np.array(rows, np.int32),
+        centres=np.vstack(centres).astype(np.float32),
+        reds=np.array(reds, np.int32).reshape(-1, 2),
+        sizes=sizes.astype(np.float32),
+    )

@@ -1,0 +1,40 @@
+"""Where a scene's real sensor files are, and how its sensors were mounted."""
+
+import json
+import os
+import zlib
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from flowsim_gym.scenes.scene import Scene
+
+
+def pack_sensors(files: Mapping[str, Sequence[str]], rig: Mapping[str, Any]) -> np.ndarray:
+    """`Recording.sensors`, from each sensor's file at each frame, and its calibration."""
+    text = json.dumps({"files": files, "rig": rig}, default=lambda array: array.tolist())
+    return np.frombuffer(zlib.compress(text.encode(), 1), np.uint8)
+
+
+class SensorLog:
+    """Sensors go by the data set's names. A frame before the scene's first stands for the first."""
+
+    def __init__(self, scene: Scene, folder: Path) -> None:
+        record = json.loads(zlib.decompress(scene.recording.sensors.tobytes()))
+        self.scene, self.folder = scene, folder
+        self.files: dict[str, list[str]] = record["files"]  # within the folder
+        self.rig: dict[str, dict[str, Any]] = record["rig"]
+
+    def path(self, sensor: str, frame: int) -> Path:
+        return self.folder / self.files[sensor][max(frame, 0)]
+
+    def present(self, sensor: str) -> np.ndarray:
+        """Whether each frame's file is on disk. Folders are listed, which network disks do far faster. (frames,)"""
+        places, listings = [file.rpartition("/")[::2] for file in self.files[sensor]], {}
+        for folder in {folder for folder, _ in places}:
+            with suppress(FileNotFoundError, NotADirectoryError):
+                listings[folder] = set(os.listdir(self.folder / folder))  # noqa: PTH208
+        return np.array([name in listings.get(folder, ()) for folder, name in places])

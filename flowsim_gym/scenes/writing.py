@@ -1,0 +1,95 @@
+"""Writes a store a shard at a time, so that a killed job resumes."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import safetensors.numpy
+from filelock import FileLock
+
+from flowsim_gym.errors import InputError
+from flowsim_gym.files import dump_header, remove_partials, write_atomically
+from flowsim_gym.progress import progress
+from flowsim_gym.scenes.scene import Scene
+from flowsim_gym.scenes.shard import index_arrays, join_indices, pack_scenes, read_contents, read_index
+from flowsim_gym.scenes.store import HEADER, INDEX, VERSION, Store, read_header, shard_path
+
+SHARD_SCENES = 128
+
+
+def write_store(
+    path: str | os.PathLike[str], names: Sequence[str], make_scenes: Callable[[range], Sequence[Scene]], **header: Any
+) -> Store:
+    """Write the scenes called `names`. `header` is as for `write_shards`."""
+    if not names or len(set(names)) < len(names):
+        raise InputError("A store needs at least one scene, and a different name for each. Remove the duplicates.")
+    runs = [range(start, min(start + SHARD_SCENES, len(names))) for start in range(0, len(names), SHARD_SCENES)]
+
+    def make_shards(wanted: list[int]) -> Iterable[tuple[int, bytes]]:
+        with progress("Writing scenes", "scene", total=sum(len(runs[shard]) for shard in wanted)) as bar:
+            for shard in wanted:
+                yield shard, pack_scenes(make_scenes(runs[shard]))
+                bar.update(len(runs[shard]))
+
+    return write_shards(path, [[names[index] for index in run] for run in runs], make_shards, **header)
+
+
+def write_shards(
+    path: str | os.PathLike[str],
+    keys: Sequence[Any],
+    make_shards: Callable[[list[int]], Iterable[tuple[int, bytes]]],
+    *,
+    origin: str,
+    split: str,
+    recipe: dict[str, Any],
+    sensor_folder: str | None = None,
+) -> Store:
+    """Write a shard for each key, which says in JSON's types what goes into it.
+
+    `make_shards` is given the numbers of those not yet on disk, and yields them with their content in any order.
+    An unfinished store may go on with other keys, as after a damaged source file is replaced or removed.
+    """
+    folder, files = Path(path).expanduser(), [_digest(key) for key in keys]
+    fixed = {"origin": origin, "split": split, "recipe": recipe}
+    taken = InputError(f"{folder} already holds something else. Choose another path, or delete it first.")
+    if folder.is_file() or (not (folder / HEADER).exists() and any(folder.glob("[!.]*"))):
+        raise taken
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / ".lock"):
+        old = read_header(folder) if (folder / HEADER).exists() else fixed | {"complete": False}
+        if any(old[key] != value for key, value in fixed.items()) or old.get("keys") not in (None, _digest(files)):
+            raise taken
+        missing = [shard for shard, file in enumerate(files) if not shard_path(folder, file).exists()]
+        if old["complete"] and not missing and (folder / INDEX).exists():
+            return Store(path)
+        write_atomically(folder / HEADER, dump_header("store", VERSION, complete=False, **fixed).encode())
+        remove_partials(folder / "scenes")
+        for shard, content in make_shards(missing):
+            write_atomically(shard_path(folder, files[shard]), content)
+        contents = _finish(folder, files) | {"keys": _digest(files), "sensor_folder": sensor_folder}
+        write_atomically(folder / HEADER, dump_header("store", VERSION, complete=True, **fixed, **contents).encode())
+    return Store(path)
+
+
+def _finish(folder: Path, files: list[str]) -> dict[str, Any]:
+    """Write the index, and return what the header says of the shards."""
+    contents = {file: read_contents(shard_path(folder, file)) for file in files}
+    shards = {file: len(names) for file, (names, _) in contents.items() if names}
+    skipped = [skip for _, skips in contents.values() for skip in skips]
+    if not shards:
+        shutil.rmtree(folder / "scenes")
+        (folder / HEADER).unlink()
+        raise InputError(f"Nothing could be converted. The first of {len(files)} logs: {skipped[0].reason}")
+    for stale in {*(folder / "scenes").glob("*.safetensors")} - {shard_path(folder, file) for file in files}:
+        stale.unlink()
+    index = join_indices([read_index(shard_path(folder, file)) for file in shards])
+    write_atomically(folder / INDEX, safetensors.numpy.save(index_arrays(index)))
+    return {"shards": shards, "scenes": [name for names, _ in contents.values() for name in names], "skipped": skipped}
+
+
+def _digest(key: Any) -> str:
+    return hashlib.sha256(json.dumps(key).encode()).hexdigest()[:16]
