@@ -41,6 +41,8 @@ _HOMES = {
 
 def __getattr__(name: str) -> Any:
     """Public names are imported on first use, because torch takes seconds to load."""
+    if name == "sb3":
+        return import_module(f"{__name__}.sb3")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

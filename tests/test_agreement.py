@@ -11,7 +11,7 @@ from flowsim_gym import agreement
 from flowsim_gym.cli.report import show
 from flowsim_gym.errors import InputError
 from flowsim_gym.evaluation.agreement.metrics import compare
-from flowsim_gym.evaluation.agreement.tally import estimate
+from flowsim_gym.evaluation.tally import estimate
 from flowsim_gym.planners.encoding import open_latents
 from flowsim_gym.viz.agreement import TITLES, plot_agreement
 

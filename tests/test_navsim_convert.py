@@ -78,7 +78,7 @@ def test_a_long_log_has_a_route_through_its_loops_and_its_detour(town_store):
     along, aside = locate(scene.route, scene.ego)
     assert aside.max() < 5 and np.diff(along).min() > -1 and len(scene.route) > along[-1] + 200
     assert not scene.anchors[200] and scene.anchors.mean() > 0.85
-    report = drive(Settings(town_store, source="copy", device="cpu"), 100, driver="log")
+    report = drive(Settings(town_store, source="copy", device="cpu"), 100, driver="log", scored=False)
     assert report["success_rate"] >= 0.9
 
 
@@ -107,7 +107,8 @@ def test_in_closed_loop_the_command_is_the_one_logged_at_that_place(town, town_s
     np.testing.assert_array_equal(obs["status"][moving, :4], logged[moving])
 
 
-def test_a_stop_line_shows_the_light_of_the_way_that_the_route_takes(frames, flowsim):
+def test_a_stop_line_shows_the_light_of_the_way_that_the_route_takes(town, frames):
+    frames = copy.deepcopy(town[1]["long"][:80])
     city = City(Path(f"root/maps/{LOCATIONS[0]}/9.1/map.gpkg"))
     route = frames[0]["roadblock_ids"]
     taken = {city.block_named[block] for block in route}

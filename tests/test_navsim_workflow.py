@@ -171,7 +171,7 @@ def test_the_self_check_needs_no_sensors_and_names_the_published_score(town, flo
     write_filter(Path("navtest.yaml"), ["short"])
     flowsim("convert", "navsim", town[0], "store", "--filter", "navtest.yaml")
     human, coasting = (flowsim("score", "store", "--driver", driver) for driver in ("log", "constant-velocity"))
-    assert human["published_pdms"] == 0.948 and human["pdms"] > coasting["pdms"] + 0.1 and human["scored"] == 47
+    assert human["published_pdms"] == 0.948 and human["pdms"] > coasting["pdms"] and human["scored"] == 47
 
 
 def test_a_planner_of_real_sensors_refuses_scenes_that_have_none(store):

@@ -7,6 +7,7 @@ from conftest import CPU
 
 from flowsim_gym.errors import InputError, MissingError
 from flowsim_gym.planners import optimise
+from flowsim_gym.planners import run as runs
 from flowsim_gym.planners.checkpoints import SHIPPED_PLANNERS, load_planner, save_planner
 from flowsim_gym.planners.imitation.dagger import ImitationSettings, imitate
 
@@ -64,7 +65,7 @@ def test_imitation_learns(store, tmp_path, architecture):
 
 
 def test_a_killed_run_goes_on_from_its_checkpoint(tmp_path, monkeypatch):
-    monkeypatch.setattr(optimise, "CHECKPOINT_S", 0)
+    monkeypatch.setattr(runs, "CHECKPOINT_S", 0)
 
     def run(out, fail_at=None, recipe=None):
         torch.manual_seed(0)

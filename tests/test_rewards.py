@@ -6,7 +6,7 @@ from roads import road_scene, store_of, straight
 from flowsim_gym.env.engine import Engine
 from flowsim_gym.env.settings import Settings
 from flowsim_gym.env.state import COLLISION, OFF_ROAD, OUT_OF_RANGE
-from flowsim_gym.evaluation.drive import DRIVERS, play
+from flowsim_gym.evaluation.episodes import DRIVERS, play
 from flowsim_gym.latent.predictor import CopyAnchor
 from flowsim_gym.scenes import columns as c
 

@@ -11,7 +11,7 @@ from flowsim_gym.env.engine import Engine
 from flowsim_gym.env.settings import Settings
 from flowsim_gym.errors import InputError
 from flowsim_gym.evaluation import score as score_module
-from flowsim_gym.evaluation.drive import DRIVERS, play
+from flowsim_gym.evaluation.episodes import DRIVERS, play
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.store import Store
 from flowsim_gym.sim.scoring.comfort import extended_comfort

@@ -17,7 +17,7 @@ from flowsim_gym.latent.pool import Pool
 from flowsim_gym.latent.recipes import RECIPES, training_settings
 from flowsim_gym.latent.salience import Salience
 from flowsim_gym.latent.training import build_predictor, train_predictor
-from flowsim_gym.planners import optimise
+from flowsim_gym.planners import run as runs
 from flowsim_gym.planners.checkpoints import SHIPPED_PLANNERS
 from flowsim_gym.planners.encoding import open_latents
 from flowsim_gym.sim import raster
@@ -92,7 +92,7 @@ def test_a_killed_run_ends_with_the_same_weights_and_one_curve(store, planner, t
     whole = train(store, planner, tmp_path / "whole", **settings)
 
     def until_killed(pairs, step):
-        monkeypatch.setattr(optimise, "CHECKPOINT_S", 0 if step == 70 else 1e9)
+        monkeypatch.setattr(runs, "CHECKPOINT_S", 0 if step == 70 else 1e9)
         if step == 90:
             raise KeyboardInterrupt
         return draw(pairs, step)

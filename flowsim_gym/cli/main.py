@@ -1,6 +1,7 @@
 """The `flowsim` command. Commands import what they need when they run, so that `--help` is quick."""
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -8,7 +9,7 @@ import typer
 from typer import Option
 
 from flowsim_gym.cli import data, training
-from flowsim_gym.cli.options import PLANNER, Count, Device, Json, PlannerName, Scenes, Seed, SourceName, given
+from flowsim_gym.cli.options import PLANNER, Count, Device, Filmed, Json, PlannerName, Scenes, Seed, SourceName, given
 from flowsim_gym.cli.report import show
 from flowsim_gym.errors import FlowSimError
 
@@ -27,24 +28,22 @@ def demo(
         Path | None, Option(help="By default the first free name of demo.mp4, demo-2.mp4 and so on.")
     ] = None,
     episodes: Count = 100,
-    filmed: Annotated[int, Option(min=1, max=50, help="How many of the episodes go in the video.")] = 6,
+    filmed: Filmed = 6,
     seed: Seed = 0,
     device: Device = None,
     as_json: Json = False,
 ) -> None:
     """Drive the built-in test scenes on predicted latents, print a summary and write a video."""
     from flowsim_gym.env.settings import Settings
-    from flowsim_gym.evaluation.demo import film
     from flowsim_gym.evaluation.drive import drive
-    from flowsim_gym.files import check_free, free_path
+    from flowsim_gym.evaluation.film import check_video, film
+    from flowsim_gym.files import free_path
 
-    video = video.expanduser() if video else free_path(Path("demo.mp4"))
-    if video.suffix.lower() != ".mp4":
-        raise typer.BadParameter("The video is an MP4, so its name must end in .mp4.", param_hint="--video")
-    check_free(video)
+    check_video(video := video.expanduser() if video else free_path(Path("demo.mp4")))
     settings = Settings("builtin:test", horizon_s=8.0, device=device)
-    report = drive(settings, episodes, seed)
-    film(settings, video, min(filmed, episodes), seed)
+    report = drive(settings, episodes, seed, scored=False)
+    film(settings, video, range(seed, seed + min(filmed, episodes)))
+    report = {key: value for key, value in report.items() if not key.startswith(("pdms", "worst"))}
     show(report | {"video": str(video)}, as_json)
 
 
@@ -103,6 +102,10 @@ def drive(
     reward: Annotated[str, Option(help="dense, pdms or epdms.")] = "dense",
     horizon_s: Annotated[float | None, Option(help="By default drawn from 4 to 8 s.")] = None,
     episodes: Count = 1000,
+    against: Annotated[str | None, Option(help="Another planner, to compare with on the same episodes.")] = None,
+    against_source: Annotated[str | None, Option(help="Its source, if its encoder is another.")] = None,
+    video: Annotated[Path | None, Option(help="An .mp4 file to write, of the worst episodes.")] = None,
+    filmed: Filmed = 6,
     seed: Seed = 0,
     device: Device = None,
     as_json: Json = False,
@@ -112,7 +115,8 @@ def drive(
     from flowsim_gym.evaluation import drive as evaluation
 
     settings = Settings(store, planner, source, protocol, traffic, reward, **given(horizon_s=horizon_s, device=device))
-    show(evaluation.drive(settings, episodes, seed, driver), as_json)
+    rival = replace(settings, planner=against, source=against_source or source) if against else None
+    show(evaluation.drive(settings, episodes, seed, driver, rival, video and video.expanduser(), filmed), as_json)
 
 
 @app.command()

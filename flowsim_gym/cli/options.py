@@ -13,6 +13,7 @@ SourceName = Annotated[str, Option(help="flowsim, warp, copy, sensor, or a predi
 Device = Annotated[str | None, Option(help="cpu or cuda. By default, CUDA where it works.")]
 Seed = Annotated[int, Option(min=0, max=2**32 - 1)]
 Count = Annotated[int, Option(min=1)]
+Filmed = Annotated[int, Option(min=1, max=50, help="How many episodes go in the video.")]
 Tuning = Annotated[int | None, Option(min=1, help="By default, as for the shipped weights or the preset.")]
 AllowTest = Annotated[bool, Option("--allow-test-split", help="Train even on a store of a test split.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object, and nothing else.")]

@@ -4,19 +4,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from flowsim_gym.errors import InputError
 from flowsim_gym.latent.pool import Pool
 from flowsim_gym.scenes.columns import FRAME_S
-from flowsim_gym.scenes.window import MAX_STEPS, WINDOW_ANCHORS
+from flowsim_gym.scenes.window import HISTORY_FRAMES, MAX_STEPS, WINDOW_ANCHORS
 from flowsim_gym.sim.kernels import Array, brief
-from flowsim_gym.sim.noise import mix
+from flowsim_gym.sim.noise import mix, uniform
 
 # An anchor's columns. FRAME counts within the window; ROOM is how many steps the log and its latents cover from there.
 WINDOW, SLOT, FRAME, ROOM = range(4)
 # An episode has its horizon in place of the room, then a key for its noise. The last two outlast it: the env's seed,
 # and how many episodes the env has begun since it was seeded.
 HORIZON, KEY, SEED, COUNT = range(3, 7)
+FORGETTING = 0.3  # how far one episode moves its anchor's failure rate
 
 
 class Choices(NamedTuple):
@@ -26,6 +28,7 @@ class Choices(NamedTuple):
     allowing: Any  # (MAX_STEPS + 1,), how many allow each horizon
     fewest_steps: int
     most_steps: int
+    odds: Any  # (anchors,), summed from the first; or (0,) where all are equally likely
 
 
 class Anchors:
@@ -34,8 +37,10 @@ class Anchors:
     Episodes end at least `margin` frames before the log does.
     """
 
-    def __init__(self, pool: Pool, margin: int) -> None:
-        self.pool, self.store, self._margin = pool, pool.source.store, margin
+    def __init__(self, pool: Pool, margin: int, favour_failures: float = 0.0) -> None:
+        self.pool, self.store, self._margin, self._favour = pool, pool.source.store, margin, favour_failures
+        # A running mean of how often episodes fail, by the window and the frame at which they began.
+        self.failure_rates = torch.zeros(len(pool.spans), HISTORY_FRAMES + WINDOW_ANCHORS, device=pool.device)
         first_windows = np.searchsorted(pool.spans[:, 0], np.arange(len(self.store)))
         parts = []
         for scene, (first, encoded) in enumerate(zip(first_windows, pool.source.encoded, strict=True)):
@@ -94,17 +99,46 @@ class Anchors:
     def choices(self, rows: np.ndarray, steps: tuple[int, int]) -> Choices:
         allowing = np.bincount(rows[:, ROOM], minlength=MAX_STEPS + 1)[::-1].cumsum()[::-1].copy()
         tensors = (torch.from_numpy(array).to(self.pool.device) for array in (rows, allowing))
-        return Choices(next(tensors), next(tensors), steps[0], min(steps[1], int(rows[0, ROOM])))
+        even = self.failure_rates.new_zeros(0, dtype=torch.float64)
+        return Choices(next(tensors), next(tensors), steps[0], min(steps[1], int(rows[0, ROOM])), even)
+
+    def favouring(self, choices: Choices) -> Choices:
+        """With the odds as they stand now."""
+        if not self._favour:
+            return choices
+        rates = self.failure_rates[choices.anchors[:, WINDOW], choices.anchors[:, FRAME]]
+        return choices._replace(odds=(1 + self._favour * rates.double()).cumsum(0))
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {"failure_rates": self.failure_rates}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        self.failure_rates.copy_(state["failure_rates"])
+
+    def record(self, episodes: Tensor, ended: Tensor, failed: Tensor) -> None:
+        """Count the episodes that have just ended."""
+        if self._favour:
+            place = episodes[:, WINDOW], episodes[:, FRAME]
+            change = FORGETTING * ended * (failed.float() - self.failure_rates[place])
+            self.failure_rates.index_put_(place, change, accumulate=True)
+            self.failure_rates.index_put_(place, self.failure_rates[place].clamp(0, 1))
 
 
 @brief
 def draw_episode(env: int, mask: Array, choices: Choices, episodes: Array) -> None:
-    """A horizon, uniformly, and then an anchor that allows it."""
+    """A horizon, uniformly, and then an anchor that allows it, by its odds."""
     if mask[env]:
         episode = episodes[env]
         key = mix(mix(mix(0, episode[SEED] >> 32), episode[SEED]), episode[COUNT])
         horizon = choices.fewest_steps + mix(key, -1) % (choices.most_steps - choices.fewest_steps + 1)
-        anchor = choices.anchors[mix(key, -2) % choices.allowing[horizon]]
+        row = mix(key, -2) % choices.allowing[horizon]
+        if len(choices.odds):
+            row, high = 0, choices.allowing[horizon] - 1
+            drawn = uniform(key, -2) * choices.odds[high]
+            while row < high:
+                middle = (row + high) // 2
+                row, high = (middle + 1, high) if choices.odds[middle] <= drawn else (row, middle)
+        anchor = choices.anchors[row]
         episode[WINDOW], episode[SLOT], episode[FRAME] = anchor[WINDOW], anchor[SLOT], anchor[FRAME]
         episode[HORIZON], episode[KEY] = horizon, key
         episode[COUNT] += 1

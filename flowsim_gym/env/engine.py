@@ -18,7 +18,7 @@ from flowsim_gym.latent.conditions import Anchor
 from flowsim_gym.latent.pool import Pool
 from flowsim_gym.latent.protocols import Protocol
 from flowsim_gym.latent.sources import open_source
-from flowsim_gym.planners.base import Tensors, placed_on
+from flowsim_gym.planners.base import MEMORY, Tensors, placed_on
 from flowsim_gym.planners.checkpoints import load_planner
 from flowsim_gym.planners.encoding import open_latents
 from flowsim_gym.scenes import columns as c
@@ -60,22 +60,22 @@ class Engine:
         self.simulator = Simulator(self.pool.bank, envs, self.planner.poses, settings.traffic == "reactive")
         self._horizon = horizon_steps(settings.horizon_s)
         self._reward: Any = REWARDS[settings.reward] if isinstance(settings.reward, str) else settings.reward
-        self._scorer = Scorer(self.simulator) if settings.reward in list(PLAN_REWARDS) else None
-        self.anchors = a.Anchors(self.pool, margin=SCORED_FRAMES if self._scorer else 0)
+        self._scored, self._scorer = settings.reward in list(PLAN_REWARDS), Scorer(self.simulator)
+        self.anchors = a.Anchors(self.pool, SCORED_FRAMES if self._scored else 0, settings.favour_failures)
         self._spans = torch.from_numpy(self.pool.spans).to(device)
         self._generator, self._plan_key = torch.Generator(device), 0
 
         zeros = torch.zeros(envs, device=device)
-        scores = dict.fromkeys(SCORES if self._scorer else (), zeros)
+        scores = dict.fromkeys(SCORES if self._scored else (), zeros)
         self._reward_terms = list(self._terms(read_step(self.simulator.state, scores)[0]))
-        self._sub_scores = PLAN_REWARDS[str(settings.reward)] if self._scorer else []
+        self._sub_scores = PLAN_REWARDS[str(settings.reward)] if self._scored else []
         memory = self.planner.initial_state(envs, device)
         self.state = EpisodeState(
             draws=zeros.new_zeros((envs, a.COUNT + 1), dtype=torch.int64),
             latent=zeros.new_zeros((envs, *self.planner.latent_shape)),
             end=zeros.long(),
             tallies=dict.fromkeys(["progress_m", "anchor_distance_m", *self._reward_terms, *self._sub_scores], zeros),
-            trail=self.simulator.state.ego.new_zeros((envs, STATES, c.EGO_COLUMNS) if self._scorer else (envs, 0, 0)),
+            trail=self.simulator.state.ego.new_zeros((envs, STATES, c.EGO_COLUMNS) if self._scored else (envs, 0, 0)),
             memory=memory,
             next_memory=memory,
         )
@@ -129,14 +129,15 @@ class Engine:
             draws[seeded, a.SEED :] = draws.new_tensor(
                 [(seed % 2**63, 0) for env in seeded if (seed := seeds[env]) is not None]
             )
-        launch(a.draw_episode, self.envs, self.device, chosen, self.anchors.choices(rows, steps), draws)
+        choices = self.anchors.favouring(self.anchors.choices(rows, steps))
+        launch(a.draw_episode, self.envs, self.device, chosen, choices, draws)
         slots = self.pool.require(draws[chosen, a.WINDOW].tolist(), busy=set(draws[~chosen, a.SLOT].tolist()))
         draws[chosen, a.SLOT] = draws.new_tensor(slots)
         self._begin(chosen)
 
     def restart(self, mask: Tensor) -> None:
         """Start new episodes in the envs of `mask`, from the pool, without reading anything back from the device."""
-        launch(a.draw_episode, self.envs, self.device, mask, self._choices, self.state.draws)
+        launch(a.draw_episode, self.envs, self.device, mask, self.anchors.favouring(self._choices), self.state.draws)
         self._begin(mask)
 
     @torch.no_grad()
@@ -148,6 +149,8 @@ class Engine:
             self._refresh_choices()
         _, _, reset_frame, horizon, key, _, _ = state.draws.T.contiguous()
         scores = self._score(plans, moving, reset_frame)
+        if self.settings.show_memory and state.memory:  # the policy outside cannot move it on
+            self.plan(state.latent, self.simulator.state.status)
         previous = self.protocol.remember(self.simulator, state.latent)
         self.simulator.step(plans, moving)
         sim = self.simulator.state
@@ -160,6 +163,7 @@ class Engine:
         reasons = [~moving, step.collision, step.off_road, step.struck, out_of_range]
         end = torch.stack([*reasons, sim.frame - reset_frame >= horizon]).byte().argmax(0)
         state.end = end.where(moving, state.end)
+        self.anchors.record(state.draws, end != RUNNING, step.collision | step.off_road)
         state.tallies = state.tallies | {
             "progress_m": state.tallies["progress_m"] + step.progress_m * moving,
             "anchor_distance_m": distance_m.where(moving, state.tallies["anchor_distance_m"]),
@@ -178,6 +182,18 @@ class Engine:
         plans, self.state.next_memory = self.planner.plan(latent, status, self.state.memory, generator)
         return plans
 
+    @torch.no_grad()
+    def score(self, plans: Tensor, reference_m: Tensor | None = None) -> Tensors:
+        """NAVSIM's scores of plans (envs, plans, poses, 3) from the present state, with no human filter.
+
+        Progress is measured against `reference_m` (envs,), or else the expert's. Ended envs get NaN.
+        """
+        running, against_m = self.state.end == RUNNING, self.state.trail.new_full((self.envs, 2), torch.nan)
+        if reference_m is not None:
+            against_m[:] = reference_m[:, None]
+        scores, _ = self._scorer.score(plans, running, torch.zeros_like(running), against_m)
+        return dict(zip(SCORES, scores.float().where(running[:, None], torch.nan), strict=True))
+
     def outcome(self) -> Outcome:
         """How things stand after the last step or reset."""
         state, sim = self.state, self.simulator.state
@@ -194,6 +210,7 @@ class Engine:
         observation = {
             "latent": state.latent.clone(memory_format=torch.contiguous_format),
             "status": sim.status.clone(),
+            **{MEMORY + name: part.float().clone() for name, part in state.memory.items() if self.settings.show_memory},
         }
         return Outcome(observation, self.reward(), info["collision"] | info["off_road"], state.end > OFF_ROAD, info)
 
@@ -255,7 +272,7 @@ class Engine:
 
     def _score(self, plans: Tensor, moving: Tensor, reset_frame: Tensor) -> Tensors:
         """NAVSIM's scores of the plans from the present state, where the reward is one of them."""
-        if self._scorer is None:
+        if not self._scored:
             return {}
         at_anchor = self.simulator.state.frame == reset_frame
         unknown_m = self.state.trail.new_full((self.envs, 2), torch.nan)

@@ -14,13 +14,15 @@ from flowsim_gym.env.engine import Engine, Outcome
 from flowsim_gym.env.picture import draw_env
 from flowsim_gym.env.state import ENDS, Snapshot
 from flowsim_gym.errors import InputError
-from flowsim_gym.planners.base import Tensors
+from flowsim_gym.planners.base import MEMORY, Tensors
+from flowsim_gym.planners.perturbations import MODES, Perturbations
 from flowsim_gym.planners.transfuser.heads import STATUS
 from flowsim_gym.scenes.columns import FRAME_S
 from flowsim_gym.sim.baselines import log_plans
 from flowsim_gym.sim.tracker import PLAN_REACH_M
 
 METADATA = {"render_modes": ["rgb_array"], "render_fps": round(1 / FRAME_S)}
+RESIDUAL_REACH = 3.0  # a residual action of 1 is this many of the usual perturbations
 LARGEST = float(np.finfo(np.float16).max)  # stores hold latents as float16
 
 
@@ -35,11 +37,11 @@ class Face(ABC):
 
     def __init__(self, engine: Engine, batch: tuple[int, ...]) -> None:
         self.engine, self._batch, self._started = engine, batch, False
-        self._tensors = engine.settings.tensors
+        self._tensors, self._residual = engine.settings.tensors, engine.settings.actions == "residual"
         self._names = {"scene": np.array(engine.store.names, object), "end": np.array(ENDS, object)}
 
     def plan(self, observation: Mapping[str, Any]) -> Any:
-        """The frozen planner's action for an observation."""
+        """The frozen planner's plan for an observation."""
         if not isinstance(observation, Mapping) or not {"latent", "status"} <= observation.keys():
             raise InputError(
                 "plan() takes an observation: the dict with 'latent' and 'status' that reset() and step() return first."
@@ -48,14 +50,27 @@ class Face(ABC):
         return self._give(self.engine.plan(latent, self._take(observation["status"], (STATUS,), "status")))
 
     def expert_plan(self) -> Any:
-        """The privileged expert's action now."""
+        """The privileged expert's plan now."""
         self._check_started()
         return self._give(self.engine.simulator.expert_plans())
 
     def log_plan(self) -> Any:
-        """The action that follows the logged driver from here."""
+        """The plan that follows the logged driver from here."""
         self._check_started()
         return self._give(log_plans(self.engine.simulator))
+
+    def score_plans(self, plans: Any, reference_progress_m: Any = None) -> dict[str, Any]:
+        """NAVSIM's scores of several plans for each env from where it is now, as `flowsim_gym.score_plans` names them.
+
+        `plans` is (plans, poses, 3) for each env. Progress is measured against the expert's, unless it is given.
+        """
+        self._check_started()
+        count = np.shape(plans)[len(self._batch) :][:1]
+        batch = self._take(plans, (*count, self.engine.planner.poses, 3), "plans")
+        reference_m = None if reference_progress_m is None else self._take(reference_progress_m, (), "reference")
+        finite = batch.isfinite().flatten(2).all(2)
+        scores = self.engine.score(batch.nan_to_num(0, 0, 0), reference_m)
+        return self._give_each({name: values.where(finite, torch.nan) for name, values in scores.items()})
 
     def save_state(self) -> Snapshot:
         """The present moment of every env, for `restore_state`."""
@@ -104,10 +119,12 @@ class Face(ABC):
         """One env's observation space and action space."""
         planner = self.engine.planner
         shapes = {"latent": planner.latent_shape, "status": (STATUS,)}
+        observation = {key: spaces.Box(-LARGEST, LARGEST, shape) for key, shape in shapes.items()}
+        for name, part in self.engine.state.memory.items() if self.engine.settings.show_memory else ():
+            observation[MEMORY + name] = spaces.Box(-np.inf, np.inf, part.shape[1:])
         reach = np.tile(np.array([PLAN_REACH_M, PLAN_REACH_M, np.pi], np.float32), (planner.poses, 1))
-        return spaces.Dict({key: spaces.Box(-LARGEST, LARGEST, shape) for key, shape in shapes.items()}), spaces.Box(
-            -reach, reach
-        )
+        actions = spaces.Box(-1, 1, (MODES,)) if self._residual else spaces.Box(-reach, reach)
+        return spaces.Dict(observation), actions  # type: ignore[arg-type]
 
     def _pictures(self) -> list[np.ndarray] | None:
         self._check_started()
@@ -124,8 +141,14 @@ class Face(ABC):
     def _take_action(self, action: Any) -> tuple[Tensor, Tensor]:
         """Plans (envs, poses, 3), and which are finite (envs,)."""
         self._check_started()
-        plans = self._take(action, (self.engine.planner.poses, 3), "action")
-        return plans, plans.isfinite().flatten(1).all(1)
+        engine = self.engine
+        if not self._residual:
+            plans = self._take(action, (engine.planner.poses, 3), "action")
+            return plans, plans.isfinite().flatten(1).all(1)
+        amounts = self._take(action, (MODES,), "residual action")
+        plans = engine.plan(engine.state.latent, engine.simulator.state.status)
+        plans = Perturbations(plans).apply(RESIDUAL_REACH * amounts.clamp(-1, 1)[:, None])[:, 0]
+        return plans, plans.isfinite().flatten(1).all(1) & amounts.isfinite().all(1)
 
     def _take(self, value: Any, shape: tuple[int, ...], what: str) -> Tensor:
         """A user's array or tensor as a batch on the device."""

@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from flowsim_gym.env.anchors import FRAME, WINDOW
 from flowsim_gym.env.engine import Engine
@@ -11,8 +12,8 @@ from flowsim_gym.viz.scene import draw_decoded, draw_scene, side_by_side
 
 
 @torch.no_grad()
-def draw_env(engine: Engine, env: int) -> np.ndarray:
-    """(512, 896, 3), uint8"""
+def draw_env(engine: Engine, env: int, plans: Tensor | None = None) -> np.ndarray:
+    """The scene shows the env's row of `plans`, or else the planner's plan. (512, 896, 3), uint8"""
     state, sim, one = engine.state, engine.simulator.state, slice(env, env + 1)
     memory = {name: values[one] for name, values in state.memory.items()}
     generator = torch.Generator(engine.device).manual_seed(0)
@@ -27,10 +28,9 @@ def draw_env(engine: Engine, env: int) -> np.ndarray:
         if not real
         else "logged"
     )
+    plan = decoded["plan"] if plans is None else plans[env].cpu().numpy()
     panels = {
-        f"Scene ({engine.store.origin})": draw_scene(
-            window, frame, ego, sim.agents[env].cpu().numpy(), decoded["plan"]
-        ),
+        f"Scene ({engine.store.origin})": draw_scene(window, frame, ego, sim.agents[env].cpu().numpy(), plan),
         f"Decoded from the {latent} latent": draw_decoded(decoded),
     }
     scene = engine.store.names[engine.pool.spans[int(state.draws[env, WINDOW]), 0]]

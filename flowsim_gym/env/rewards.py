@@ -69,19 +69,23 @@ def read_step(sim: s.SimState, scores: dict[str, Tensor]) -> tuple[Step, Tensor]
 Reward: TypeAlias = Callable[[Step], Tensor | dict[str, Tensor]]
 
 
-def dense(step: Step) -> dict[str, Tensor]:
-    """At most 1 a step, for lawful and smooth progress. Standing still earns 0, and every way of failing less."""
-    full_step_m = step.limit_mps * FRAME_S
-    discomfort = (
+def discomfort(step: Step) -> Tensor:
+    """The summed relative excess over NAVSIM's comfort bounds."""
+    return (
         (step.acceleration_mps2 / MAX_ACCELERATION - 1).relu()
         + (step.braking_mps2 / MAX_BRAKING - 1).relu()
         + (step.lateral_mps2 / MAX_LATERAL - 1).relu()
         + (step.jerk_mps3.abs() / MAX_JERK - 1).relu()
     )
+
+
+def dense(step: Step) -> dict[str, Tensor]:
+    """At most 1 a step, for lawful and smooth progress. Standing still earns 0, and every way of failing less."""
+    full_step_m = step.limit_mps * FRAME_S
     return {
         "progress": (step.progress_m / full_step_m).clamp(-1, 1),
         "speeding": -(4 * (step.speed_mps.abs() / step.limit_mps - 1)).clamp(0, 2),
-        "comfort": -(discomfort / 2).clamp(max=2),
+        "comfort": -(discomfort(step) / 2).clamp(max=2),
         "tailgating": -2 * (1 - step.time_gap_s / SAFE_GAP_S).relu(),
         "wrong_way": -2 * (step.wrong_way_m / full_step_m).clamp(max=1),
         "red_light": -RED_LIGHT * step.ran_red,

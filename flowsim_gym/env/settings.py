@@ -40,11 +40,15 @@ class Settings:
     render_mode: str | None = None
     pool_mb: float = 1000.0
     later_anchors: bool = False
+    actions: str = "plan"
+    favour_failures: float = 0.0
+    show_memory: bool = False
 
     def __post_init__(self) -> None:
         choices = {
             "protocol": PROTOCOLS,
             "traffic": TRAFFIC,
+            "actions": ["plan", "residual"],
             "reward": list(REWARDS),
             "render_mode": ["rgb_array"],
         }
@@ -56,11 +60,13 @@ class Settings:
                 and not (key == "render_mode" and not value)
             ):
                 raise unknown(key, value, known)
-        for key in ("tensors", "later_anchors"):
+        for key in ("tensors", "later_anchors", "show_memory"):
             if not isinstance(getattr(self, key), bool):
                 raise InputError(f"{key} must be True or False, not {getattr(self, key)!r}.")
         if not isinstance(self.pool_mb, Real) or not 0 < self.pool_mb < math.inf:
             raise InputError(f"pool_mb must be a positive number of megabytes, not {self.pool_mb!r}.")
+        if not isinstance(self.favour_failures, Real) or not 0 <= float(self.favour_failures) <= 1e6:
+            raise InputError(f"favour_failures must be a number from 0 to a million, not {self.favour_failures!r}.")
         horizon_steps(self.horizon_s)
 
 

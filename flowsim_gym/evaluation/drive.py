@@ -1,118 +1,111 @@
-"""Closed-loop evaluation. Episode `i` is the one that a single env plays with seed `seed + i`."""
+"""Closed-loop evaluation of a planner, alone or paired with another on the same episodes."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
 import numpy as np
-import torch
-from scipy.stats import binomtest
-from torch import Tensor
 
-from flowsim_gym.env.anchors import KEY
 from flowsim_gym.env.engine import Engine
 from flowsim_gym.env.settings import Settings
-from flowsim_gym.env.state import COLLISION, ENDS, HORIZON, OFF_ROAD, RUNNING
+from flowsim_gym.env.state import ENDS, HORIZON
 from flowsim_gym.errors import InputError, unknown
-from flowsim_gym.progress import progress
-from flowsim_gym.sim.baselines import constant_velocity_plans, log_plans
-from flowsim_gym.sim.noise import mix
+from flowsim_gym.evaluation.episodes import DRIVERS, Episodes, batch_for, play
+from flowsim_gym.evaluation.film import check_video, film
+from flowsim_gym.evaluation.tally import estimate
 
-BATCH = 128
 KEPT_PACE = 0.85  # of the expert's progress
-
-Driver = Callable[[Engine], Tensor]
-
-
-def _with_another_latent(engine: Engine) -> Tensor:
-    """The planner with its own status, and the latent of an episode in another scene."""
-    scene = engine.outcome().info["scene"]
-    if (scene == scene[0]).all():
-        raise InputError("The driver other-latent needs episodes in several scenes. Give more episodes or scenes.")
-    others = (torch.arange(engine.envs)[:, None] + torch.arange(engine.envs)).to(engine.device) % engine.envs
-    other = others.gather(1, (scene[others] != scene[:, None]).byte().argmax(1, keepdim=True))[:, 0]
-    return engine.plan(engine.state.latent[other], engine.simulator.state.status)
+LISTED_WORST = 10
 
 
-DRIVERS: dict[str, Driver] = {
-    "planner": lambda engine: engine.plan(engine.state.latent, engine.simulator.state.status),
-    "expert": lambda engine: engine.simulator.expert_plans(),
-    "log": lambda engine: log_plans(engine.simulator),
-    "constant-velocity": lambda engine: constant_velocity_plans(engine.simulator),
-    "other-latent": _with_another_latent,
-}
+def drive(
+    settings: Settings,
+    episodes: int = 1000,
+    seed: int = 0,
+    driver: str = "planner",
+    against: Settings | None = None,
+    video: Path | None = None,
+    filmed: int = 6,
+    scored: bool = True,
+) -> dict[str, Any]:
+    """How a driver fares, with the expert on the same episodes as the measure of progress.
 
-
-class Episodes(NamedTuple):
-    """Each is (episodes,)."""
-
-    scene: np.ndarray
-    end: np.ndarray
-    progress_m: np.ndarray
-    total_reward: np.ndarray
-
-    @property
-    def failed(self) -> np.ndarray:
-        return np.isin(self.end, [COLLISION, OFF_ROAD])
-
-
-def batch_for(episodes: int) -> int:
-    """How many envs play these episodes in equal batches."""
-    return -(-episodes // -(-episodes // BATCH))
-
-
-def play(
-    engine: Engine, driver: Driver, episodes: int, seed: int, title: str = "Driving", noise_seed: int | None = None
-) -> Episodes:
-    """Play episodes to their ends, a batch at a time. With `noise_seed`, they get other sensor and flow noise."""
-    results = []
-    with progress(title, "episode", total=episodes) as bar:
-        for first in range(0, episodes, engine.envs):
-            engine.reset(range(seed + first, seed + first + engine.envs))
-            if noise_seed is not None:
-                engine.state.draws[:, KEY] = mix(engine.state.draws[:, KEY], noise_seed)  # type: ignore[arg-type]
-            total = torch.zeros(engine.envs, device=engine.device)
-            while (engine.state.end == RUNNING).any():
-                plans = driver(engine)
-                if not plans[engine.state.end == RUNNING].isfinite().all():
-                    raise InputError(
-                        f"Planner {engine.planner.name} made a plan with NaN or infinity. Check its weights."
-                    )
-                engine.step(plans)
-                total += engine.reward()
-            info = engine.outcome().info
-            results.append([values.cpu().numpy() for values in (info["scene"], info["end"], info["progress_m"], total)])
-            bar.update(min(engine.envs, episodes - first))
-    return Episodes(*(np.concatenate(column)[:episodes] for column in zip(*results, strict=True)))
-
-
-def drive(settings: Settings, episodes: int = 1000, seed: int = 0, driver: str = "planner") -> dict[str, Any]:
-    """How a driver fares, with the expert on the same episodes as the measure of progress."""
+    The planner of `against` plays them too. The video shows the `filmed` worst. `scored` adds the plans' PDMS.
+    """
     if driver not in DRIVERS:
         raise unknown("driver", driver, DRIVERS)
     if episodes < 1 or seed < 0:
         raise InputError(f"Give 1 or more episodes and a seed of 0 or more, not {episodes} and {seed}.")
+    if video:
+        check_video(video)
     envs = batch_for(episodes)
     engine = Engine(settings, envs)
-    played = play(engine, DRIVERS[driver], episodes, seed)
-    blind = replace(settings, scenes=engine.store, planner=engine.planner, source="copy")  # the expert needs no latents
-    expert = play(Engine(blind, envs), DRIVERS["expert"], episodes, seed, "Expert")
-
-    failures = int(played.failed.sum())
-    success = played.end == HORIZON
-    return engine.describe() | {
+    opened = replace(settings, scenes=engine.store, planner=engine.planner)
+    rival = against and Engine(against, envs)
+    if rival and not np.array_equal(rival.anchors.rows, engine.anchors.rows):
+        raise InputError(
+            "The two planners have latents of different frames, so their episodes would differ. Encode both."
+        )
+    report = engine.describe() | {
         "driver": driver,
         "reward": settings.reward if isinstance(settings.reward, str) else "custom",
         "horizon_s": settings.horizon_s,
         "seed": seed,
         "episodes": episodes,
-        "scenes_driven": len(np.unique(played.scene)),
-        "ends": {name: int((played.end == code).sum()) for code, name in enumerate(ENDS) if name},
-        "failure_rate": failures / episodes,
-        "failure_rate_95": [float(end) for end in binomtest(failures, episodes).proportion_ci(method="wilson")],
-        "success_rate": float(success.mean()),
-        "success_at_pace_rate": float((success & (played.progress_m >= KEPT_PACE * expert.progress_m)).mean()),
-        "progress_m": float(played.progress_m.mean()),
-        "expert_progress_m": float(expert.progress_m.mean()),
-        "return": float(played.total_reward.mean()),
     }
+    played = play(engine, DRIVERS[driver], episodes, seed, scored=scored)
+    del engine  # each holds a batch of windows
+    expert = play(Engine(replace(opened, source="copy"), envs), DRIVERS["expert"], episodes, seed, "Expert")
+
+    report |= {"scenes_driven": len(np.unique(played.scene)), "ends": _ends(played)}
+    measures = _measures(played, expert)
+    for name, values in measures.items():
+        report[name], report[f"{name}_95"] = estimate(values, played.scene)
+    report["expert_progress_m"] = float(expert.progress_m.mean())
+    if rival:
+        other = play(rival, DRIVERS["planner"], episodes, seed, "The other planner", scored=scored)
+        report |= {"against": rival.planner.name, "against_source": rival.source.name, "against_ends": _ends(other)}
+        report |= _compare(measures, _measures(other, expert), played.scene)
+    worst = np.lexsort([played.total_reward, ~played.failed]).tolist()
+    if video:
+        film(opened, video, [seed + n for n in worst[:filmed]], [played.plans[n] for n in worst[:filmed]])
+        report["video"] = str(video)
+    names = opened.scenes.names  # type: ignore[union-attr]
+    return report | {"worst": [_row(played, n, seed, names) for n in worst[:LISTED_WORST]]}
+
+
+def _ends(played: Episodes) -> dict[str, int]:
+    return {name: int((played.end == code).sum()) for code, name in enumerate(ENDS) if name}
+
+
+def _measures(played: Episodes, expert: Episodes) -> dict[str, np.ndarray]:
+    success = played.end == HORIZON
+    return {
+        "failure_rate": played.failed,
+        "other_early_end_rate": ~played.failed & ~success,
+        "success_rate": success,
+        "success_at_pace_rate": success & (played.progress_m >= KEPT_PACE * expert.progress_m),
+        "red_light_rate": played.ran_red,
+        "progress_m": played.progress_m,
+        "comfort": played.comfort,
+        "pdms": played.pdms,
+        "return": played.total_reward,
+    }
+
+
+def _compare(ours: dict[str, np.ndarray], theirs: dict[str, np.ndarray], scenes: np.ndarray) -> dict[str, Any]:
+    rows = []
+    for name in ours:
+        means = [estimate(each[name], scenes)[0] for each in (ours, theirs)]
+        change, interval = estimate(ours[name].astype(float) - theirs[name], scenes)
+        rows.append(
+            {"measure": name, "planner": means[0], "against": means[1], "change": change, "change_95": interval}
+        )
+    failed, failed_before = ours["failure_rate"], theirs["failure_rate"]
+    counts = {"failures_fixed": failed_before & ~failed, "failures_added": failed & ~failed_before}
+    return {name: int(flags.sum()) for name, flags in counts.items()} | {"comparison": rows}
+
+
+def _row(played: Episodes, episode: int, seed: int, names: list[str]) -> dict[str, Any]:
+    place = {"seed": seed + episode, "scene": names[played.scene[episode]], "frame": int(played.first_frame[episode])}
+    return place | {"end": ENDS[played.end[episode]], "return": float(played.total_reward[episode])}

@@ -42,7 +42,7 @@ def describe(name: str) -> dict[str, Any]:
         "encoder": planner.fingerprint,
         "latent_shape": planner.latent_shape,
         "poses": planner.poses,
-        "sensors": ", ".join(planner.sensors) or ("built-in" if planner.reads_builtin_sensor else None),
+        "sensors": ", ".join(planner.sensors or ()) or ("built-in" if planner.reads_builtin_sensor else None),
         "parameters": sum(weight.numel() for weight in planner.parameters()),
     }
 

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from flowsim_gym.scenes.latents import Latents
 from flowsim_gym.scenes.window import MAX_STEPS, Window, cut_window, window_spans
-from flowsim_gym.sim.bank import Bank, put_padded
+from flowsim_gym.sim.bank import Bank, grown, put_padded
 
 TURN_STEPS = MAX_STEPS + 24  # longer than any episode, so a half is idle by the time that it is refilled
 LOAD_BYTES = 50e6  # are read and placed at a time
 LARGEST_RESIDENT_BYTES = 1e6  # of one latent
 
-Loaded = list[tuple[Window, np.ndarray, np.ndarray]]
+Loaded = list[tuple[Window, np.ndarray, np.ndarray]]  # with the latents that it has, and which frames they are of
 
 
 class Pool:
@@ -41,8 +41,8 @@ class Pool:
         )  # (slots, frames, C, H, W)
         self.encoded = torch.zeros((0, 0), dtype=torch.bool, device=device)  # (slots, frames)
         self._window_in = {0: 0}  # by slot
-        slot_bytes = np.ptp(self.spans[:, 1:], axis=1).max() * latent.nbytes * self._resident
-        slot_bytes += latents.store.summary.window_bytes.max(0).sum()
+        self._longest = int(np.ptp(self.spans[:, 1:], axis=1).max())
+        slot_bytes = self._longest * latent.nbytes * self._resident + latents.store.summary.window_bytes.max(0).sum()
         self.capacity, self._load_batch = max(int(budget_mb * 1e6 / slot_bytes), 2), int(LOAD_BYTES / slot_bytes) + 1
         self.drawable: dict[int, int] = {}  # the slot of each window that resets may draw now
         self._reserved = 0
@@ -78,7 +78,7 @@ class Pool:
         return [slot_of[window] for window in windows]
 
     def latent_at(self, slot: Tensor, frame: Tensor) -> Tensor:
-        """(envs, C, H, W), float32"""
+        """Of encoded frames; any other gives some other latent. (envs, C, H, W), float32"""
         if not self._resident:
             spans = self.spans[[self._window_in[at] for at in slot.tolist()]].tolist()
             wanted = [(scene, start + at) for (scene, start, _), at in zip(spans, frame.tolist(), strict=True)]
@@ -99,7 +99,13 @@ class Pool:
         frames = self.bank.slots.padded.ego.shape[1]
         self.encoded = put_padded(self.encoded, slots, [np.pad(mask, (0, frames - len(mask))) for mask in encoded])
         if self._resident:
-            self.latents = put_padded(self.latents, slots, latents)
+            self.latents = grown(self.latents, (max(*slots, self._reserved - 1) + 1, self._longest, 0, 0, 0))
+            rows = np.concatenate(
+                [slot * self._longest + np.flatnonzero(mask) for slot, mask in zip(slots, encoded, strict=True)]
+            )
+            self.latents.flatten(0, 1)[torch.from_numpy(rows)] = torch.from_numpy(np.concatenate(latents)).to(
+                self.device
+            )
 
     def _take_turn(self, turn: int) -> None:
         half = self._reserved // 2
@@ -116,7 +122,7 @@ class Pool:
         return [
             (
                 cut_window(read_scene(scene), start, stop, self._edits),
-                source.read(scene, start, stop if self._resident else start),
+                source.read(scene, start, stop)[source.encoded[scene][start:stop]] if self._resident else np.zeros(0),
                 source.encoded[scene][start:stop],
             )
             for scene, start, stop in self.spans[windows].tolist()

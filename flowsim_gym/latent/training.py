@@ -22,7 +22,8 @@ from flowsim_gym.latent.salience import Salience
 from flowsim_gym.planners.base import Planner, fresh_start, placed_on
 from flowsim_gym.planners.encoding import open_latents
 from flowsim_gym.planners.imitation.dagger import plan_loss
-from flowsim_gym.planners.optimise import checkpoint_path, optimise
+from flowsim_gym.planners.optimise import optimise
+from flowsim_gym.planners.run import checkpoint_path
 from flowsim_gym.scenes.store import Store
 
 MOST_VALIDATION_LOGS = 256

@@ -17,6 +17,7 @@ from flowsim_gym.scenes.sensors import SensorLog
 from flowsim_gym.world.sensor import sense_log
 
 Tensors: TypeAlias = dict[str, Tensor]
+MEMORY = "memory_"  # in an observation, before the name of each part of the planner's state
 Module = TypeVar("Module", bound=nn.Module)
 
 
@@ -28,7 +29,7 @@ class Planner(nn.Module, ABC):
     latent_reach_m: float = 32.0  # the latent's grid covers this far to each side of the rear axle
     poses: int = 8  # in a plan, 0.5 s apart
     reads_builtin_sensor: bool = False  # if so, any store can be encoded, and source="sensor" works
-    sensors: Mapping[str, Sequence[int]] = {}  # the real ones that it reads, each at frames from now: 0, -1 and so on
+    sensors: Mapping[str, Sequence[int]] | None = None  # the real ones that it reads, at frames 0 (now), -1 and so on
 
     @property
     @abstractmethod

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -23,12 +24,15 @@ VERSION = 1
 WEIGHTS = PACKAGE / "weights"
 DEFAULT_PLANNER = "compact-sparse"
 SHIPPED_PLANNERS = (DEFAULT_PLANNER, "compact-dense")
+CUSTOM = "custom"
 NAMED_PLANNERS = (*SHIPPED_PLANNERS, *HUB_PLANNERS)
 ARCHITECTURES: dict[str, type[CompactPlanner]] = {kind.architecture: kind for kind in (CompactSparse, CompactDense)}
 
 
 def save_weights(path: str | os.PathLike[str], kind: str, weights: Tensors, **fields: Any) -> None:
-    tensors = {name: tensor.cpu().contiguous() for name, tensor in weights.items()}
+    tensors = {
+        name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format) for name, tensor in weights.items()
+    }
     write_atomically(Path(path), safetensors.torch.save(tensors, {"flowsim": dump_header(kind, VERSION, **fields)}))
 
 
@@ -53,16 +57,28 @@ def names_a_file(name: object) -> bool:
     return isinstance(name, os.PathLike)
 
 
-def save_planner(planner: CompactPlanner | TransFuser, path: str | os.PathLike[str], **training: Any) -> None:
-    weights = planner.official_weights() if isinstance(planner, TransFuser) else planner.state_dict()
-    save_weights(path, "planner", weights, architecture=planner.architecture, training=training)
+def save_planner(planner: Planner, path: str | os.PathLike[str], /, **training: Any) -> None:
+    """Write a planner's weights. One of a class that is not ours loads only through `load_planner`'s `weights`."""
+    weights = planner.official_weights() if type(planner) is TransFuser else planner.state_dict()
+    ours = type(planner) in (TransFuser, *ARCHITECTURES.values())
+    save_weights(path, "planner", weights, architecture=planner.architecture if ours else CUSTOM, training=training)
 
 
-def load_planner(planner: str | os.PathLike[str] | Planner = DEFAULT_PLANNER) -> Planner:
+def load_planner(
+    planner: str | os.PathLike[str] | Planner = DEFAULT_PLANNER, weights: str | os.PathLike[str] | None = None
+) -> Planner:
     """A planner by name, a checkpoint by path or hub address, or FILE.py:FUNCTION, frozen.
 
-    A `Planner` is returned as it is.
+    A `Planner` is returned as it is, or with the fine-tuned `weights` that were saved of it.
     """
+    if weights is not None:
+        loaded, (header, tensors) = load_planner(planner), read_weights(Path(weights).expanduser(), "planner")
+        shapes = [{name: tensor.shape for name, tensor in each.items()} for each in (tensors, loaded.state_dict())]
+        if shapes[0] != shapes[1]:
+            cure = "Give the planner that it was tuned from" if header["architecture"] == CUSTOM else "Load it alone"
+            raise InputError(f"The weights in {weights} are not those of planner {loaded.name}. {cure}.")
+        loaded.load_state_dict(tensors)
+        return loaded
     if isinstance(planner, Planner):
         return planner
     if planner not in NAMED_PLANNERS and not names_a_file(planner):
@@ -89,6 +105,11 @@ def _read_planner(path: Path) -> Planner:
             return TransFuser(tensors)
         except InputError as error:
             raise InputError(f"{path} is not a checkpoint of TransFuser or Latent TransFuser. {error}") from error
+    if architecture == CUSTOM:
+        raise InputError(
+            f"{path} holds the weights of a planner whose code is your own. Make that planner, and pass it to "
+            f"flowsim_gym.load_planner(planner, weights={str(path)!r}), as in a FILE.py:FUNCTION."
+        )
     if architecture not in ARCHITECTURES:
         raise InputError(f"{path} holds a {architecture!r} planner, which this release lacks. Upgrade it.")
     loaded = ARCHITECTURES[architecture]()

@@ -41,7 +41,7 @@ def encode_store(
     if isinstance(store, EditedStore):
         return EditedLatents(store, encode_store(store.parent, planner, device, sensors, batch, workers))
     planner, latents = placed_on(planner, device), Latents(store, planner.fingerprint)
-    if not planner.sensors:
+    if planner.sensors is None:
         latents.write(
             lambda scene, _: _encode_log(store, scene, planner, device, batch or BATCH_FRAMES),
             planner.latent_shape,
@@ -119,13 +119,14 @@ def _sensor_folder(store: Store, planner: Planner, given: str | os.PathLike[str]
 
 
 def _missing_file(log: SensorLog, planner: Planner, frame: int) -> Path | None:
-    paths = (log.path(sensor, frame + offset) for sensor, offsets in planner.sensors.items() for offset in offsets)
+    paths = (log.path(sensor, frame + offset) for sensor, at in (planner.sensors or {}).items() for offset in at)
     return next((path for path in paths if not path.exists()), None)
 
 
 def _recorded(log: SensorLog, planner: Planner) -> np.ndarray:
     """Whether each frame has every file that the planner reads. (frames,)"""
-    if lacking := planner.sensors.keys() - log.files.keys():
+    frames, sensors = np.arange(len(log.scene.ego))[:, None], planner.sensors or {}
+    if lacking := sensors.keys() - log.files.keys():
         raise InputError(f"Planner {planner.name} reads {min(lacking)}, but the log has only {', '.join(log.files)}.")
-    frames = np.arange(len(log.scene.ego))[:, None]
-    return np.all([log.present(name)[(frames + at).clip(0)].all(1) for name, at in planner.sensors.items()], 0)
+    present = [log.present(name)[(frames + offsets).clip(0)] for name, offsets in sensors.items()]
+    return np.hstack([frames >= 0, *present]).all(1)

@@ -1,8 +1,5 @@
 """The training loop that planners and predictors share."""
 
-import io
-import pickle
-import time
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
@@ -12,14 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from flowsim_gym.errors import InputError
-from flowsim_gym.files import dump_header, parse_header, write_atomically
-from flowsim_gym.progress import progress
+from flowsim_gym.planners.run import Run
 from flowsim_gym.sim.noise import mix
 
-VERSION = 1
 WARM_UP_STEPS, DECAY_SHARE = 100, 0.6
 WEIGHT_DECAY = 0.02
-CHECKPOINT_S, LOG_STEPS, VALIDATION_STEPS = 60.0, 20, 1000
+LOG_STEPS, VALIDATION_STEPS = 20, 1000
 
 
 class Muon(torch.optim.Optimizer):
@@ -52,10 +47,6 @@ def noise_like(latent: Tensor) -> Tensor:
     return torch.randn(latent.movedim(1, -1).shape, device=latent.device).movedim(-1, 1)
 
 
-def checkpoint_path(out: Path) -> Path:
-    return out.with_name(f"{out.name}.resume")
-
-
 def optimise(
     model: nn.Module,
     losses_at: Callable[[int], dict[str, Tensor]],
@@ -77,20 +68,10 @@ def optimise(
         Muon([{"params": hidden}], {"lr": learning_rate}),
         torch.optim.AdamW(others, learning_rate, betas=(0.9, 0.98), weight_decay=0.0, fused=True),
     ]
-    parts: list[Any] = [model, *optimisers]
-    checkpoint, first, saved_at = checkpoint_path(out), 0, time.monotonic()
-    means: dict[str, Tensor] = {}
-    if checkpoint.exists():
-        saved = _read_checkpoint(checkpoint, recipe)
-        for part, state in zip(parts, saved["states"], strict=True):
-            part.load_state_dict(state)
-        first, means = saved["step"], {name: mean.to(others[0].device) for name, mean in saved["means"].items()}
-
-    from torch.utils.tensorboard import SummaryWriter  # slow to import
-
     validation: dict[str, float] = {}
-    with SummaryWriter(out.with_name(f"{out.name}.tensorboard"), purge_step=first + 1) as board:
-        for step in (bar := progress("Training", "step", range(first, steps), initial=first, total=steps)):
+    with Run(out, recipe, [model, *optimisers], steps) as run:
+        means = {name: mean.to(others[0].device) for name, mean in run.notes.items()}
+        for step in range(run.done, steps):
             torch.manual_seed(mix(mix(0, recipe.get("seed", 0)), step))
             model.train().zero_grad()
             losses = losses_at(step)
@@ -107,28 +88,9 @@ def optimise(
             if done % VALIDATION_STEPS == 0 or done == steps:
                 model.eval()
                 validation = validate()
-                for name, value in validation.items():
-                    board.add_scalar(f"validation/{name}", value, done)
+                run.log(done, {f"validation/{name}": value for name, value in validation.items()}, shown=False)
             if done % LOG_STEPS == 0 or done == steps:
-                board.add_scalar("learning_rate", rate, done)
-                for name, mean in means.items():
-                    board.add_scalar(f"loss/{name}", mean, done)
-                bar.set_postfix({name: f"{mean:.3f}" for name, mean in means.items()}, refresh=False)
-            if time.monotonic() - saved_at > CHECKPOINT_S and done < steps:
-                saved = {"recipe": recipe, "step": done, "means": means, "states": [p.state_dict() for p in parts]}
-                torch.save({"header": dump_header("checkpoint", VERSION), **saved}, file := io.BytesIO())
-                write_atomically(checkpoint, file.getvalue())
-                board.flush()
-                saved_at = time.monotonic()
+                run.log(done, {"learning_rate": rate}, shown=False)
+                run.log(done, {f"loss/{name}": mean for name, mean in means.items()})
+            run.advance(done, means)
     return {"losses": {name: float(mean) for name, mean in means.items()}, "validation": validation}
-
-
-def _read_checkpoint(path: Path, recipe: dict[str, Any]) -> dict[str, Any]:
-    try:
-        saved = torch.load(path, map_location="cpu", weights_only=True)
-        parse_header(saved["header"], "checkpoint", VERSION, path)
-    except (RuntimeError, OSError, EOFError, LookupError, pickle.UnpicklingError) as error:
-        raise InputError(f"{path} is damaged or is not a training checkpoint. Delete it to start anew.") from error
-    if changed := {name: saved["recipe"].get(name) for name in recipe if saved["recipe"].get(name) != recipe[name]}:
-        raise InputError(f"{path} is from a run with other settings: {changed}. Use those, or delete it.")
-    return saved

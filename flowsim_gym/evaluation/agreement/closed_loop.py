@@ -11,8 +11,8 @@ from torch import Tensor
 from flowsim_gym.env.engine import Engine
 from flowsim_gym.env.settings import Settings
 from flowsim_gym.env.state import OUT_OF_RANGE
-from flowsim_gym.evaluation.agreement.tally import estimate
-from flowsim_gym.evaluation.drive import DRIVERS, Driver, batch_for, play
+from flowsim_gym.evaluation.episodes import DRIVERS, Driver, batch_for, play
+from flowsim_gym.evaluation.tally import estimate
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.sim.baselines import constant_velocity_plans
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from flowsim_gym.env.engine import Engine
 from flowsim_gym.evaluation.agreement.metrics import Metrics, plan_distances
 from flowsim_gym.evaluation.agreement.stage import Stage, stages
-from flowsim_gym.evaluation.agreement.tally import Tally
+from flowsim_gym.evaluation.tally import Tally
 from flowsim_gym.latent.protocols import Choice, Protocol
 from flowsim_gym.planners.base import Tensors
 from flowsim_gym.scenes import columns as c

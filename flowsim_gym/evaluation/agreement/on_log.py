@@ -14,8 +14,8 @@ from flowsim_gym.errors import InputError
 from flowsim_gym.evaluation.agreement.foreign import ForeignLatents
 from flowsim_gym.evaluation.agreement.metrics import Metrics, compare
 from flowsim_gym.evaluation.agreement.stage import Stage, stages
-from flowsim_gym.evaluation.agreement.tally import Tally
 from flowsim_gym.evaluation.stopwatch import Stopwatch
+from flowsim_gym.evaluation.tally import Tally
 from flowsim_gym.latent.conditions import Anchor, Conditions, build_conditions
 from flowsim_gym.latent.protocols import Protocol
 from flowsim_gym.latent.sources import Predicted, Source, open_source

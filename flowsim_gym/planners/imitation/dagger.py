@@ -11,7 +11,8 @@ from flowsim_gym.files import check_free
 from flowsim_gym.planners.checkpoints import DEFAULT_PLANNER, save_planner
 from flowsim_gym.planners.imitation.dense import DenseLesson
 from flowsim_gym.planners.imitation.sparse import SparseLesson
-from flowsim_gym.planners.optimise import checkpoint_path, noise_like, optimise
+from flowsim_gym.planners.optimise import noise_like, optimise
+from flowsim_gym.planners.run import checkpoint_path
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.store import Store
 from flowsim_gym.scenes.window import cut_window, window_spans

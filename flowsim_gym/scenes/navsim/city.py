@@ -91,7 +91,8 @@ class City:
         number_of = {lane: n for n, lane in enumerate(sorted({*self.lane_tree.query(region)[1].tolist(), *also}))}
         chosen = [self.lanes[lane] for lane in number_of]
         outlines = shapely.simplify(moved(self.outlines[list(number_of)]), TOLERANCE_M, preserve_topology=False)
-        centres = shapely.simplify([shapely.LineString(lane.centre - origin) for lane in chosen], TOLERANCE_M, False)
+        lines = [shapely.LineString(lane.centre - origin) for lane in chosen]
+        centres = shapely.simplify(lines, TOLERANCE_M, preserve_topology=False)
         lanes = [
             Lane(centre, outline, lane.limit_mps, renumbered(lane.successors), renumbered(lane.neighbours))
             for lane, centre, outline in zip(chosen, map(shapely.get_coordinates, centres), outlines, strict=True)

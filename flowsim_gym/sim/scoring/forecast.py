@@ -74,9 +74,19 @@ def _finish(row: Array, body: Array, seen: Array, ego: Box, first: int, last_v1:
 
 
 @scalar
+def _coast(row: Array, last: int, state: Array) -> int:
+    """Take an agent on from the end of the log, where it has `state`, at constant velocity. Returns the new last."""
+    for frame in range(last + 1, SCORED_FRAMES + 1):
+        _set_pose(row, frame, state)
+        row[POSES + 3 * frame] += (frame - last) * c.FRAME_S * state[c.VX]
+        row[POSES + 3 * frame + 1] += (frame - last) * c.FRAME_S * state[c.VY]
+    return SCORED_FRAMES
+
+
+@scalar
 def forecast_log(window: Window, now: int, ego: Array, agents: Array, ghost: Array, rows: Array) -> int:
     """Agents go on along their logs, and delayed ones no faster than now. Returns the number of rows."""
-    count, own = 0, ego_box(ego)
+    count, own, log_end = 0, ego_box(ego), len(window.ego) - 1 - now
     for index in range(len(window.bodies)):
         agent, body, track = agents[index], window.bodies[index], window.tracks[index]
         if agent[DRIVEN]:
@@ -85,7 +95,10 @@ def forecast_log(window: Window, now: int, ego: Array, agents: Array, ghost: Arr
             while ghost[PRESENT] and last < SCORED_FRAMES:
                 last += 1
                 _set_pose(rows[count], last, ghost)
-                traffic.drive_on(ghost, track, body, now + last, 0.0)
+                if last == log_end:
+                    last = _coast(rows[count], last, ghost)
+                else:
+                    traffic.drive_on(ghost, track, body, now + last, 0.0)
             if last >= 0:
                 _finish(rows[count], body, agent, own, 0, last, min(last, V2_FRAMES))
                 count += 1
@@ -102,6 +115,8 @@ def forecast_log(window: Window, now: int, ego: Array, agents: Array, ghost: Arr
         if first < 0:
             continue
         seen = track[now + first]
+        if last_v1 == log_end < SCORED_FRAMES:
+            last_v1, last_v2 = _coast(rows[count], last_v1, track[now + last_v1]), V2_FRAMES
         if last_v1 > first:
             _finish(rows[count], body, seen, own, first, last_v1, last_v2 if last_v2 > first else -1)
             count += 1

@@ -6,15 +6,13 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from flowsim_gym.evaluation.agreement.metrics import Metrics
-
 
 class Tally:
     def __init__(self) -> None:
         self._scenes: list[np.ndarray] = []
         self._values: dict[str, list[np.ndarray]] = defaultdict(list)
 
-    def add(self, scenes: np.ndarray, metrics: Metrics, counted: np.ndarray) -> None:
+    def add(self, scenes: np.ndarray, metrics: dict[str, np.ndarray], counted: np.ndarray) -> None:
         self._scenes.append(scenes[counted])
         for name, values in metrics.items():
             self._values[name].append(values[counted])

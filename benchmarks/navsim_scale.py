@@ -1,0 +1,141 @@
+"""Converting NAVSIM's formats beside the official code, and opening and stepping a store of navtrain's size.
+
+python benchmarks/navsim_scale.py FOLDER
+
+FOLDER needs 14 GB. The Argoverse scenarios and the official code take part where the tests would find them.
+"""
+
+import json
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from importlib.util import find_spec
+from multiprocessing import get_context
+from pathlib import Path
+from threading import Thread
+
+import gymnasium as gym
+import numpy as np
+import psutil
+
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+
+from conftest import SHARED
+from openscene import log_frames, write_argoverse, write_filter, write_log
+from town import town_drive, town_map
+
+from flowsim_gym import Planner, open_scenes
+from flowsim_gym.scenes.latents import Latents
+from flowsim_gym.scenes.navsim.convert import convert_navsim
+from flowsim_gym.scenes.shard import pack_scenes
+from flowsim_gym.scenes.writing import write_shards
+
+# navtrain has 1,192 logs and, going by their names, 670,000 frames. These are logs by their number of frames.
+LOGS = {170: 500, 350: 400, 1000: 260, 5800: 32}
+RUN, EVERY = 8, 48  # anchors come in runs, and are 16% of the frames
+TOWN_SIZE, ENVS, STEPS, OFFICIAL_ANCHORS = 12, 64, 200, 12
+
+
+class LatentsAlone(Planner):
+    """TransFuser's latent without a model, whose memory is not what is being measured."""
+
+    latent_shape, fingerprint = (512, 8, 8), "benchmark"
+    encode = decode = None
+
+
+def write_town(root):
+    city, tokens = town_map(TOWN_SIZE), []
+    city.write(root / "maps")
+    for frames in LOGS:
+        log = log_frames(town_drive(f"{frames:05d}", TOWN_SIZE, frames), city, 40, 150)
+        write_log(root, log)
+        tokens += [frame["token"] for n, frame in enumerate(log) if EVERY - RUN <= n % EVERY]
+    return write_filter(root / "split.yaml", tokens=tokens)
+
+
+def time_converting(root, chosen, out):
+    """In one process, reading the map included. NAVSIM reads its map before the clock starts."""
+    start = time.perf_counter()
+    store = convert_navsim(root, out, chosen, workers=1)
+    report = {"anchors": len(store.tokens), "ms_per_anchor": 1000 * (time.perf_counter() - start) / len(store.tokens)}
+    if find_spec("navsim"):
+        from official_data import Official
+
+        official = Official(root, chosen)
+        first, *tokens = np.random.default_rng(0).choice(list(store.tokens), OFFICIAL_ANCHORS + 1, replace=False)
+        official.cache(first)
+        start = time.perf_counter()
+        for token in tokens:
+            official.cache(token)
+        report["official_ms_per_anchor"] = 1000 * (time.perf_counter() - start) / len(tokens)
+        report["times_faster"] = report["official_ms_per_anchor"] / report["ms_per_anchor"]
+    return report
+
+
+def write_large(small, path):
+    """Each of the town's logs many times over, with latents for the anchors and their three frames of history."""
+    packed = [pack_scenes([replace(scene, name="????")]) for scene in small]
+    kinds = np.random.default_rng(0).permutation(np.repeat(range(len(LOGS)), list(LOGS.values())))
+
+    def make_shards(wanted):
+        return ((n, packed[kinds[n]].replace(b"????", b"%04d" % n, 1)) for n in wanted)
+
+    store = write_shards(path, range(len(kinds)), make_shards, origin="navsim", split="trainval", recipe={})
+    named = store.by_scene(store.summary.named)
+    offered = [np.any([np.roll(mask, -back) for back in range(4)], 0) for mask in named]
+    shape = LatentsAlone.latent_shape
+    Latents(store, LatentsAlone.fingerprint).write(
+        lambda _, frames: [(frames, np.ones((len(frames), *shape), np.float32))], shape, "benchmark", offered
+    )
+
+
+def time_stepping(path, envs):
+    """In a process of its own. Memory counts from when the kernels are loaded."""
+
+    def make(count, **keywords):
+        return gym.make_vec("FlowSim-NavSim-v0", count, scenes=path, planner=LatentsAlone(), source="copy", **keywords)
+
+    def watch():
+        while True:
+            held.append(psutil.Process().memory_info().rss)
+            time.sleep(0.005)
+
+    start = time.perf_counter()
+    store = open_scenes(path)
+    report = {"anchors": int(store.summary.named.sum()), "open_store_s": time.perf_counter() - start}
+    start = time.perf_counter()
+    small = make(1, pool_mb=1, device="cpu")
+    report["make_env_s"] = time.perf_counter() - start
+    small.reset(seed=0)
+    small.step(small.log_plan())
+    del small
+    held = [psutil.Process().memory_info().rss]
+    Thread(target=watch, daemon=True).start()
+    start = time.perf_counter()
+    (batch := make(envs, device="cpu")).reset(seed=0)
+    report["first_reset_s"], start = time.perf_counter() - start, time.perf_counter()
+    for _ in range(STEPS):
+        batch.step(batch.log_plan())
+    report["steps_per_s"] = STEPS * envs / (time.perf_counter() - start)
+    return report | {"envs": envs, "pool_windows": batch.engine.pool.capacity, "peak_gb": (max(held) - held[0]) / 1e9}
+
+
+def main():
+    folder, report = Path(sys.argv[1]), {}
+    if not (folder / "small").exists():
+        if (SHARED / "data/av2").is_dir():
+            write_argoverse(SHARED / "data/av2", folder / "argoverse")
+            report["argoverse"] = time_converting(
+                folder / "argoverse", write_filter(folder / "all.yaml"), folder / "av2"
+            )
+        report["town"] = time_converting(folder / "town", write_town(folder / "town"), folder / "small")
+    if not (folder / "large").exists():
+        write_large(open_scenes(folder / "small"), folder / "large")
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        report["large"] = process.submit(time_stepping, folder / "large", ENVS).result()
+    print(json.dumps(report, indent=2))
+
+
+if __name__ == "__main__":
+    main()

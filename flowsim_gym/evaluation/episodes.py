@@ -1,0 +1,112 @@
+"""Plays episodes with a driver. Episode `i` is the one that a single env plays with seed `seed + i`."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from flowsim_gym.env.anchors import KEY
+from flowsim_gym.env.engine import Engine
+from flowsim_gym.env.rewards import discomfort, read_step
+from flowsim_gym.env.state import COLLISION, OFF_ROAD, RUNNING
+from flowsim_gym.errors import InputError
+from flowsim_gym.progress import progress
+from flowsim_gym.sim.baselines import constant_velocity_plans, log_plans
+from flowsim_gym.sim.noise import mix
+
+BATCH = 128
+
+Driver = Callable[[Engine], Tensor]
+
+
+def _with_another_latent(engine: Engine) -> Tensor:
+    """The planner with its own status, and the latent of an episode in another scene."""
+    scene = engine.outcome().info["scene"]
+    if (scene == scene[0]).all():
+        raise InputError("The driver other-latent needs episodes in several scenes. Give more episodes or scenes.")
+    others = (torch.arange(engine.envs)[:, None] + torch.arange(engine.envs)).to(engine.device) % engine.envs
+    other = others.gather(1, (scene[others] != scene[:, None]).byte().argmax(1, keepdim=True))[:, 0]
+    return engine.plan(engine.state.latent[other], engine.simulator.state.status)
+
+
+DRIVERS: dict[str, Driver] = {
+    "planner": lambda engine: engine.plan(engine.state.latent, engine.simulator.state.status),
+    "expert": lambda engine: engine.simulator.expert_plans(),
+    "log": lambda engine: log_plans(engine.simulator),
+    "constant-velocity": lambda engine: constant_velocity_plans(engine.simulator),
+    "other-latent": _with_another_latent,
+}
+
+
+class Episodes(NamedTuple):
+    """Each is (episodes,), but for the plans."""
+
+    scene: np.ndarray
+    first_frame: np.ndarray
+    end: np.ndarray
+    progress_m: np.ndarray
+    total_reward: np.ndarray
+    comfort: np.ndarray  # the share of its steps that keep to NAVSIM's bounds
+    ran_red: np.ndarray  # bool
+    pdms: np.ndarray  # the mean over its steps' plans; NaN unless asked for
+    plans: list[np.ndarray]  # (steps, poses, 3) each
+
+    @property
+    def failed(self) -> np.ndarray:
+        return np.isin(self.end, [COLLISION, OFF_ROAD])
+
+
+def batch_for(episodes: int) -> int:
+    """How many envs play these episodes in equal batches."""
+    return -(-episodes // -(-episodes // BATCH))
+
+
+def play(
+    engine: Engine,
+    driver: Driver,
+    episodes: int,
+    seed: int,
+    title: str = "Driving",
+    noise_seed: int | None = None,
+    scored: bool = False,
+) -> Episodes:
+    """Play episodes to their ends, a batch at a time. With `noise_seed`, they get other sensor and flow noise."""
+    batches = []
+    with progress(title, "episode", total=episodes) as bar:
+        for first in range(0, episodes, engine.envs):
+            engine.reset(range(seed + first, seed + first + engine.envs))
+            if noise_seed is not None:
+                engine.state.draws[:, KEY] = mix(engine.state.draws[:, KEY], noise_seed)  # type: ignore[arg-type]
+            batches.append(_play_batch(engine, driver, scored))
+            bar.update(min(engine.envs, episodes - first))
+    *columns, plans = zip(*batches, strict=True)
+    kept = [np.concatenate(column)[:episodes] for column in columns]
+    return Episodes._make([*kept, [each for batch in plans for each in batch][:episodes]])
+
+
+def _play_batch(engine: Engine, driver: Driver, scored: bool) -> Episodes:
+    first_frame, made = engine.outcome().info["frame"], []
+    sums = torch.zeros(5, engine.envs, device=engine.device)
+    while (running := engine.state.end == RUNNING).any():
+        made.append(plans := driver(engine))
+        if not plans[running].isfinite().all():
+            raise InputError(f"Planner {engine.planner.name} made a plan with NaN or infinity. Check its weights.")
+        pdms = engine.score(plans[:, None])["pdms"][:, 0] if scored else torch.full_like(sums[0], torch.nan)
+        engine.step(plans)
+        step = read_step(engine.simulator.state, {})[0]
+        sums += torch.stack([running, engine.reward(), discomfort(step) == 0, step.ran_red, pdms]).where(running, 0)
+    (steps, total, comfortable, reds, pdms), info = sums, engine.outcome().info
+    columns = (
+        info["scene"],
+        first_frame,
+        info["end"],
+        info["progress_m"],
+        total,
+        comfortable / steps,
+        reds > 0,
+        pdms / steps,
+    )
+    lived = zip(torch.stack(made, 1).cpu().numpy(), steps.long().tolist(), strict=True)
+    return Episodes._make([*(column.cpu().numpy() for column in columns), [each[:count] for each, count in lived]])

@@ -1,0 +1,44 @@
+"""Rollout storage for large latents."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.buffers import DictRolloutBuffer
+from stable_baselines3.common.type_aliases import DictRolloutBufferSamples
+from stable_baselines3.common.utils import get_device
+from stable_baselines3.common.vec_env import VecNormalize
+
+from flowsim_gym.tuning.memory import check_room
+
+
+class LatentRolloutBuffer(DictRolloutBuffer):
+    """Keeps latents once, as float16, on the policy's device. The stock one has them twice as float32, on the host."""
+
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: spaces.Dict,
+        action_space: spaces.Space,
+        device: torch.device | str = "auto",
+        n_envs: int = 1,
+        **keywords: Any,
+    ) -> None:
+        shape = (n_envs, buffer_size, *(observation_space["latent"].shape or ()))
+        check_room(
+            2 * math.prod(shape), get_device(device), f"{buffer_size} steps of {n_envs} envs", "n_steps or num_envs"
+        )
+        self._latents = torch.empty(shape, dtype=torch.float16, device=get_device(device))
+        others = spaces.Dict({key: space for key, space in observation_space.items() if key != "latent"})
+        super().__init__(buffer_size, others, action_space, device, n_envs=n_envs, **keywords)
+
+    def add(self, obs: dict[str, np.ndarray], *rest: Any, **named: Any) -> None:  # type: ignore[override]
+        self._latents[:, self.pos] = torch.from_numpy(obs["latent"])
+        super().add(obs, *rest, **named)
+
+    def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> DictRolloutBufferSamples:  # type: ignore[override]
+        samples = super()._get_samples(batch_inds, env)
+        samples.observations["latent"] = self._latents.flatten(0, 1)[torch.from_numpy(batch_inds)].float()
+        return samples

@@ -1,0 +1,100 @@
+"""An actor-critic whose actor is the planner itself."""
+
+import os
+from typing import Any
+
+from gymnasium import spaces
+from stable_baselines3 import PPO
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import Schedule
+from stable_baselines3.common.vec_env import VecEnv
+from torch import Tensor, nn
+
+from flowsim_gym.errors import InputError
+from flowsim_gym.planners.base import Planner, Tensors
+from flowsim_gym.planners.checkpoints import load_planner
+from flowsim_gym.sb3.buffer import LatentRolloutBuffer
+from flowsim_gym.tuning.policy import PlanPolicy
+
+PPO_DEFAULTS = dict(learning_rate=1e-4, n_steps=32, batch_size=128, n_epochs=2, gamma=0.9, ent_coef=0.01)
+STATUS_UNITS = (1, 1, 1, 1, 8, 1, 3, 3)
+
+
+class Critic(nn.Module):
+    """Reads a latent of any shape and scale."""
+
+    def __init__(self, channels: int, width: int = 128) -> None:
+        super().__init__()
+        self.read = nn.Sequential(
+            *(nn.AdaptiveAvgPool2d(8), nn.GroupNorm(1, channels), nn.Conv2d(channels, 16, 1), nn.ReLU()),
+            *(nn.Flatten(), nn.Linear(16 * 8 * 8, width)),
+        )
+        self.read_status, self.judge = nn.Linear(len(STATUS_UNITS), width), nn.Linear(width, 1)
+        nn.init.zeros_(self.judge.weight)
+        nn.init.zeros_(self.judge.bias)
+
+    def forward(self, observation: Tensors) -> Tensor:
+        status = observation["status"] / observation["status"].new_tensor(STATUS_UNITS)
+        return self.judge((self.read(observation["latent"]) + self.read_status(status)).relu())
+
+
+class PlannerPolicy(BasePolicy):
+    """For PPO and A2C, with `policy_kwargs={"planner": ...}`. `self.planner` is the one being trained.
+
+    Its entropy is relative to the pretrained planner, so `ent_coef` weighs the drift from that.
+    """
+
+    def __init__(
+        self,
+        observation_space: spaces.Dict,
+        action_space: spaces.Box,
+        lr_schedule: Schedule,
+        planner: str | os.PathLike[str] | Planner,
+        noise: float = 1.0,
+        use_sde: bool = False,
+        **keywords: Any,
+    ) -> None:
+        super().__init__(observation_space, action_space, **keywords)
+        pretrained, self._given = load_planner(planner), {"planner": planner, "noise": noise}
+        shapes = observation_space["latent"].shape, action_space.shape
+        if use_sde or shapes != (tuple(pretrained.latent_shape), (pretrained.poses, 3)):
+            raise InputError(
+                f"PlannerPolicy needs an env of planner {pretrained.name} with actions='plan', and no use_sde."
+            )
+        self.actor, self.critic = PlanPolicy(pretrained, noise), Critic(pretrained.latent_shape[0])
+        trained = [weight for weight in self.parameters() if weight.requires_grad]
+        self.optimizer = self.optimizer_class(trained, lr=lr_schedule(1), **self.optimizer_kwargs)  # type: ignore[call-arg]
+
+    @property
+    def planner(self) -> Planner:
+        return self.actor.planner
+
+    def forward(self, obs: Tensors, deterministic: bool = False) -> tuple[Tensor, Tensor, Tensor]:
+        if deterministic:
+            plans = self.actor(obs)[:, None]
+            log_prob = self.actor.evaluate(obs, plans)[0]
+        else:
+            plans, log_prob = self.actor.sample(obs)
+        return plans[:, 0], self.critic(obs), log_prob[:, 0]
+
+    def evaluate_actions(self, obs: Tensors, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        log_prob, drift = self.actor.evaluate(obs, actions.view(len(actions), 1, -1, 3))
+        return self.critic(obs), log_prob[:, 0], -drift
+
+    def predict_values(self, obs: Tensors) -> Tensor:
+        return self.critic(obs)
+
+    def _predict(self, observation: Any, deterministic: bool = False) -> Tensor:
+        observation = {key: values.float() for key, values in observation.items()}
+        return self.actor(observation) if deterministic else self.actor.sample(observation)[0][:, 0]
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        return super()._get_constructor_parameters() | self._given | {"lr_schedule": self._dummy_schedule}
+
+
+def make_ppo(venv: VecEnv, noise: float = 1.0, **keywords: Any) -> PPO:
+    """Stock PPO with this policy on the env's planner and device, `LatentRolloutBuffer`, and settings that suit them."""
+    engine = venv.get_attr("engine", [0])[0]
+    ours = {"device": engine.device, "rollout_buffer_class": LatentRolloutBuffer}
+    policy = {"planner": engine.planner, "noise": noise} | keywords.pop("policy_kwargs", {})
+    return PPO(PlannerPolicy, venv, policy_kwargs=policy, **PPO_DEFAULTS | ours | keywords)  # type: ignore[arg-type]

@@ -1,0 +1,112 @@
+"""A planner as a stochastic policy that knows how far it has moved from where it began."""
+
+import copy
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from flowsim_gym.errors import InputError
+from flowsim_gym.planners.base import MEMORY, Planner, Tensors, fresh_start
+from flowsim_gym.planners.perturbations import MODES, Perturbations
+
+STRAY_M = 0.1  # a change of this much that no perturbation makes counts as one usual perturbation
+
+
+class PlanPolicy(nn.Module):
+    """Trains a copy of `pretrained`, and starts as exactly that. Observations are tensors, batched.
+
+    It explores with the planner's own `sample` and `log_prob` if it has both, and else with Gaussian amounts of
+    `Perturbations`, of standard deviation `noise`.
+    """
+
+    def __init__(self, pretrained: Planner, noise: float = 1.0) -> None:
+        super().__init__()
+        if not 0 < noise < 100:
+            raise InputError(f"noise must be above 0 and below 100, not {noise!r}.")
+        self.planner, self.pretrained = copy.deepcopy(pretrained), copy.deepcopy(pretrained).requires_grad_(False)
+        self.noise, self._own = noise, hasattr(pretrained, "sample") and hasattr(pretrained, "log_prob")
+        self._free_heads()
+
+    def train(self, mode: bool = True) -> Self:
+        """Dropout and batch statistics would make the plan differ from the planner's, so they stay off."""
+        return super().train(False)
+
+    def forward(self, observation: Tensors) -> Tensor:
+        """The plans, without exploration. (batch, poses, 3)"""
+        return _plan(self.planner, observation)
+
+    def original(self, observation: Tensors) -> Tensor:
+        """The pretrained planner's. (batch, poses, 3)"""
+        return _plan(self.pretrained, observation)
+
+    @torch.no_grad()
+    def sample(self, observation: Tensors, count: int = 1) -> tuple[Tensor, Tensor]:
+        """Plans (batch, count, poses, 3), and their log-probabilities. Perturbations come in opposite pairs."""
+        if self._own:
+            own: Any = self.planner
+            plans = own.sample(*_repeated(own, observation, count), None).unflatten(0, (-1, count))
+            return plans, _own_log_prob(own, observation, plans)
+        around = Perturbations(self(observation))
+        amounts = self.noise * torch.randn(len(around.plans), (count + 1) // 2, MODES, device=around.plans.device)
+        plans = around.apply(torch.cat([amounts, -amounts], 1)[:, :count])
+        return plans, self._log_prob(around, plans)
+
+    def evaluate(self, observation: Tensors, plans: Tensor, original: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The log-probabilities of plans (batch, count, poses, 3), and the drift from the pretrained planner (batch,).
+
+        Drift is the KL divergence at a noise of 1, plus a charge for changes that exploration cannot judge. Giving
+        the `original` plans saves computing them.
+        """
+        if self._own:
+            log_prob = _own_log_prob(self.planner, observation, plans)
+            log_ratio = _own_log_prob(self.pretrained, observation, plans) - log_prob
+            return log_prob, (log_ratio.clamp(max=10).expm1() - log_ratio).mean(1)
+        around = Perturbations(self(observation))
+        amounts, rest_m2 = around.measure((self.original(observation) if original is None else original)[:, None])
+        return self._log_prob(around, plans), (amounts.square().sum(-1) + rest_m2 / STRAY_M**2)[:, 0] / 2
+
+    def _log_prob(self, around: Perturbations, plans: Tensor) -> Tensor:
+        """But for a constant."""
+        return -(around.measure(plans)[0] / self.noise).square().sum(-1) / 2
+
+    @torch.enable_grad()
+    def _free_heads(self) -> None:
+        """Only what the plan depends on is trained, so the encoder and its fingerprint stay as they are."""
+        weights = [weight.requires_grad_() for weight in self.planner.parameters() if weight.is_floating_point()]
+        device = weights[0].device if weights else None
+        observation = {"latent": torch.zeros(2, *self.planner.latent_shape, device=device)}
+        observation["status"] = torch.zeros(2, 8, device=device)
+        state = self.planner.initial_state(2, observation["latent"].device)
+        observation |= {MEMORY + name: part for name, part in state.items()}
+        result = self.eval().evaluate(observation, self.sample(observation)[0])[0]
+        if not result.requires_grad:
+            raise InputError(
+                f"Planner {self.planner.name} has no weights that its plan has a gradient by. "
+                "Train a policy on top of it instead, with actions='residual'."
+            )
+        for weight, gradient in zip(
+            weights, torch.autograd.grad(result.sum(), weights, allow_unused=True), strict=True
+        ):
+            weight.requires_grad_(gradient is not None)
+
+
+def _inputs(planner: Planner, observation: Tensors) -> tuple[Tensor, Tensor, Tensors]:
+    latent, state = observation["latent"], planner.initial_state(1, observation["latent"].device)
+    if any(MEMORY + name not in observation for name in state):
+        raise InputError(
+            f"Planner {planner.name} has a memory, which a policy must see. Give the env show_memory=True."
+        )
+    return latent, observation["status"], {name: observation[MEMORY + name].to(state[name].dtype) for name in state}
+
+
+def _plan(planner: Planner, observation: Tensors) -> Tensor:
+    return planner.plan(*_inputs(planner, observation), fresh_start(planner, observation["latent"][:1])[1])[0]
+
+
+def _repeated(planner: Planner, observation: Tensors, count: int) -> tuple[Tensor, Tensor, Tensors]:
+    return _inputs(planner, {key: values.repeat_interleave(count, 0) for key, values in observation.items()})
+
+
+def _own_log_prob(planner: Any, observation: Tensors, plans: Tensor) -> Tensor:
+    return planner.log_prob(plans.flatten(0, 1), *_repeated(planner, observation, plans.shape[1])).view(plans.shape[:2])

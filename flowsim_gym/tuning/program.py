@@ -1,0 +1,83 @@
+"""The options, start and end of a fine-tuning program."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import tyro
+
+from flowsim_gym.env.engine import Engine
+from flowsim_gym.errors import FlowSimError, InputError
+from flowsim_gym.files import check_free
+from flowsim_gym.planners.checkpoints import save_planner
+from flowsim_gym.planners.run import Run, checkpoint_path
+from flowsim_gym.sim.noise import mix
+from flowsim_gym.tuning.policy import PlanPolicy
+
+
+@dataclass(kw_only=True)
+class TuningArgs:
+    out: tyro.conf.Positional[Path]
+    """The planner to write, as .safetensors. A killed run goes on from OUT.resume; curves are in OUT.tensorboard."""
+    env_id: str = "FlowSim-NavSim-v0"
+    config: str | None = None
+    """A TOML file of the env's keywords, such as those in envs/. The next four options win over it."""
+    scenes: str | None = None
+    planner: str | None = None
+    source: str | None = None
+    device: str | None = None
+    favour_failures: float = 30.0
+    """An anchor at which the policy always fails is drawn this many times more often."""
+    allow_test_split: bool = False
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value, least = getattr(self, field.name), field.type is int and field.name != "seed"
+            if field.type in (int, float) and not least <= value < 2**32:
+                option = field.name.replace("_", "-")
+                raise InputError(f"--{option} must be {least:d} or more, and below {2**32:,}, not {value}.")
+
+    def env_keywords(self) -> dict[str, Any]:
+        names = ("config", "scenes", "planner", "source", "device", "favour_failures")
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None} | {"show_memory": True}
+
+
+Args = TypeVar("Args", bound=TuningArgs)
+
+
+@contextmanager
+def tuning_run(args: TuningArgs, engine: Engine, policy: PlanPolicy, parts: list[Any], steps: int) -> Iterator[Run]:
+    """Restores `parts` and the anchors' failure rates if the run was killed, and saves the planner at the end.
+
+    The episodes in play are not kept, so a resumed run has a new seed for its envs: `resumed_seed`.
+    """
+    out = args.out.expanduser()
+    engine.store.check_trainable(args.allow_test_split)
+    check_free(out)
+    recipe = asdict(args) | engine.describe() | {"store": engine.store.identity, "encoder": engine.planner.fingerprint}
+    recipe = {key: value for key, value in recipe.items() if key not in ("out", "device")}
+    with Run(out, recipe, [*parts, engine.anchors], steps) as run:
+        torch.manual_seed(resumed_seed(args, run))
+        yield run
+    if not all(weight.isfinite().all() for weight in policy.planner.parameters()):
+        raise InputError("Training diverged, so no planner was written. Lower the learning rate.")
+    save_planner(policy.planner, out, **recipe)
+    checkpoint_path(out).unlink(missing_ok=True)
+    print(f"Wrote {out}. Compare it with: flowsim drive STORE --planner {out} --against {engine.planner.name}")
+
+
+def resumed_seed(args: TuningArgs, run: Run) -> int:
+    return mix(mix(0, args.seed), run.done)
+
+
+def run_program(train: Callable[[Args], None], kind: type[Args]) -> None:
+    """Call `train` with the command line's options. Errors that the user can put right get no traceback."""
+    try:
+        train(tyro.cli(kind))
+    except (FlowSimError, OSError) as error:
+        sys.exit(f"Error: {error}")
