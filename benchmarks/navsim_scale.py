@@ -50,7 +50,7 @@ def write_town(root):
     for frames in LOGS:
         log = log_frames(town_drive(f"{frames:05d}", TOWN_SIZE, frames), city, 40, 150)
         write_log(root, log)
-        tokens += [frame["token"] for n, frame in enumerate(log) if EVERY - RUN <= n % EVERY]
+        tokens += [frame["token"] for n, frame in enumerate(log) if n % EVERY >= EVERY - RUN]
     return write_filter(root / "split.yaml", tokens=tokens)
 
 

@@ -145,12 +145,12 @@ def test_a_filter_chooses_logs_and_tokens_and_folders_come_from_the_environment(
         monkeypatch.setenv(name, value)
     for source in ("trainval", "root"):
         report = flowsim("convert", "navsim", source, f"from {source}", "--filter", "mine")
-        assert [report[key] for key in ("split", "logs", "frames", "tokens", "tokens_in_filter")] == [
+        assert [report[key] for key in ("split", "logs", "frames", "tokens", "tokens_not_found")] == [
             "trainval",
             1,
             30,
             3,
-            5,
+            2,
         ]
         assert list(Store(f"from {source}").tokens.values()) == [(0, 5), (0, 6), (0, 19)]
     assert "none of the logs of mine" in flowsim("convert", "navsim", "test", "store", "--filter", "mine")
@@ -189,6 +189,8 @@ def test_a_log_is_split_where_frames_are_missing_and_lost_tokens_are_listed(town
     assert [(row["log"], row["tokens"]) for row in report["skipped"]] == [("b", 13)]
     with pytest.raises(InputError, match="Frames are missing"):
         store.find_token(whole[15]["token"])
+    assert flowsim("score", "store", "--driver", "log", "--csv", "scores.csv")["not_scored"] == 13
+    assert f'"{whole[15]["token"]}",False,' in Path("scores.csv").read_text()
 
 
 def test_logs_and_frames_without_a_route_are_counted_and_listed(frames, flowsim):
@@ -196,9 +198,10 @@ def test_logs_and_frames_without_a_route_are_counted_and_listed(frames, flowsim)
     write_log(Path("root"), frames, name="b")
     write_log(Path("root"), [frame | {"roadblock_ids": []} for frame in frames], name="c")
     write_log(Path("root"), frames[:5], name="d")
+    write_log(Path("root"), [], name="e")
     report = flowsim("convert", "navsim", "root", "store")
-    assert (report["logs"], report["skipped_logs"], report["skipped_tokens"]) == (2, 2, 2)
-    reasons = ["It has no route", "roadblock 123, which the map lacks", "It has no route", "too short"]
+    assert (report["logs"], report["skipped_logs"], report["skipped_tokens"]) == (2, 3, 19)
+    reasons = ["It has no route", "roadblock 123, which the map lacks", "It has no route", "too short", "too short"]
     assert all(reason in row["why"] for reason, row in zip(reasons, report["skipped"], strict=True))
     assert flowsim("info", "store")["skipped"] == report["skipped"]
 
@@ -231,6 +234,21 @@ def test_a_bad_log_is_named_and_the_others_are_kept(frames, flowsim, message):
     write_log(Path("root"), frames, name="b")
     assert flowsim("convert", "navsim", "root", "store")["logs"] == 3
     assert len(kept) == 2 and kept == {file: file.stat().st_mtime_ns for file in kept}
+
+
+def test_a_skipped_log_is_added_later_and_no_latent_moves(frames, flowsim, planner):
+    (LOGS / "a.pkl").rename("a.pkl")
+    (LOGS / "a.pkl").write_bytes(b"cut")
+    flowsim("convert", "navsim", "root", "store", "--skip-bad-logs")
+    before = encode_store(Store("store"), planner, CPU).read(0, 0, 30)
+    assert "1 of 3 logs" in flowsim("convert", "navsim", "root", "store") and Store("store").names == ["b", "c"]
+    Path("a.pkl").replace(LOGS / "a.pkl")
+    assert flowsim("convert", "navsim", "root", "store")["skipped_logs"] == 0
+    assert "Run: flowsim encode" in flowsim("drive", "store")
+    after = encode_store(Store("store"), planner, CPU)
+    assert (after.read(1, 0, 30) == before).all() and (after.read(0, 0, 30) != before).any()
+    shutil.copy(LOGS / "a.pkl", LOGS / "d.pkl")
+    assert "already holds" in flowsim("convert", "navsim", "root", "store")
 
 
 @pytest.mark.parametrize("protocol", [2, 4])

@@ -215,14 +215,17 @@ def test_any_agent_is_cut_by_two_functions_and_its_noise_is_the_envs(recorded, f
         "    torch.manual_seed(0)\n"
         "    agent = EgoStatusMLPAgent(hidden_layer_dim=16, lr=0)\n"
         "    encode = lambda agent, features: agent._mlp[:2](features['ego_status'].float()).view(-1, 4, 2, 2)\n"
-        "    decode = lambda agent, latent, _: agent._mlp[2:](latent.flatten(1)).view(-1, 8, 3) + NOISE * torch.randn(8, 3)\n"
+        "    def decode(agent, latent, status):\n"
+        "        return agent._mlp[2:](latent.flatten(1)).view(-1, 8, 3) + 1e-4 * torch.randn(8, 3)\n"
         "    return flowsim_gym.NavsimAgent(agent, encode, decode, (4, 2, 2), encoder=agent._mlp[0])\n"
-        "NOISE = 1e-4\n"
     )
     planner = load_planner("agent.py:make")
     expected = planner.agent.compute_trajectory(recorded.input(planner.agent)).poses
     np.testing.assert_allclose(first_plan(recorded, planner), expected, atol=2e-3)
     assert (first_plan(recorded, planner) == first_plan(recorded, planner)).all()
     assert flowsim("score", recorded.store.path, "--planner", "agent.py:make")["scored"] == 1
+    planner.agent._trajectory_sampling = SimpleNamespace(interval_length=0.1, num_poses=30)
+    fine = NavsimAgent(planner.agent, print, lambda *_: torch.arange(1.0, 31)[None, :, None].expand(1, 30, 3))
+    assert fine.poses == 6 and fine.plan(None, None, {}, None)[0][0, :, 0].tolist() == [5, 10, 15, 20, 25, 30]
     with pytest.raises(InputError, match="Give `encode` and `decode`"):
         NavsimAgent(planner.agent)

@@ -143,7 +143,8 @@ def test_a_download_can_be_encoded_in_parts_and_history_must_be_there(scattered,
 def test_a_cut_sensor_file_is_named(town, tmp_path, cut):
     write_sensors(tmp_path, town[1]["short"][0], cameras=["CAM_F0"])
     for read, pattern in [(features.read_image, "*.jpg"), (features.read_points, "*.pcd")]:
-        assert read(file := next(tmp_path.rglob(pattern))).shape[-1] == 3
+        file = next(tmp_path.rglob(pattern))
+        assert read(file).shape[-1] == 3
         file.write_bytes(file.read_bytes()[:-cut])
         with pytest.raises(InputError, match=f"{file.name} cannot be read"):
             read(file)
@@ -171,6 +172,7 @@ def test_the_self_check_needs_no_sensors_and_names_the_published_score(town, flo
     write_filter(Path("navtest.yaml"), ["short"])
     flowsim("convert", "navsim", town[0], "store", "--filter", "navtest.yaml")
     human, coasting = (flowsim("score", "store", "--driver", driver) for driver in ("log", "constant-velocity"))
+    assert "test split 'navtest'" in flowsim("train", "store", "model.safetensors")
     assert human["published_pdms"] == 0.948 and human["pdms"] > coasting["pdms"] and human["scored"] == 47
 
 

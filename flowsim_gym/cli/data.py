@@ -38,7 +38,7 @@ def convert(
         Option("--filter", help="navsim: a scene filter's YAML file, or its name under $NAVSIM_DEVKIT_ROOT."),
     ] = None,
     maps: Annotated[Path | None, Option(help="navsim: nuPlan's maps. By default $NUPLAN_MAPS_ROOT.")] = None,
-    workers: Annotated[int | None, Option(min=1, help="navsim: processes. By default, one for each core.")] = None,
+    workers: Annotated[int | None, Option(min=1, help="navsim: processes. By default, up to one a core.")] = None,
     skip_bad_logs: Annotated[
         bool, Option("--skip-bad-logs", help="navsim: finish without the logs that cannot be read, and list them.")
     ] = False,

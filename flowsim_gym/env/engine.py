@@ -28,6 +28,7 @@ from flowsim_gym.sim.noise import mix
 from flowsim_gym.sim.scoring.comfort import STATES
 from flowsim_gym.sim.scoring.scorer import SCORES, Previous, Scorer
 from flowsim_gym.sim.simulator import Simulator
+from flowsim_gym.sim.state import LIMIT_MPS
 from flowsim_gym.world.generator import open_scenes
 
 RESET_OPTIONS = ("scene", "frame", "anchor", "horizon_s")
@@ -205,6 +206,7 @@ class Engine:
             "end": state.end.clone(),
             "collision": state.end == COLLISION,
             "off_road": state.end == OFF_ROAD,
+            "limit_mps": sim.events[:, LIMIT_MPS].clone(),
             **dict(zip(state.tallies, torch.stack(list(state.tallies.values())), strict=True)),
         }
         observation = {

@@ -104,18 +104,18 @@ def score(
         raise InputError(f"No anchor of {store.label} has a latent and 5 s of log after it, so none can be scored.")
 
     scores = _score_all(store, drive, scored, where)
-    names = list(store.tokens) or _frame_names(store, listed)
+    names = [*store.tokens, *(token for skip in store.skipped for token in skip.anchors)] or _frame_names(store, listed)
     values = {key: np.full(len(names), np.nan) for key in SCORES}
     for key in SCORES:
-        values[key][scored[listed]] = scores[key]
+        values[key][np.flatnonzero(scored[listed])] = scores[key]
     means = {key: float(np.nanmean(each)) if np.isfinite(each).any() else None for key, each in values.items()}
-    expected = max(store.recipe.get("tokens") or 0, len(names) + sum(len(skip.anchors or ()) for skip in store.skipped))
+    expected = max(store.recipe.get("tokens") or 0, len(names))
     report |= {"traffic": "log", "scored": int(scored.sum()), "not_scored": expected - int(scored.sum())}
     report |= {name: means[name] for name in SHEETS}
     if driver == "log" and store.recipe.get("filter") in PUBLISHED_HUMAN_PDMS:
         report["published_pdms"] = PUBLISHED_HUMAN_PDMS[store.recipe["filter"]]
     if csv_path:
-        write_atomically(csv_path, _csv(SHEETS[metric], names, values, means).encode())
+        write_atomically(csv_path, _csv(SHEETS[metric], names, values, means, not report["not_scored"]).encode())
         report["csv"] = str(csv_path)
     by_name = [{theirs: means[ours] for ours, theirs in sheet.columns.items()} for sheet in SHEETS.values()]
     parts = [name for name in by_name[1] | by_name[0] if name != "score"]
@@ -132,8 +132,11 @@ def _planner_driver(store: Store, planner: Planner) -> tuple[Driver, np.ndarray]
         stored = latents.read(scene, frames[0], frames[-1] + 1)[frames - frames[0]]
         latent = torch.from_numpy(stored).to(simulator.device).float()
         plans = planner.plan(latent, simulator.state.status, *fresh_start(planner, latent))[0]
-        if not plans.isfinite().all():
-            raise InputError(f"Planner {planner.name} made a plan with NaN or infinity. Check its weights.")
+        if plans.shape[1:] != (planner.poses, 3) or not plans.isfinite().all():
+            raise InputError(
+                f"Planner {planner.name} must make finite plans of {planner.poses} poses, and made NaN, infinity or "
+                f"the shape {tuple(plans.shape[1:])}. Check its weights and its `poses`."
+            )
         return plans
 
     return drive, np.concatenate(latents.encoded)
@@ -170,7 +173,9 @@ def _frame_names(store: Store, listed: np.ndarray) -> list[str]:
     return [f"{name}:{frame}" for name, mask in scenes for frame in np.flatnonzero(mask)]
 
 
-def _csv(sheet: Sheet, names: list[str], values: dict[str, np.ndarray], means: dict[str, float | None]) -> str:
+def _csv(
+    sheet: Sheet, names: list[str], values: dict[str, np.ndarray], means: dict[str, float | None], whole: bool
+) -> str:
     """As NAVSIM's, with a first column of row numbers. Text is quoted, so a token such as 12e345 stays text."""
     table, text = np.column_stack([values[key] for key in sheet.columns]), io.StringIO()
     writer, valid = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC), np.isfinite(table[:, -1]).tolist()
@@ -178,5 +183,5 @@ def _csv(sheet: Sheet, names: list[str], values: dict[str, np.ndarray], means: d
     for number, (name, row) in enumerate(zip(names, table.tolist(), strict=True)):
         formula = name.lstrip()[:1] in tuple("=+-@")
         writer.writerow([number, "'" * formula + name, valid[number], *(None if np.isnan(x) else x for x in row)])
-    writer.writerow([len(names), sheet.last_row, all(valid), *(means[key] for key in sheet.columns)])
+    writer.writerow([len(names), sheet.last_row, whole, *(means[key] for key in sheet.columns)])
     return text.getvalue()

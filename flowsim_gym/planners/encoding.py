@@ -51,7 +51,7 @@ def encode_store(
 
     folder = _sensor_folder(store, planner, sensors)
     offered = [_recorded(SensorLog(scene, folder), planner) for scene in progress("Finding sensors", "scene", store)]
-    if not any(mask.any() for mask in offered) and not latents.complete:
+    if not any(mask.any() for mask in offered) and not any(latents.folder.glob("*.safetensors")):
         file = _missing_file(SensorLog(store[0], folder), planner, 0)
         raise MissingError(
             f"No frame of {store.label} has all the files that {planner.name} reads; for one, {file} is missing. "

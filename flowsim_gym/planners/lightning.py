@@ -25,7 +25,7 @@ def download(address: str) -> Path:
     try:
         owner, repository, file = address.removeprefix(HUB).split("/", 2)
         return Path(huggingface_hub.hf_hub_download(f"{owner}/{repository}", file))
-    except (OSError, ValueError) as error:
+    except Exception as error:  # the hub's client passes on its HTTP library's own errors
         raise MissingError(
             f"{address} could not be downloaded ({str(error).partition(chr(10))[0]}). Check that it has the form "
             f"{HUB}OWNER/REPOSITORY/FILE and that huggingface.co is in reach, or give the path of a copy."

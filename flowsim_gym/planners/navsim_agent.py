@@ -52,6 +52,12 @@ class NavsimAgent(Planner):
             self._fingerprint = backbone_fingerprint(_backbone(agent).state_dict())
         else:
             self._fingerprint = fingerprint_of(agent if encoder is None else encoder)
+        sampling = getattr(agent, "_trajectory_sampling", None)  # v1.1's agents have none, and plan 8 poses
+        self._stride = 1 if sampling is None else round(c.FRAME_S / sampling.interval_length)
+        if sampling is not None:
+            if abs(self._stride * sampling.interval_length - c.FRAME_S) > 1e-6:
+                raise InputError(f"{self.name} has poses every {sampling.interval_length} s. Make that divide 0.5 s.")
+            self.poses = sampling.num_poses // self._stride
         self._config, self._builders = agent.get_sensor_config(), agent.get_feature_builders()
         self.sensors: dict[str, list[int]] = {}
         for step in range(HISTORY):
@@ -87,7 +93,8 @@ class NavsimAgent(Planner):
         with _drawing_from(generator):
             outputs = self._decode(self.agent, latent, status)
         outputs = outputs if isinstance(outputs, Mapping) else {"trajectory": outputs}
-        return {ours: outputs[theirs] for theirs, ours in OUTPUTS.items() if theirs in outputs}, state
+        outputs = {ours: outputs[theirs] for theirs, ours in OUTPUTS.items() if theirs in outputs}
+        return outputs | {"plan": outputs["plan"][:, self._stride - 1 :: self._stride]}, state
 
     def official_weights(self) -> Tensors:
         return self.agent.state_dict(prefix="agent.")

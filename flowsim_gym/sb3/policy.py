@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from flowsim_gym.errors import InputError
 from flowsim_gym.planners.base import Planner, Tensors
 from flowsim_gym.planners.checkpoints import load_planner
+from flowsim_gym.planners.muon import Muon
 from flowsim_gym.sb3.buffer import LatentRolloutBuffer
 from flowsim_gym.tuning.policy import PlanPolicy
 
-PPO_DEFAULTS = dict(learning_rate=1e-4, n_steps=32, batch_size=128, n_epochs=2, gamma=0.9, ent_coef=0.01)
+PPO_DEFAULTS = dict(learning_rate=3e-4, n_steps=32, batch_size=256, n_epochs=2, gamma=0.9, ent_coef=0.02)
 STATUS_UNITS = (1, 1, 1, 1, 8, 1, 3, 3)
 
 
@@ -54,7 +55,7 @@ class PlannerPolicy(BasePolicy):
         use_sde: bool = False,
         **keywords: Any,
     ) -> None:
-        super().__init__(observation_space, action_space, **keywords)
+        super().__init__(observation_space, action_space, **{"optimizer_class": Muon} | keywords)  # type: ignore[arg-type]
         pretrained, self._given = load_planner(planner), {"planner": planner, "noise": noise}
         shapes = observation_space["latent"].shape, action_space.shape
         if use_sde or shapes != (tuple(pretrained.latent_shape), (pretrained.poses, 3)):
@@ -93,7 +94,7 @@ class PlannerPolicy(BasePolicy):
 
 
 def make_ppo(venv: VecEnv, noise: float = 1.0, **keywords: Any) -> PPO:
-    """Stock PPO with this policy on the env's planner and device, `LatentRolloutBuffer`, and settings that suit them."""
+    """Stock PPO with this policy on the env's planner and device, `LatentRolloutBuffer`, and suitable settings."""
     engine = venv.get_attr("engine", [0])[0]
     ours = {"device": engine.device, "rollout_buffer_class": LatentRolloutBuffer}
     policy = {"planner": engine.planner, "noise": noise} | keywords.pop("policy_kwargs", {})

@@ -191,7 +191,8 @@ class EditedStore(Store):
         self.path, self.origin, self.split = self.parent.path, self.parent.origin, self.parent.split
         self.label = f"{self.parent.label}, edited"
         self.identity = hashlib.sha256(pack_scenes(self._scenes)).hexdigest()
-        self.recipe, self.sensor_folder, self.skipped = {"edits": self.identity}, self.parent.sensor_folder, []
+        recipe = {"edits": self.identity, "filter": self.parent.recipe.get("filter")}
+        self.recipe, self.sensor_folder, self.skipped = recipe, self.parent.sensor_folder, []
         self.summary = index_of(self._scenes)
 
     def __getitem__(self, index: int) -> Scene:  # type: ignore[override]

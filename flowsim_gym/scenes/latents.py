@@ -32,8 +32,8 @@ class Latents:
 
     @property
     def complete(self) -> bool:
-        header = self.folder / HEADER
-        return header.exists() and bool(parse_header(header.read_bytes(), "latents", VERSION, header))
+        """Whether an encoding has finished since the store last gained a log."""
+        return self.folder.name in encoders(self.store)
 
     @cached_property
     def encoded(self) -> list[np.ndarray]:
@@ -56,9 +56,10 @@ class Latents:
 
     def read(self, scene: int, start: int, stop: int) -> np.ndarray:
         """Latents of frames `start` to `stop`, zero where there is none. (frames, C, H, W), float16"""
-        with open_arrays(self._path(self.store.place(scene)[0])) as file:
+        shard, position = self.store.place(scene)
+        with open_arrays(self._path(shard)) as file:
             # The shard's own mask, because frames may have been added since the index was read.
-            rows, mask = file.get_slice(str(scene)), file.get_tensor(f"{scene}.encoded")
+            rows, mask = file.get_slice(str(position)), file.get_tensor(f"{position}.encoded")
             latents = np.zeros((stop - start, *rows.get_shape()[1:]), np.float16)
             if mask[start:stop].any():
                 latents[mask[start:stop]] = rows[int(mask[:start].sum()) : int(mask[:stop].sum())]
@@ -84,17 +85,18 @@ class Latents:
                     if begun[shard] and not any(len(wanted[scene]) for scene in scenes):
                         continue
                     arrays: dict[str, np.ndarray] = {}
-                    for scene in scenes:
-                        batches = [(np.flatnonzero(masks[scene]), self._rows(scene, shape))]
+                    for position, scene in enumerate(scenes):
+                        batches = [(np.flatnonzero(masks[scene]), self._rows(shard, position, shape))]
                         for frames, latents in encode(scene, wanted[scene]) if len(wanted[scene]) else ():
                             batches.append((frames, self._checked(latents, shape, planner, scene)))
                             masks[scene][frames] = True
                             bar.update(len(frames))
                         frames, latents = map(np.concatenate, zip(*batches, strict=True))
-                        arrays |= {str(scene): latents[frames.argsort()], f"{scene}.encoded": masks[scene]}
+                        arrays |= {str(position): latents[frames.argsort()], f"{position}.encoded": masks[scene]}
                     write_atomically(self._path(shard), safetensors.numpy.save(arrays))
             write_atomically(self.folder / INDEX, safetensors.numpy.save({"encoded": np.concatenate(masks)}))
-            write_atomically(self.folder / HEADER, dump_header("latents", VERSION, planner=planner).encode())
+            header = dump_header("latents", VERSION, planner=planner, store=self.store.identity)
+            write_atomically(self.folder / HEADER, header.encode())
         self.encoded = masks
 
     def _checked(self, latents: np.ndarray, shape: Sequence[int], planner: str, scene: int) -> np.ndarray:
@@ -110,19 +112,20 @@ class Latents:
         if not self._path(shard).exists():
             return [np.zeros_like(self.store.anchors[scene]) for scene in scenes]
         with open_arrays(self._path(shard)) as file:
-            return [file.get_tensor(f"{scene}.encoded").copy() for scene in scenes]
+            return [file.get_tensor(f"{position}.encoded").copy() for position in range(len(scenes))]
 
-    def _rows(self, scene: int, shape: Sequence[int]) -> np.ndarray:
-        if not (path := self._path(self.store.place(scene)[0])).exists():
+    def _rows(self, shard: int, position: int, shape: Sequence[int]) -> np.ndarray:
+        if not (path := self._path(shard)).exists():
             return np.zeros((0, *shape), np.float16)
         with open_arrays(path) as file:
-            return file.get_tensor(str(scene))
+            return file.get_tensor(str(position))
 
     def _path(self, shard: int) -> Path:
-        return self.folder / f"{shard:05d}.safetensors"
+        return self.folder / f"{self.store.files[shard]}.safetensors"
 
 
 def encoders(store: Store) -> dict[str, str]:
     """The planner that made each finished set of latents in a store, by fingerprint."""
-    headers = sorted(store.path.glob(f"latents/*/{HEADER}"))
-    return {path.parent.name: parse_header(path.read_bytes(), "latents", VERSION, path)["planner"] for path in headers}
+    paths = sorted(store.path.glob(f"latents/*/{HEADER}"))
+    headers = {path.parent.name: parse_header(path.read_bytes(), "latents", VERSION, path) for path in paths}
+    return {name: header["planner"] for name, header in headers.items() if header["store"] == store.identity}

@@ -38,7 +38,8 @@ class Skipped(NamedTuple):
 
     log: str
     reason: str
-    anchors: Sequence[str] | None = None  # None if it is the whole log
+    anchors: Sequence[str] = ()  # their tokens, as far as they are known
+    whole: bool = True  # whether nothing of the log is left
 
 
 @contextmanager

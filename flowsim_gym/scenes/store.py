@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -18,6 +19,7 @@ from flowsim_gym.scenes.shard import Index, Skipped, read_index, read_scene
 
 VERSION = 1
 HEADER, INDEX = "store.json", "index.safetensors"
+TEST_SPLIT = re.compile(r"(?<![a-z])(test|testing|navtest|navhard|navsafe|warmup)(?![a-z])", re.IGNORECASE)
 
 
 class Store(Sequence[Scene]):
@@ -41,7 +43,7 @@ class Store(Sequence[Scene]):
         self.sensor_folder: str | None = header["sensor_folder"]  # where the data set had its sensor files
         self.names: list[str] = header["scenes"]
         self.skipped = [Skipped(*row) for row in header["skipped"]]
-        self._files = list(header["shards"])
+        self.files = list(header["shards"])
         self.shards = [range(*ends) for ends in pairwise(accumulate(header["shards"].values(), initial=0))]
         self._shard_of = np.arange(len(self.shards)).repeat(list(header["shards"].values()))
 
@@ -51,22 +53,26 @@ class Store(Sequence[Scene]):
     def __getitem__(self, index: int) -> Scene:  # type: ignore[override]
         name = self.names[index]
         shard, position = self.place(index)
-        return read_scene(shard_path(self.path, self._files[shard]), position, name)
+        return read_scene(shard_path(self.path, self.files[shard]), position, name)
 
     def describe(self) -> dict[str, Any]:
         report = {"store": self.label, "origin": self.origin, "split": self.split, "logs": len(set(self.logs))}
         report |= {"scenes": len(self), "frames": len(self.summary.anchors), "anchors": int(self.summary.anchors.sum())}
         if self.summary.named.any():
-            report |= {"filter": self.recipe.get("filter"), "tokens_in_filter": self.recipe.get("tokens")}
-            report |= {"tokens": len(self.summary.tokens), "skipped_logs": sum(not s.anchors for s in self.skipped)}
-            report |= {"skipped_tokens": sum(len(skip.anchors or ()) for skip in self.skipped)}
-        rows = [{"log": s.log, "tokens": len(s.anchors) if s.anchors else "all", "why": s.reason} for s in self.skipped]
+            kept, lost = len(self.summary.tokens), sum(len(skip.anchors) for skip in self.skipped)
+            report |= {"filter": self.recipe.get("filter"), "tokens": kept, "skipped_tokens": lost}
+            report["tokens_not_found"] = max((self.recipe.get("tokens") or 0) - kept - lost, 0)
+            report["skipped_logs"] = len({skip.log for skip in self.skipped if skip.whole})
+        rows = [
+            {"log": s.log, "whole": s.whole, "tokens": len(s.anchors) or None, "why": s.reason} for s in self.skipped
+        ]
         return report | ({"skipped": rows} if rows else {})
 
     def check_trainable(self, allow_test_split: bool) -> None:
-        if "test" in self.split.lower() and not allow_test_split:
+        found = TEST_SPLIT.search(f"{self.recipe.get('filter')} {self.split}")
+        if found and not allow_test_split:
             raise InputError(
-                f"{self.label} is from the test split {self.split!r}, and scores mean nothing after training on it. "
+                f"{self.label} is from the test split {found[0]!r}, and scores mean nothing after training on it. "
                 "Train on another store, or ask for this with --allow-test-split."
             )
 
@@ -89,7 +95,7 @@ class Store(Sequence[Scene]):
         """The scene and the frame that the data set calls `token`."""
         if isinstance(token, str) and token in self.tokens:
             return self.tokens[token]
-        reason = next((f" It was skipped: {s.reason}" for s in self.skipped if token in (s.anchors or ())), "")
+        reason = next((f" It was skipped: {s.reason}" for s in self.skipped if token in s.anchors), "")
         cure = "Choose one of `Store.tokens`." if self.tokens else "It has no tokens; give a scene and a frame."
         raise InputError(f"{self.label} has no anchor named {token!r}.{reason} {cure}")
 

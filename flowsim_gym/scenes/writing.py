@@ -15,7 +15,7 @@ from flowsim_gym.errors import InputError
 from flowsim_gym.files import dump_header, remove_partials, write_atomically
 from flowsim_gym.progress import progress
 from flowsim_gym.scenes.scene import Scene
-from flowsim_gym.scenes.shard import index_arrays, join_indices, pack_scenes, read_contents, read_index
+from flowsim_gym.scenes.shard import Skipped, index_arrays, join_indices, pack_scenes, read_contents, read_index
 from flowsim_gym.scenes.store import HEADER, INDEX, VERSION, Store, read_header, shard_path
 
 SHARD_SCENES = 128
@@ -41,7 +41,7 @@ def write_store(
 def write_shards(
     path: str | os.PathLike[str],
     keys: Sequence[Any],
-    make_shards: Callable[[list[int]], Iterable[tuple[int, bytes]]],
+    make_shards: Callable[[list[int]], Iterable[tuple[int, bytes | Skipped]]],
     *,
     origin: str,
     split: str,
@@ -50,8 +50,9 @@ def write_shards(
 ) -> Store:
     """Write a shard for each key, which says in JSON's types what goes into it.
 
-    `make_shards` is given the numbers of those not yet on disk, and yields them with their content in any order.
-    An unfinished store may go on with other keys, as after a damaged source file is replaced or removed.
+    `make_shards` is given the numbers of those not yet on disk, and yields them in any order, each with its content or
+    with why it has none. Those that had none are tried again by the next call, even in a finished store. They, or any
+    of an unfinished store, may then have other keys, as after a damaged source file is replaced or removed.
     """
     folder, files = Path(path).expanduser(), [_digest(key) for key in keys]
     fixed = {"origin": origin, "split": split, "recipe": recipe}
@@ -60,35 +61,47 @@ def write_shards(
         raise taken
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".lock"):
-        old = read_header(folder) if (folder / HEADER).exists() else fixed | {"complete": False}
-        if any(old[key] != value for key, value in fixed.items()) or old.get("keys") not in (None, _digest(files)):
+        unfinished = dump_header("store", VERSION, complete=False, **fixed).encode()
+        if not (folder / HEADER).exists():
+            write_atomically(folder / HEADER, unfinished)
+        old = read_header(folder)
+        same = old.get("keys") == _digest(files)
+        mended = old.get("failed") and old["shards"].keys() <= set(files)
+        if any(old[key] != value for key, value in fixed.items()) or (old["complete"] and not same and not mended):
             raise taken
         missing = [shard for shard, file in enumerate(files) if not shard_path(folder, file).exists()]
-        if old["complete"] and not missing and (folder / INDEX).exists():
+        if same and not missing and (folder / INDEX).exists():
             return Store(path)
-        write_atomically(folder / HEADER, dump_header("store", VERSION, complete=False, **fixed).encode())
         remove_partials(folder / "scenes")
+        failed = {}
         for shard, content in make_shards(missing):
-            write_atomically(shard_path(folder, files[shard]), content)
-        contents = _finish(folder, files) | {"keys": _digest(files), "sensor_folder": sensor_folder}
+            if isinstance(content, Skipped):
+                failed[files[shard]] = content
+            else:
+                write_atomically(shard_path(folder, files[shard]), content)
+        write_atomically(folder / HEADER, unfinished)
+        contents = _finish(folder, files, failed) | {"keys": _digest(files), "sensor_folder": sensor_folder}
         write_atomically(folder / HEADER, dump_header("store", VERSION, complete=True, **fixed, **contents).encode())
     return Store(path)
 
 
-def _finish(folder: Path, files: list[str]) -> dict[str, Any]:
+def _finish(folder: Path, files: list[str], failed: dict[str, Skipped]) -> dict[str, Any]:
     """Write the index, and return what the header says of the shards."""
-    contents = {file: read_contents(shard_path(folder, file)) for file in files}
+    contents = {
+        file: ([], [failed[file]]) if file in failed else read_contents(shard_path(folder, file)) for file in files
+    }
     shards = {file: len(names) for file, (names, _) in contents.items() if names}
     skipped = [skip for _, skips in contents.values() for skip in skips]
     if not shards:
-        shutil.rmtree(folder / "scenes")
+        shutil.rmtree(folder / "scenes", ignore_errors=True)
         (folder / HEADER).unlink()
         raise InputError(f"Nothing could be converted. The first of {len(files)} logs: {skipped[0].reason}")
-    for stale in {*(folder / "scenes").glob("*.safetensors")} - {shard_path(folder, file) for file in files}:
+    for stale in set((folder / "scenes").glob("*.safetensors")) - {shard_path(folder, file) for file in files}:
         stale.unlink()
     index = join_indices([read_index(shard_path(folder, file)) for file in shards])
     write_atomically(folder / INDEX, safetensors.numpy.save(index_arrays(index)))
-    return {"shards": shards, "scenes": [name for names, _ in contents.values() for name in names], "skipped": skipped}
+    names = [name for names, _ in contents.values() for name in names]
+    return {"shards": shards, "scenes": names, "skipped": skipped, "failed": len(failed)}
 
 
 def _digest(key: Any) -> str:

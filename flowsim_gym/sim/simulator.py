@@ -109,6 +109,7 @@ def start_episode(env: int, slots: Slots, state: SimState, mask: Array, egos: Ar
             traffic.place_on_track(agents[index], window.tracks[index], window.bodies[index], 1.0 * state.frame[env])
     for column in range(state.events.shape[1]):
         state.events[env, column] = 0.0
+    state.events[env, s.LIMIT_MPS] = window.route[route_row(window.route, ego[c.ROUTE_M]), c.LIMIT]
     logged = window.ego[state.frame[env]]
     on_log = ego[c.X] == logged[c.X] and ego[c.Y] == logged[c.Y]
     _write_status(window.route, ego, window.commands[state.frame[env]] if on_log else c.UNSAID, state.status[env])

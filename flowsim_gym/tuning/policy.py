@@ -97,7 +97,8 @@ def _inputs(planner: Planner, observation: Tensors) -> tuple[Tensor, Tensor, Ten
         raise InputError(
             f"Planner {planner.name} has a memory, which a policy must see. Give the env show_memory=True."
         )
-    return latent, observation["status"], {name: observation[MEMORY + name].to(state[name].dtype) for name in state}
+    memory = {name: observation[MEMORY + name].to(part.dtype).view(-1, *part.shape[1:]) for name, part in state.items()}
+    return latent, observation["status"], memory
 
 
 def _plan(planner: Planner, observation: Tensors) -> Tensor:

@@ -32,15 +32,28 @@ class TuningArgs:
     device: str | None = None
     favour_failures: float = 30.0
     """An anchor at which the policy always fails is drawn this many times more often."""
+    steps: int
+    batch: int = 128
+    learning_rate: float = 3e-4
+    noise: float = 1.0
+    """The size of exploration."""
+    drift_weight: float = 0.01
+    """The cost of diverging from the pretrained planner."""
+    progress_weight: float = 0.013
+    """What a metre is worth in a scored plan. More buys progress with safety."""
     allow_test_split: bool = False
     seed: int = 0
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
         for field in fields(self):
             value, least = getattr(self, field.name), field.type is int and field.name != "seed"
             if field.type in (int, float) and not least <= value < 2**32:
                 option = field.name.replace("_", "-")
                 raise InputError(f"--{option} must be {least:d} or more, and below {2**32:,}, not {value}.")
+
+    def rate_at(self, done: int) -> float:
+        """The learning rate, which falls over the last two thirds of the run."""
+        return self.learning_rate * min(1.5 * (1 - done / self.steps) + 0.02, 1)
 
     def env_keywords(self) -> dict[str, Any]:
         names = ("config", "scenes", "planner", "source", "device", "favour_failures")
@@ -51,7 +64,7 @@ Args = TypeVar("Args", bound=TuningArgs)
 
 
 @contextmanager
-def tuning_run(args: TuningArgs, engine: Engine, policy: PlanPolicy, parts: list[Any], steps: int) -> Iterator[Run]:
+def tuning_run(args: TuningArgs, engine: Engine, policy: PlanPolicy, parts: list[Any]) -> Iterator[Run]:
     """Restores `parts` and the anchors' failure rates if the run was killed, and saves the planner at the end.
 
     The episodes in play are not kept, so a resumed run has a new seed for its envs: `resumed_seed`.
@@ -61,7 +74,7 @@ def tuning_run(args: TuningArgs, engine: Engine, policy: PlanPolicy, parts: list
     check_free(out)
     recipe = asdict(args) | engine.describe() | {"store": engine.store.identity, "encoder": engine.planner.fingerprint}
     recipe = {key: value for key, value in recipe.items() if key not in ("out", "device")}
-    with Run(out, recipe, [*parts, engine.anchors], steps) as run:
+    with Run(out, recipe, [*parts, engine.anchors], args.steps) as run:
         torch.manual_seed(resumed_seed(args, run))
         yield run
     if not all(weight.isfinite().all() for weight in policy.planner.parameters()):
@@ -78,6 +91,7 @@ def resumed_seed(args: TuningArgs, run: Run) -> int:
 def run_program(train: Callable[[Args], None], kind: type[Args]) -> None:
     """Call `train` with the command line's options. Errors that the user can put right get no traceback."""
     try:
-        train(tyro.cli(kind))
+        (args := tyro.cli(kind)).check()
+        train(args)
     except (FlowSimError, OSError) as error:
         sys.exit(f"Error: {error}")

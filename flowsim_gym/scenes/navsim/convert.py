@@ -50,7 +50,7 @@ def convert_navsim(
     if not any(file.stem in present for file in files):
         raise InputError(f"{folders.logs} has none of the logs of {chosen.name}. Give the split that they are from.")
 
-    def make_shards(wanted: list[int]) -> Iterator[tuple[int, bytes]]:
+    def make_shards(wanted: list[int]) -> Iterator[tuple[int, bytes | Skipped]]:
         jobs = (joblib.delayed(_job)(n, files[n], replace(chosen, logs=None), folders.maps) for n in wanted)
         processes = workers or max(min(joblib.cpu_count(), len(wanted) // LOGS_PER_WORKER), 1)
         results, bad = joblib.Parallel(processes, return_as="generator_unordered")(jobs), {}
@@ -64,7 +64,7 @@ def convert_navsim(
             raise InputError("A worker was killed, likely for memory. Run again with fewer --workers.") from error
         if bad and not skip_bad_logs:
             raise InputError(_complaint([bad[shard] for shard in sorted(bad)], len(files)))
-        yield from ((shard, pack_scenes([], [skipped])) for shard, skipped in bad.items())
+        yield from bad.items()
 
     return write_shards(
         path,
@@ -80,8 +80,7 @@ def convert_navsim(
 def read_scenes(file: Path, chosen: SceneFilter, maps: dict[str, Path]) -> tuple[list[Scene], list[Skipped]]:
     """A scene for each unbroken stretch of a log that has a listed frame, and what was left out."""
     log, name = read_log(file), file.stem
-    listed = chosen.lists(log.tokens)
-    if not listed.any():
+    if log is None or not (listed := chosen.lists(log.tokens)).any():
         return [], [Skipped(name, "The filter takes none of its frames, or it is too short.")]
     city, scenes, lost = open_city(log.location, maps), [], defaultdict(list)
     late_s, moved_m = np.diff(log.time_us) / 1e6 - FRAME_S, np.hypot(*np.diff(log.poses[:, :2], axis=0).T)
@@ -100,13 +99,8 @@ def read_scenes(file: Path, chosen: SceneFilter, maps: dict[str, Path]) -> tuple
                 lost["It has no route."].append(token)
         if courses:
             title = f"{name}#{piece + 1}" if len(breaks) else name
-            try:
-                scenes.append(build_scene(title, log, slice(start, stop), courses, city))
-            except ValueError as error:
-                raise InputError(f"{file} cannot be converted: {error}. Check that the maps are nuPlan's.") from error
-    if not scenes:
-        return [], [Skipped(name, " ".join(lost))]
-    return scenes, [Skipped(name, reason, tokens) for reason, tokens in lost.items()]
+            scenes.append(build_scene(title, log, slice(start, stop), courses, city))
+    return scenes, [Skipped(name, reason, tokens, not scenes) for reason, tokens in lost.items()]
 
 
 def _job(shard: int, file: Path, chosen: SceneFilter, maps: dict[str, Path]) -> tuple[int, bytes | str]:
@@ -115,6 +109,8 @@ def _job(shard: int, file: Path, chosen: SceneFilter, maps: dict[str, Path]) -> 
         return shard, pack_scenes(*read_scenes(file, chosen, maps))
     except (FlowSimError, OSError) as error:
         return shard, str(error)
+    except Exception as error:  # one log's odd geometry must not hold up all the others
+        return shard, f"{file} met an unexpected error ({error!r:.300}). Please report this."
 
 
 def _complaint(bad: list[Skipped], logs: int) -> str:

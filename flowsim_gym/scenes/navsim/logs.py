@@ -14,7 +14,7 @@ from flowsim_gym.scenes.polyline import wrap
 from flowsim_gym.scenes.scene import TOKEN_BYTES
 
 LIDAR = "lidar"
-KINDS = {"vehicle": c.VEHICLE, "bicycle": c.CYCLIST, "pedestrian": c.PEDESTRIAN} | dict.fromkeys(
+KINDS = {"vehicle": c.VEHICLE, "ego": c.VEHICLE, "bicycle": c.CYCLIST, "pedestrian": c.PEDESTRIAN} | dict.fromkeys(
     ["traffic_cone", "barrier", "czone_sign", "generic_object"], c.STATIC
 )
 
@@ -43,12 +43,14 @@ class Log(NamedTuple):
     rig: dict[str, dict[str, Any]]
 
 
-def read_log(path: Path) -> Log:
+def read_log(path: Path) -> Log | None:
+    """None if it has no frames."""
     if not path.is_file():
         raise MissingError(f"{path} is missing. Download it.")
     with path.open("rb") as file:
         try:
-            return _arrays(_ArraysOnly(file).load())
+            frames = _ArraysOnly(file).load()
+            return None if frames == [] else _arrays(frames)
         except _ForeignCodeError as error:
             raise InputError(
                 f"{path} names the code {error}, which was not run: a log holds only lists, dicts and NumPy arrays. "
@@ -82,7 +84,7 @@ class _ArraysOnly(pickle.Unpickler):
 
 
 def _arrays(frames: list[dict[str, Any]]) -> Log:
-    if not isinstance(frames, list) or not frames:
+    if not isinstance(frames, list):
         raise ValueError("it is not a list of frames")
 
     def column(key: str, *shape: int) -> np.ndarray:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 import numpy as np
 import shapely
 
+from flowsim_gym.errors import InputError
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.courses import stop_line
 from flowsim_gym.scenes.matching import route_under
@@ -34,7 +35,7 @@ def build_scene(name: str, log: Log, frames: slice, courses: Mapping[int, Course
     area = city.excerpt(region, (lane for course in courses.values() for lane in course.line), origin)
     drivable = closed(shapely.union_all(area.areas), HAIRLINE_M)
     if drivable.is_empty or not area.lanes:
-        raise ValueError(f"it is nowhere near the roads of the map {log.location}")
+        raise InputError(f"It is nowhere near the roads of {log.location}. Check that the maps are nuPlan's.")
 
     routes = {ids: _route_lanes(ids, city, area) for ids in set(log.routes[frames])}
     logged = [routes[ids] for ids in log.routes[frames]]

@@ -14,7 +14,7 @@ from flowsim_gym.sim.scoring import forecast as f
 from flowsim_gym.sim.tracker import SUBSTEP_S, SUBSTEPS
 
 # What the rules find, before progress is normalised and the human filter is applied.
-V1_NC, V1_DDC, V1_TTC, V1_COMFORT, DAC, V2_NC, V2_DDC, V2_TLC, V2_TTC, V2_LK, V2_HC, PROGRESS_M = range(12)
+V1_NC, V1_DDC, V1_TTC, V1_COMFORT, DAC, V2_NC, V2_DDC, V2_TLC, V2_TTC, V2_LK, V2_HC, PROGRESS_M, COLLISION_S = range(13)
 
 # A footprint has a row for each substep: the ego's box, its unsigned speed, and how far it has come off the route.
 X, Y, COS, SIN, SPEED, ASTRAY_V1_M, ASTRAY_V2_M = range(7)
@@ -108,6 +108,7 @@ def _meet(
             if untouched and later == step:
                 untouched = False
                 if _hit_at_fault(window, ego, speed, other, np.float64(agent[f.FIRST_SPEED])):
+                    found[COLLISION_S] = min(found[COLLISION_S], step * SUBSTEP_S if step <= last_v1 else math.inf)
                     score = 0.5 if agent[f.STATIC] else 0.0
                     found[V1_NC] = min(found[V1_NC], score if step <= last_v1 else 1.0)
                     found[V2_NC] = min(found[V2_NC], score if step <= last_v2 else 1.0)
@@ -134,6 +135,7 @@ def judge_agents(window: Window, footprint: Array, forecast: Array, found: Array
         turn = max(turn, abs(row[COS] - before[COS]) + abs(row[SIN] - before[SIN]))
         look_m = max(look_m, moved_m)
     found[V1_NC] = found[V2_NC] = found[V1_TTC] = found[V2_TTC] = 1.0
+    found[COLLISION_S] = math.inf
     for index in range(len(forecast)):
         agent = forecast[index]
         gap_x = max(agent[f.MIN_X] - max_x, min_x - agent[f.MAX_X])

@@ -20,11 +20,11 @@ from flowsim_gym.sim.simulator import Simulator
 from flowsim_gym.sim.state import SimState
 
 SCORES = (
-    *("pdms", "epdms", "progress_m", "v1_ep", "v2_ep", "v2_ec"),
+    *("pdms", "epdms", "progress_m", "collision_s", "v1_ep", "v2_ep", "v2_ec"),
     *("v1_nc", "v1_ddc", "v1_ttc", "v1_comfort", "v1_dac"),  # as in `rules`, up to DAC
     *("v2_dac", "v2_nc", "v2_ddc", "v2_tlc", "v2_ttc", "v2_lk", "v2_hc"),  # and from DAC on
 )
-TOTAL, PROGRESS_M, EP, V2_EC, V1_FOUND, V2_FOUND = 0, 2, 3, 5, 6, 11
+TOTAL, PROGRESS_M, COLLISION_S, EP, V2_EC, V1_FOUND, V2_FOUND = 0, 2, 3, 4, 6, 7, 12
 POSES = 8
 SKIP, LOG, PRESENT = -1, 0, 1  # what a run is judged against
 
@@ -44,7 +44,7 @@ class Runs(NamedTuple):
 
     against: Any  # (envs, runs)
     trails: Any  # (envs, runs, 41, 10), the ego at each substep
-    findings: Any  # (envs, runs, 12)
+    findings: Any  # (envs, runs, 13)
     work: Any  # (envs, runs, 41, 7): the tracker's reference, and later the footprint
     signals: Any  # (envs, runs, 5, 56), working memory
 
@@ -107,7 +107,7 @@ class Scorer:
         runs = Runs(
             against=state.slot.new_empty(envs, count + extra_runs),
             trails=state.ego.new_empty(envs, count + extra_runs, STATES, c.EGO_COLUMNS),
-            findings=state.ego.new_zeros(envs, count + extra_runs, r.PROGRESS_M + 1),
+            findings=state.ego.new_zeros(envs, count + extra_runs, r.COLLISION_S + 1),
             work=state.ego.new_empty(envs, count + extra_runs, STATES, r.FOOTPRINT_COLUMNS),
             signals=state.ego.new_empty(envs, count + extra_runs, comfort.FILTERED + 1, comfort.MOST_STATES),
         )
@@ -214,7 +214,7 @@ def add_up(item: int, findings: Array, chosen: Array, references_m: Array, human
     """Fill in `scores`, which hold extended comfort already."""
     env, plan = divmod(item, scores.shape[2])
     found, human = findings[env, plan], findings[env, scores.shape[2]]
-    scores[PROGRESS_M, env, plan] = found[r.PROGRESS_M]
+    scores[PROGRESS_M, env, plan], scores[COLLISION_S, env, plan] = found[r.PROGRESS_M], found[r.COLLISION_S]
     for version in range(2):
         reference_m = references_m[env, version]
         if chosen[env, version]:
