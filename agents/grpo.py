@@ -32,7 +32,7 @@ class Args(TuningArgs):
     """A group is several plans from one state, each scored over 4 s; or several episodes forked from one start."""
     group: int = 12
     """Plans or episodes in a group."""
-    steps: int = 300_000
+    steps: int = 400_000
     """Of all envs together."""
     envs: int = 120
 
@@ -77,7 +77,7 @@ class Rollouts:
 
     def _sample(self, count: int) -> Tensors:
         plans, log_prob = self.policy.sample(self.obs, count)
-        return self.obs | {"plans": plans, "log_prob": log_prob, "original": self.policy.original(self.obs)}
+        return self.obs | {"plans": plans, "log_prob": log_prob}
 
 
 def thinned(sample: Tensors) -> Tensors:
@@ -89,11 +89,11 @@ def thinned(sample: Tensors) -> Tensors:
 
 def update(policy: PlanPolicy, optimiser: Muon, samples: Tensors, args: Args) -> Tensor:
     """Advantages are not divided by their group's spread, which would make a wobble count as much as a crash."""
-    count, drifts = len(samples["plans"]), []
+    count, drifts, original = len(samples["plans"]), [], policy.original(samples)
     for _ in range(EPOCHS):
         for rows in torch.randperm(count).tensor_split(math.ceil(count / args.batch)):
             batch = {key: values[rows] for key, values in samples.items()}
-            log_prob, drift = policy.evaluate(batch, batch["plans"], batch["original"])
+            log_prob, drift = policy.evaluate(batch, batch["plans"], original[rows])
             ratio, advantage = (log_prob - batch["log_prob"]).clamp(max=2).exp(), batch["advantage"]
             gain = torch.minimum(ratio * advantage, ratio.clamp(1 - CLIP, 1 + CLIP) * advantage).mean(1)
             optimiser.zero_grad()
@@ -111,7 +111,7 @@ def train(args: Args) -> None:
     engine = envs.engine
     latent_bytes = 4 * math.prod(engine.planner.latent_shape)
     check_room(2 * ROLLOUT_STEPS * args.envs * latent_bytes, engine.device, f"{args.envs} envs", "--envs")
-    policy = PlanPolicy(engine.planner, args.noise)
+    policy = PlanPolicy(engine.planner, args.noise_for(args.groups == "scored"))
     optimiser = Muon(weight for weight in policy.parameters() if weight.requires_grad)
     with tuning_run(args, engine, policy, [policy.planner, optimiser]) as run:
         rollouts = Rollouts(envs, policy, args, resumed_seed(args, run))

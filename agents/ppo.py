@@ -32,6 +32,8 @@ class Args(TuningArgs):
     """Of all envs together."""
     envs: int = 128
     batch: int = 512
+    progress_weight: float = 0.0145
+    """What a metre is worth in a scored plan. More buys progress with safety."""
     epochs: int = 1
 
 
@@ -97,7 +99,7 @@ def train(args: Args) -> None:
         signal = {"gamma": 0.0, "vf_coef": 0.0, "normalize_advantage": False}
     model = make_ppo(
         venv,
-        args.noise,
+        args.noise_for(args.signal == "scored"),
         n_steps=ROLLOUT_STEPS,
         batch_size=args.batch,
         n_epochs=args.epochs,

@@ -1,4 +1,4 @@
-"""Converting NAVSIM's formats beside the official code, and opening and stepping a store of navtrain's size.
+"""Converting and encoding NAVSIM's formats beside the official code, and opening and stepping a store of navtrain's size.
 
 python benchmarks/navsim_scale.py FOLDER
 
@@ -18,16 +18,20 @@ from threading import Thread
 import gymnasium as gym
 import numpy as np
 import psutil
+import torch
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
-from conftest import SHARED
-from openscene import log_frames, write_argoverse, write_filter, write_log
+from conftest import CPU, SHARED
+from openscene import CAMERAS, log_frames, write_argoverse, write_filter, write_log, write_sensors
+from seeded import write_checkpoint
 from town import town_drive, town_map
 
-from flowsim_gym import Planner, open_scenes
+from flowsim_gym import Planner, load_planner, open_scenes
+from flowsim_gym.planners.encoding import encode_store
 from flowsim_gym.scenes.latents import Latents
 from flowsim_gym.scenes.navsim.convert import convert_navsim
+from flowsim_gym.scenes.sensors import SensorLog
 from flowsim_gym.scenes.shard import pack_scenes
 from flowsim_gym.scenes.writing import write_shards
 
@@ -65,12 +69,41 @@ def time_converting(root, chosen, out):
         official = Official(root, chosen)
         first, *tokens = np.random.default_rng(0).choice(list(store.tokens), OFFICIAL_ANCHORS + 1, replace=False)
         official.cache(first)
-        start = time.perf_counter()
-        for token in tokens:
-            official.cache(token)
-        report["official_ms_per_anchor"] = 1000 * (time.perf_counter() - start) / len(tokens)
+        report["official_ms_per_anchor"] = ms_each(lambda: list(map(official.cache, tokens)), tokens)
         report["times_faster"] = report["official_ms_per_anchor"] / report["ms_per_anchor"]
     return report
+
+
+def time_encoding(root, frames, folder):
+    """TransFuser with seeded weights, from files to latents. The official agent plans too, which adds under 1%."""
+    frames, checkpoint = frames[3:8], write_checkpoint("transfuser", folder / "transfuser.ckpt")
+    for frame in frames:
+        write_sensors(root, frame, cameras=CAMERAS)
+    chosen = write_filter(folder / "one.yaml", [frames[0]["log_name"]])
+    store, planner = convert_navsim(root, folder / "encoded", chosen), load_planner(checkpoint)
+    log = SensorLog(store[0], Path(store.sensor_folder))
+    with torch.no_grad():
+        planner.encode({name: values[None] for name, values in planner.read_sensors(log, 3).items()})
+    report = {
+        "encoder": planner.fingerprint,
+        "read_ms": ms_each(lambda: [planner.read_sensors(log, 3 + n) for n in range(len(frames))], frames),
+    }
+    report["encode_ms"] = ms_each(lambda: encode_store(store, planner, CPU), frames)
+    if find_spec("navsim"):
+        from official_data import Official, official_agent
+
+        agent = official_agent(checkpoint, False)
+        loader = Official(root, chosen, log.folder, agent.get_sensor_config()).loader
+        agent.compute_trajectory(loader.get_agent_input_from_token(loader.tokens[0]))
+        inputs = map(loader.get_agent_input_from_token, loader.tokens)
+        report["official_ms"] = ms_each(lambda: list(map(agent.compute_trajectory, inputs)), frames)
+    return report
+
+
+def ms_each(work, items):
+    start = time.perf_counter()
+    work()
+    return 1000 * (time.perf_counter() - start) / len(items)
 
 
 def write_large(small, path):
@@ -125,7 +158,8 @@ def main():
     folder, report = Path(sys.argv[1]), {}
     if not (folder / "small").exists():
         if (SHARED / "data/av2").is_dir():
-            write_argoverse(SHARED / "data/av2", folder / "argoverse")
+            logs = write_argoverse(SHARED / "data/av2", folder / "argoverse")
+            report["encoding"] = time_encoding(folder / "argoverse", next(iter(logs.values())), folder)
             report["argoverse"] = time_converting(
                 folder / "argoverse", write_filter(folder / "all.yaml"), folder / "av2"
             )

@@ -4,6 +4,7 @@ import inspect
 import lzma
 import pickle
 from dataclasses import asdict
+from unittest.mock import patch
 
 import numpy as np
 import yaml
@@ -20,6 +21,18 @@ from official import SAMPLING, VERSION, _ego
 from openscene import LOCATIONS
 
 MAPS = "nuplan-maps-v1.0"
+
+
+def official_agent(checkpoint, latent):
+    import timm
+    from navsim.agents.transfuser.transfuser_agent import TransfuserAgent
+    from navsim.agents.transfuser.transfuser_config import TransfuserConfig
+
+    create = timm.create_model  # the checkpoint replaces the ImageNet weights that it would download
+    with patch.object(timm, "create_model", lambda *args, **given: create(*args, **given | {"pretrained": False})):
+        agent = TransfuserAgent(TransfuserConfig(latent=latent), 1e-4, str(checkpoint))
+    agent.initialize()
+    return agent
 
 
 class Official:

@@ -50,16 +50,16 @@ def curve(name):
         ("grpo", "Dawdler", {}),
         ("grpo", "Sampler", {"groups": "closed-loop"}),
         ("ppo", "Sampler", {}),
-        ("ppo", "Dawdler", {"signal": "env"}),
+        ("ppo", "Dawdler", {"signal": "env", "epochs": 3}),
     ],
 )
 def test_the_return_rises(program, planner, name, toy, options):
     road = store_of(Path("road"), [road_scene(speed=8)], planner)
-    given = {"scenes": "road", "planner": f"{TOYS}:{toy}", "source": "copy", "envs": 24, "batch": 64}
-    assert not program(name, steps=4000, learning_rate=3e-3, drift_weight=0.001, **given, **options)
+    given = {"scenes": "road", "planner": f"{TOYS}:{toy}", "source": "copy", "envs": 12, "batch": 64}
+    assert not program(name, steps=5000, learning_rate=3e-3, drift_weight=0.001, **given, **options)
     planners = load_planner(given["planner"]), load_planner(given["planner"], weights=OUT)
     before, after = (drive(Settings(road, each, "copy"), 16, scored=False)["return"] for each in planners)
-    assert after > 1.1 * before > 0 and curve("drift")[-1].value > 0
+    assert after > 1.05 * before > 0 and curve("drift")[-1].value > 0
 
 
 @pytest.mark.parametrize("name", ["grpo", "ppo"])

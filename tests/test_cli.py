@@ -7,6 +7,8 @@ import imageio.v3 as imageio
 import pytest
 from conftest import ROOT, shared
 
+from flowsim_gym.world.generator import BUILTIN
+
 
 def test_from_generated_scenes_to_a_driven_predictor_of_ones_own(flowsim):
     assert flowsim("generate", "my store", "--scenes", 3, "--seed", 5)["scenes"] == 3
@@ -67,3 +69,9 @@ def test_the_docs_code_runs(page, monkeypatch, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     assert blocks
     exec("\n".join(blocks), {})
+
+
+def test_the_fine_tuning_docs_code_runs(monkeypatch, tmp_path):
+    monkeypatch.setenv("FLOWSIM_CACHE", str(tmp_path))
+    monkeypatch.setitem(BUILTIN, "builtin:train", (0, 8))
+    test_the_docs_code_runs("docs/fine-tuning.md", monkeypatch, tmp_path)

@@ -147,19 +147,6 @@ def recorded(download, tmp_path):
     )
 
 
-def official_agent(checkpoint, monkeypatch, latent):
-    import timm
-    from navsim.agents.transfuser.transfuser_agent import TransfuserAgent
-    from navsim.agents.transfuser.transfuser_config import TransfuserConfig
-
-    with monkeypatch.context() as patch:  # the checkpoint replaces the ImageNet weights that it would download
-        create = timm.create_model
-        patch.setattr(timm, "create_model", lambda *args, **given: create(*args, **given | {"pretrained": False}))
-        agent = TransfuserAgent(TransfuserConfig(latent=latent), 1e-4, str(checkpoint))
-    agent.initialize()
-    return agent
-
-
 def first_plan(recorded, planner):
     encode_store(recorded.store, planner, CPU, recorded.sensors)
     latent = torch.from_numpy(open_latents(recorded.store, planner).read(0, 5, 6)).float()
@@ -171,13 +158,15 @@ def first_plan(recorded, planner):
 
 
 @pytest.mark.parametrize("model", ["transfuser", "ltf"])
-def test_the_official_agent_gives_our_plan_from_our_export(recorded, checkpoints, monkeypatch, tmp_path, model):
+def test_the_official_agent_gives_our_plan_from_our_export(recorded, checkpoints, tmp_path, model):
+    from official_data import official_agent
+
     planner = load_planner(checkpoints[model])
     untuned = first_plan(recorded, planner)
     for weight in planner.parameters():
         weight += 0.01 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
     export_planner(planner, tmp_path / "tuned.ckpt")
-    agent = official_agent(tmp_path / "tuned.ckpt", monkeypatch, model == "ltf")
+    agent = official_agent(tmp_path / "tuned.ckpt", model == "ltf")
     if model == "ltf" and "self._config.latent" not in inspect.getsource(type(agent._transfuser_model)):
         pytest.skip("this version of NAVSIM cannot run Latent TransFuser")
     plan, features = (
@@ -193,8 +182,10 @@ def test_the_official_agent_gives_our_plan_from_our_export(recorded, checkpoints
 
 
 @torch.no_grad()
-def test_an_agent_on_the_backbone_is_cut_with_nothing_stale(recorded, checkpoints, monkeypatch, tmp_path):
-    agent = official_agent(checkpoints["transfuser"], monkeypatch, False)
+def test_an_agent_on_the_backbone_is_cut_with_nothing_stale(recorded, checkpoints, tmp_path):
+    from official_data import official_agent
+
+    agent = official_agent(checkpoints["transfuser"], False)
     adapted, ours = NavsimAgent(agent), load_planner(checkpoints["transfuser"])
     assert adapted.fingerprint == ours.fingerprint and adapted.sensors.keys() >= ours.sensors.keys()
     np.testing.assert_allclose(
@@ -211,9 +202,10 @@ def test_any_agent_is_cut_by_two_functions_and_its_noise_is_the_envs(recorded, f
     Path("agent.py").write_text(
         "import torch, flowsim_gym\n"
         "from navsim.agents.ego_status_mlp_agent import EgoStatusMLPAgent\n"
+        "from nuplan.planning.simulation.trajectory.trajectory_sampling import TrajectorySampling\n"
         "def make():\n"
         "    torch.manual_seed(0)\n"
-        "    agent = EgoStatusMLPAgent(hidden_layer_dim=16, lr=0)\n"
+        "    agent = EgoStatusMLPAgent(hidden_layer_dim=16, lr=0, trajectory_sampling=TrajectorySampling(8, 4))\n"
         "    encode = lambda agent, features: agent._mlp[:2](features['ego_status'].float()).view(-1, 4, 2, 2)\n"
         "    def decode(agent, latent, status):\n"
         "        return agent._mlp[2:](latent.flatten(1)).view(-1, 8, 3) + 1e-4 * torch.randn(8, 3)\n"

@@ -129,4 +129,4 @@ def _recorded(log: SensorLog, planner: Planner) -> np.ndarray:
     if lacking := sensors.keys() - log.files.keys():
         raise InputError(f"Planner {planner.name} reads {min(lacking)}, but the log has only {', '.join(log.files)}.")
     present = [log.present(name)[(frames + offsets).clip(0)] for name, offsets in sensors.items()]
-    return np.hstack([frames >= 0, *present]).all(1)
+    return np.all(np.hstack([frames >= 0, *present]), 1)

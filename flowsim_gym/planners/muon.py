@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,10 +15,11 @@ class Muon(torch.optim.AdamW):
     """
 
     def __init__(self, weights: Iterable[Tensor], lr: float = 1e-3, weight_decay: float = 0.0) -> None:
-        hidden, others = [], []
+        hidden: list[Tensor] = []
+        others: list[Tensor] = []
         for weight in weights:
             (hidden if weight.ndim > 1 and min(weight.shape[:2]) >= 12 else others).append(weight)
-        groups = [{"params": hidden, "weight_decay": weight_decay}, {"params": others}]
+        groups: list[dict[str, Any]] = [{"params": hidden, "weight_decay": weight_decay}, {"params": others}]
         super().__init__(groups, lr, betas=(0.9, 0.98), weight_decay=0.0, fused=True)
 
     def set_rate(self, rate: float) -> None:

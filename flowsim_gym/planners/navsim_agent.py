@@ -52,7 +52,7 @@ class NavsimAgent(Planner):
             self._fingerprint = backbone_fingerprint(_backbone(agent).state_dict())
         else:
             self._fingerprint = fingerprint_of(agent if encoder is None else encoder)
-        sampling = getattr(agent, "_trajectory_sampling", None)  # v1.1's agents have none, and plan 8 poses
+        sampling = getattr(agent, "_trajectory_sampling", None)  # without one, it plans NAVSIM's 8 poses
         self._stride = 1 if sampling is None else round(c.FRAME_S / sampling.interval_length)
         if sampling is not None:
             if abs(self._stride * sampling.interval_length - c.FRAME_S) > 1e-6:

@@ -15,7 +15,7 @@ from flowsim_gym.planners.base import Planner, Tensors
 from flowsim_gym.planners.checkpoints import load_planner
 from flowsim_gym.planners.muon import Muon
 from flowsim_gym.sb3.buffer import LatentRolloutBuffer
-from flowsim_gym.tuning.policy import PlanPolicy
+from flowsim_gym.tuning.policy import GENTLE_NOISE, PlanPolicy
 
 PPO_DEFAULTS = dict(learning_rate=3e-4, n_steps=32, batch_size=256, n_epochs=2, gamma=0.9, ent_coef=0.02)
 STATUS_UNITS = (1, 1, 1, 1, 8, 1, 3, 3)
@@ -51,7 +51,7 @@ class PlannerPolicy(BasePolicy):
         action_space: spaces.Box,
         lr_schedule: Schedule,
         planner: str | os.PathLike[str] | Planner,
-        noise: float = 1.0,
+        noise: float = GENTLE_NOISE,
         use_sde: bool = False,
         **keywords: Any,
     ) -> None:
@@ -93,9 +93,10 @@ class PlannerPolicy(BasePolicy):
         return super()._get_constructor_parameters() | self._given | {"lr_schedule": self._dummy_schedule}
 
 
-def make_ppo(venv: VecEnv, noise: float = 1.0, **keywords: Any) -> PPO:
+def make_ppo(venv: VecEnv, noise: float = GENTLE_NOISE, allow_test_split: bool = False, **keywords: Any) -> PPO:
     """Stock PPO with this policy on the env's planner and device, `LatentRolloutBuffer`, and suitable settings."""
     engine = venv.get_attr("engine", [0])[0]
+    engine.store.check_trainable(allow_test_split)
     ours = {"device": engine.device, "rollout_buffer_class": LatentRolloutBuffer}
     policy = {"planner": engine.planner, "noise": noise} | keywords.pop("policy_kwargs", {})
     return PPO(PlannerPolicy, venv, policy_kwargs=policy, **PPO_DEFAULTS | ours | keywords)  # type: ignore[arg-type]

@@ -29,8 +29,8 @@ class FlowSimVecEnv(VecEnv):
         if fixed := keywords.keys() & {"tensors", "autoreset_mode"}:
             raise InputError(f"stable-baselines3 takes arrays and resets in the same step. Leave out {min(fixed)}.")
         mode = AutoresetMode.SAME_STEP
-        self.batch: Any = gymnasium.make_vec(env_id, num_envs, autoreset_mode=mode, tensors=False, **keywords)
-        self.engine, self.plan = self.batch.engine, self.batch.plan
+        batch: Any = gymnasium.make_vec(env_id, num_envs, autoreset_mode=mode, tensors=False, **keywords)
+        self.batch, self.engine, self.plan = batch, batch.engine, batch.plan
         super().__init__(num_envs, self.batch.single_observation_space, self.batch.single_action_space)
         self.metadata = self.metadata | {"render_fps": self.batch.metadata["render_fps"]}
 

@@ -73,7 +73,7 @@ class Store(Sequence[Scene]):
         if found and not allow_test_split:
             raise InputError(
                 f"{self.label} is from the test split {found[0]!r}, and scores mean nothing after training on it. "
-                "Train on another store, or ask for this with --allow-test-split."
+                "Train on another store, or ask for this with --allow-test-split, or allow_test_split=True."
             )
 
     def place(self, index: int) -> tuple[int, int]:

@@ -10,6 +10,7 @@ from flowsim_gym.errors import InputError
 from flowsim_gym.planners.base import MEMORY, Planner, Tensors, fresh_start
 from flowsim_gym.planners.perturbations import MODES, Perturbations
 
+GENTLE_NOISE = 0.4  # for the env's rewards: more, drawn anew at each step, jolts the ego enough to lose comfort
 STRAY_M = 0.1  # a change of this much that no perturbation makes counts as one usual perturbation
 
 

@@ -16,7 +16,7 @@ from flowsim_gym.files import check_free
 from flowsim_gym.planners.checkpoints import save_planner
 from flowsim_gym.planners.run import Run, checkpoint_path
 from flowsim_gym.sim.noise import mix
-from flowsim_gym.tuning.policy import PlanPolicy
+from flowsim_gym.tuning.policy import GENTLE_NOISE, PlanPolicy
 
 
 @dataclass(kw_only=True)
@@ -34,12 +34,12 @@ class TuningArgs:
     """An anchor at which the policy always fails is drawn this many times more often."""
     steps: int
     batch: int = 128
-    learning_rate: float = 3e-4
-    noise: float = 1.0
-    """The size of exploration."""
+    learning_rate: float = 5e-4
+    noise: float | None = None
+    """The size of exploration. By default 1 where plans are scored, and 0.4 on the env's reward."""
     drift_weight: float = 0.01
     """The cost of diverging from the pretrained planner."""
-    progress_weight: float = 0.013
+    progress_weight: float = 0.0137
     """What a metre is worth in a scored plan. More buys progress with safety."""
     allow_test_split: bool = False
     seed: int = 0
@@ -50,6 +50,9 @@ class TuningArgs:
             if field.type in (int, float) and not least <= value < 2**32:
                 option = field.name.replace("_", "-")
                 raise InputError(f"--{option} must be {least:d} or more, and below {2**32:,}, not {value}.")
+
+    def noise_for(self, scored: bool) -> float:
+        return self.noise if self.noise is not None else 1.0 if scored else GENTLE_NOISE
 
     def rate_at(self, done: int) -> float:
         """The learning rate, which falls over the last two thirds of the run."""
