@@ -11,6 +11,7 @@ import gymnasium as gym
 import torch
 from torch import Tensor
 
+from flowsim_gym.env.settings import horizon_steps
 from flowsim_gym.errors import InputError
 from flowsim_gym.planners.base import Tensors
 from flowsim_gym.planners.muon import Muon
@@ -110,7 +111,8 @@ def train(args: Args) -> None:
     envs: Any = gym.make_vec(args.env_id, args.envs, tensors=True, autoreset_mode="SameStep", **args.env_keywords())
     engine = envs.engine
     latent_bytes = 4 * math.prod(engine.planner.latent_shape)
-    check_room(2 * ROLLOUT_STEPS * args.envs * latent_bytes, engine.device, f"{args.envs} envs", "--envs")
+    kept_steps = ROLLOUT_STEPS if args.groups == "scored" else horizon_steps(engine.settings.horizon_s)[1]
+    check_room(2 * kept_steps * args.envs * latent_bytes, engine.device, f"{args.envs} envs", "--envs")
     policy = PlanPolicy(engine.planner, args.noise_for(args.groups == "scored"))
     optimiser = Muon(weight for weight in policy.parameters() if weight.requires_grad)
     with tuning_run(args, engine, policy, [policy.planner, optimiser]) as run:

@@ -38,7 +38,7 @@ class Args(TuningArgs):
 
 
 class ScoredReward(VecEnvWrapper):
-    """A plan's value, less that of the opposite perturbation of the policy's own plan, halved.
+    """A plan's value, less that of its counterpart (the opposite perturbation), halved.
 
     What the state alone decides cancels, and with it nearly all the noise that a critic would have to learn.
     """
@@ -56,8 +56,9 @@ class ScoredReward(VecEnvWrapper):
     @torch.no_grad()
     def step_async(self, actions: np.ndarray) -> None:
         engine = self.engine
-        taken, own = torch.as_tensor(actions, device=engine.device), self.policy(obs_as_tensor(self.obs, engine.device))
-        scores = engine.score(torch.stack([taken, 2 * own - taken], 1), taken.new_zeros(len(taken)))
+        taken = torch.as_tensor(actions, device=engine.device)
+        other = self.policy.counterpart(obs_as_tensor(self.obs, engine.device), taken)
+        scores = engine.score(torch.stack([taken, other], 1), taken.new_zeros(len(taken)))
         values = plan_value(scores, engine.outcome().info["limit_mps"], self.progress_weight)
         self.rewards = ((values[:, 0] - values[:, 1]) / 2).cpu().numpy()
         self.venv.step_async(actions)
@@ -100,8 +101,9 @@ def train(args: Args) -> None:
     model = make_ppo(
         venv,
         args.noise_for(args.signal == "scored"),
+        args.allow_test_split,
         n_steps=ROLLOUT_STEPS,
-        batch_size=args.batch,
+        batch_size=max(args.batch, 2),
         n_epochs=args.epochs,
         clip_range=0.3,
         seed=args.seed,

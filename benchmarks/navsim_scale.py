@@ -1,4 +1,4 @@
-"""Converting and encoding NAVSIM's formats beside the official code, and opening and stepping a store of navtrain's size.
+"""Converting and encoding NAVSIM's formats beside the official code, and stepping a store of navtrain's size.
 
 python benchmarks/navsim_scale.py FOLDER
 

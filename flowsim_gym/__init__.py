@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from flowsim_gym.evaluation.score import score_plans
     from flowsim_gym.latent.predictor import Predictor
     from flowsim_gym.planners.base import Planner
-    from flowsim_gym.planners.checkpoints import load_planner
+    from flowsim_gym.planners.checkpoints import load_planner, save_planner
     from flowsim_gym.planners.navsim_agent import NavsimAgent
     from flowsim_gym.scenes.edits import SceneEdit, save_edits
     from flowsim_gym.world.generator import open_scenes
@@ -24,6 +24,7 @@ __all__ = [
     "load_planner",
     "open_scenes",
     "save_edits",
+    "save_planner",
     "score_plans",
 ]
 _HOMES = {
@@ -35,6 +36,7 @@ _HOMES = {
     "load_planner": "planners.checkpoints",
     "open_scenes": "world.generator",
     "save_edits": "scenes.edits",
+    "save_planner": "planners.checkpoints",
     "score_plans": "evaluation.score",
 }
 

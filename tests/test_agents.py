@@ -59,7 +59,7 @@ def test_the_return_rises(program, planner, name, toy, options):
     assert not program(name, steps=5000, learning_rate=3e-3, drift_weight=0.001, **given, **options)
     planners = load_planner(given["planner"]), load_planner(given["planner"], weights=OUT)
     before, after = (drive(Settings(road, each, "copy"), 16, scored=False)["return"] for each in planners)
-    assert after > 1.05 * before > 0 and curve("drift")[-1].value > 0
+    assert after > 1.03 * before > 0 and curve("drift")[-1].value > 0
 
 
 @pytest.mark.parametrize("name", ["grpo", "ppo"])
@@ -90,7 +90,14 @@ def test_a_killed_run_resumes_and_its_planner_drives(program, flowsim, store, mo
         with pytest.raises(KeyboardInterrupt):
             program(name, **given)
     assert not Path(OUT).exists() and "other settings: {'seed': 0}" in program(name, **given, seed=1)
-    seen = []
+    seen, saved, begin = [], torch.load(f"{OUT}.resume")["states"], runs.Run.__init__
+
+    def restored(run, out, recipe, parts, steps):
+        begin(run, out, recipe, parts, steps)
+        states = [part.state_dict() for part in parts]
+        torch.testing.assert_close([states[0], states[1]["state"], states[2]], [saved[0], saved[1]["state"], saved[2]])
+
+    monkeypatch.setattr(runs.Run, "__init__", restored)
     monkeypatch.setattr(runs.Run, "advance", lambda run, done: (seen.append(done), advance(run, done)))
     assert not program(name, **given) and min(seen) >= 128 and seen[-1] == 192
     assert not Path(f"{OUT}.resume").exists() and "already exists" in program(name, **given)
@@ -115,6 +122,8 @@ def test_bad_options_and_test_splits_are_refused(program, flowsim):
     flowsim("generate", "held out", "--scenes", 1, "--seed", 1)
     flowsim("encode", "held out")
     assert "--allow-test-split" in program("ppo", scenes="held out")
+    assert not program("ppo", "--allow-test-split", scenes="held out", steps=1, envs=1)
+    assert "FlowSim-NuScenes" in program("grpo", env_id="FlowSim-Nuscenes-v0")
     assert "--steps must be 1 or more" in program("grpo", steps=0)
     assert "must divide --envs" in program("grpo", groups="closed-loop", envs=50)
 

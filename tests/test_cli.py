@@ -47,6 +47,7 @@ def test_bench_times_every_interface(flowsim, store):
     assert [(case["interface"], case["envs"]) for case in cases] == [
         ("single", 1),
         ("vector, NumPy", 2),
+        ("stable-baselines3", 2),
         ("vector, tensors", 2),
     ]
 

@@ -176,7 +176,7 @@ def test_a_small_pool_covers_the_store_on_a_schedule_that_the_seed_fixes(store, 
         assert pool.latents.nbytes < 3e6
         return turns
 
-    assert sorted(np.ravel(schedule(0))) == list(range(len(store)))
+    assert sorted(np.ravel(schedule(0))[: len(store)]) == list(range(len(store)))
     assert schedule(0) == schedule(0) != schedule(1)
 
 

@@ -8,7 +8,7 @@ from toys import Dawdler, Sampler, straight
 from flowsim_gym import load_planner, score_plans
 from flowsim_gym.errors import InputError
 from flowsim_gym.planners.checkpoints import SHIPPED_PLANNERS, save_planner
-from flowsim_gym.planners.perturbations import MODES, Perturbations, plan_length_m
+from flowsim_gym.planners.perturbations import MODES, Perturbations
 from flowsim_gym.scenes.polyline import wrap
 from flowsim_gym.tuning.policy import PlanPolicy
 
@@ -43,7 +43,6 @@ def test_amounts_are_recovered_from_a_perturbed_plan_and_other_changes_are_left_
     assert (found.argmax(-1) == torch.arange(MODES)).all() and rest_m2.max() < 2e-3
     zigzag = torch.tensor([0, 0.5, 0]) * torch.tensor([1, -1] * 4)[:, None]
     assert around.measure((around.plans + zigzag)[:, None])[1].min() > 0.07
-    torch.testing.assert_close(plan_length_m(straight(torch.tensor([3.0]))), torch.tensor([12.0]))
 
 
 @pytest.mark.parametrize("name", SHIPPED_PLANNERS)
@@ -78,6 +77,18 @@ def test_a_planners_own_distribution_and_memory_are_used(store):
         policy(gym.make_vec(ID, 4, **given).reset(seed=0)[0])
 
 
+def test_a_planner_that_draws_noise_gives_an_observation_one_plan_in_any_batch():
+    class Wobbler(Dawdler):
+        def decode(self, latent, status, state, generator):
+            return {"plan": straight(self.speed + torch.randn(len(latent), generator=generator))}, state
+
+    policy, order = PlanPolicy(Wobbler()), torch.randperm(16)
+    obs = {"latent": torch.zeros(16, 32, 8, 8), "status": torch.rand(16, 8)}
+    plans, log_prob = policy.sample(obs, 2)
+    again, drift = policy.evaluate({key: values[order] for key, values in obs.items()}, plans[order])
+    assert again.allclose(log_prob[order], atol=1e-3) and not drift.any() and policy(obs)[:, 1, 0].std() > 0.3
+
+
 def test_a_planner_without_gradients_is_sent_to_residual_actions():
     frozen = Dawdler()
     frozen.decode = lambda latent, status, state, generator: ({"plan": straight(status[:, 4])}, state)
@@ -89,7 +100,8 @@ def test_tuned_weights_of_ones_own_planner_load_into_it(tmp_path):
     tuned = Dawdler()
     tuned.haste.data += 0.5
     save_planner(tuned, path := tmp_path / "tuned.safetensors")
-    assert load_planner(Dawdler(), weights=path).speed == 30
+    loaded = load_planner(original := Dawdler(), weights=path)
+    assert (loaded.speed, loaded.name, original.speed) == (30, str(path), 5)
     with pytest.raises(InputError, match="whose code is your own"):
         load_planner(path)
     with pytest.raises(InputError, match="that it was tuned from"):

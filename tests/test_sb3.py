@@ -3,12 +3,12 @@ import numpy as np
 import pytest
 import torch
 from roads import road_scene, store_of
-from stable_baselines3 import PPO, SAC
+from stable_baselines3 import A2C, PPO, SAC
 from stable_baselines3.common.buffers import DictRolloutBuffer
 from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_checker import check_env
 from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.vec_env import DummyVecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from toys import Dawdler
 
 import flowsim_gym
@@ -96,7 +96,17 @@ def test_the_buffer_gives_the_stock_ones_samples_and_refuses_what_cannot_fit():
         np.random.seed(0)  # noqa: NPY002, which is what SB3 shuffles with
         samples.append(list(buffer.get(4)))
     torch.testing.assert_close(*samples)
+    huge = LatentRolloutBuffer(2048, space, actions, "cpu", 2048)
     with pytest.raises(InputError, match=r"would take 85,899\.3 GB.*Lower n_steps"):
-        LatentRolloutBuffer(
-            2048, gym.spaces.Dict({"latent": gym.spaces.Box(0, 1, (256, 200, 200))}), actions, "cpu", 2048
-        )
+        huge.add({"latent": np.broadcast_to(0, (2048, 256, 200, 200))})
+
+
+def test_what_would_wreck_the_planner_is_refused(store):
+    venv = make_vec_env(ID, 2, scenes=store, source="copy", device="cpu")
+    with pytest.raises(InputError, match="norm_obs=False"):
+        make_ppo(VecNormalize(venv))
+    with pytest.raises(InputError, match="use_rms_prop=False"):
+        A2C(PlannerPolicy, venv, policy_kwargs={"planner": "compact-sparse"})
+    model = A2C(PlannerPolicy, venv, use_rms_prop=False, seed=0, policy_kwargs={"planner": "compact-sparse"})
+    model, obs = model.learn(10), venv.reset()
+    assert 0 < np.abs(model.predict(obs, deterministic=True)[0] - venv.plan(obs)).max() < 3

@@ -111,7 +111,7 @@ def test_a_killed_run_ends_with_the_same_weights_and_one_curve(store, planner, t
 
 def test_pairs_stream_from_every_given_log_and_no_other_within_the_gaps(store, planner):
     latents = open_latents(store, planner)
-    pairs = Pairs(Pool(latents, CPU, 3), np.arange(0, 32, 2), (-1, 2), batch=16, seed=0)
+    pairs = Pairs(Pool(latents, CPU, 3), store.logs[::2], (-1, 2), batch=16, seed=0)
     scenes, gaps = set(), set()
     for step in range(260):
         simulator, anchor, target = pairs.batch(step)

@@ -147,7 +147,7 @@ def bench(
     device: Device = None,
     as_json: Json = False,
 ) -> None:
-    """Time the single env, the vector env and score_plans, and highway-env where it is installed."""
+    """Time the single env, the vector envs and score_plans, and highway-env where it is installed."""
     from flowsim_gym.evaluation import bench as timing
 
     chosen = given(batches=envs or None, seconds=seconds, scenes=store, planner=planner, source=source, device=device)

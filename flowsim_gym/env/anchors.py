@@ -41,6 +41,7 @@ class Anchors:
         self.pool, self.store, self._margin, self._favour = pool, pool.source.store, margin, favour_failures
         # A running mean of how often episodes fail, by the window and the frame at which they began.
         self.failure_rates = torch.zeros(len(pool.spans), HISTORY_FRAMES + WINDOW_ANCHORS, device=pool.device)
+        self._in_play = torch.zeros_like(self.failure_rates)
         first_windows = np.searchsorted(pool.spans[:, 0], np.arange(len(self.store)))
         parts = []
         for scene, (first, encoded) in enumerate(zip(first_windows, pool.source.encoded, strict=True)):
@@ -116,12 +117,13 @@ class Anchors:
         self.failure_rates.copy_(state["failure_rates"])
 
     def record(self, episodes: Tensor, ended: Tensor, failed: Tensor) -> None:
-        """Count the episodes that have just ended."""
+        """Count the episodes that have just ended. Those in play from one anchor, such as forks, count as one."""
         if self._favour:
             place = episodes[:, WINDOW], episodes[:, FRAME]
-            change = FORGETTING * ended * (failed.float() - self.failure_rates[place])
+            sharing = self._in_play.index_put_(place, torch.ones_like(ended).float(), accumulate=True)[place]
+            self._in_play.index_put_(place, torch.zeros_like(sharing))
+            change = FORGETTING * ended * (failed.float() - self.failure_rates[place]) / sharing
             self.failure_rates.index_put_(place, change, accumulate=True)
-            self.failure_rates.index_put_(place, self.failure_rates[place].clamp(0, 1))
 
 
 @brief

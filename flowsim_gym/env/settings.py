@@ -74,7 +74,7 @@ def read_settings(
     config: str | os.PathLike[str] | None = None, default_planner: str = DEFAULT_PLANNER, **keywords: Any
 ) -> Settings:
     """Settings from keywords, which win over those of a TOML file."""
-    from_file = {} if config is None else _read_config(Path(config).expanduser())
+    from_file = {} if config is None else read_config(Path(config).expanduser())
     keywords = {"planner": default_planner} | from_file | keywords
     known = [field.name for field in fields(Settings)]
     for key in keywords:
@@ -96,7 +96,7 @@ def horizon_steps(horizon_s: Any) -> tuple[int, int]:
     )
 
 
-def _read_config(path: Path) -> dict[str, Any]:
+def read_config(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise MissingError(f"There is no config file at {path}. Check the path.")
     try:

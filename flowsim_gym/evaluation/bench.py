@@ -17,6 +17,7 @@ from flowsim_gym.evaluation.score import score_plans
 from flowsim_gym.evaluation.stopwatch import Stopwatch
 from flowsim_gym.latent.sources import Predicted
 from flowsim_gym.progress import progress
+from flowsim_gym.sb3 import make_vec_env
 from flowsim_gym.scenes.columns import FRAME_S
 from flowsim_gym.scenes.window import SCORED_FRAMES
 
@@ -39,6 +40,10 @@ def bench(batches: Sequence[int] = (64, 512), seconds: float = 5.0, **keywords: 
         )
         interface = "single" if envs is None else "vector, tensors" if tensors else "vector, NumPy"
         rows.append({"interface": interface, "envs": envs or 1, **_time_env(env, seconds)})
+        if envs is not None and not tensors:
+            rows.append(
+                {"interface": "stable-baselines3", "envs": envs, "steps_per_s": _time_sb3(envs, seconds, keywords)}
+            )
         described = env.unwrapped.engine.describe()  # type: ignore[union-attr]
     scoring = _time_scoring(env.unwrapped.engine, seconds)  # type: ignore[union-attr]
     peer = _time_highway(seconds) if find_spec("highway_env") else None
@@ -81,6 +86,19 @@ def _time_env(env: Any, seconds: float) -> dict[str, float]:
     start = stopwatch.now()
     _rate(step, seconds / 2, stopwatch.now)
     return {"steps_per_s": steps_per_s, "network_share": stopwatch.seconds / (stopwatch.now() - start)}
+
+
+def _time_sb3(envs: int, seconds: float, keywords: dict[str, Any]) -> float:
+    venv: Any = make_vec_env(ENV_ID, envs, seed=0, **keywords)
+    observations = [venv.reset()]
+
+    def step() -> int:
+        observations.append(venv.step(venv.plan(observations.pop()))[0])
+        return envs
+
+    for _ in range(WARM_UP_STEPS):
+        step()
+    return _rate(step, seconds, Stopwatch(venv.engine.device).now)
 
 
 def _time_scoring(engine: Engine, seconds: float) -> float | None:

@@ -127,7 +127,7 @@ class _Library:
             raise
         except (TypeError, ValueError) as error:
             raise InputError(
-                "anchors must be a list of tokens, or of (scene, frame) pairs with whole frames."
+                "anchors must be a list of tokens, or of (scene, frame) pairs with whole numbers as frames."
             ) from error
         scene, frame = places.T
         for bad in np.flatnonzero((frame < 0) | (frame + SCORED_FRAMES >= self._frames[scene]))[:1]:

@@ -1,5 +1,6 @@
 """Weights on disk: safetensors with a versioned header, for planners and predictors alike."""
 
+import copy
 import os
 import runpy
 import zipfile
@@ -12,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from flowsim_gym.errors import InputError, MissingError, unknown
-from flowsim_gym.files import PACKAGE, dump_header, parse_header, write_atomically
+from flowsim_gym.files import PACKAGE, check_free, dump_header, parse_header, write_atomically
 from flowsim_gym.planners.base import Planner, Tensors
 from flowsim_gym.planners.compact import CompactPlanner
 from flowsim_gym.planners.compact_dense import CompactDense
@@ -34,7 +35,9 @@ def save_weights(path: str | os.PathLike[str], kind: str, weights: Tensors, **fi
     tensors = {
         name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format) for name, tensor in weights.items()
     }
-    write_atomically(Path(path), safetensors.torch.save(tensors, {"flowsim": dump_header(kind, VERSION, **fields)}))
+    write_atomically(
+        Path(path).expanduser(), safetensors.torch.save(tensors, {"flowsim": dump_header(kind, VERSION, **fields)})
+    )
 
 
 def read_weights(path: Path, kind: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -58,11 +61,15 @@ def names_a_file(name: object) -> bool:
     return isinstance(name, os.PathLike)
 
 
+def architecture_of(planner: Planner) -> str:
+    return planner.architecture if type(planner) in (TransFuser, *ARCHITECTURES.values()) else CUSTOM  # type: ignore[return-value]
+
+
 def save_planner(planner: Planner, path: str | os.PathLike[str], /, **training: Any) -> None:
     """Write a planner's weights. One of a class that is not ours loads only through `load_planner`'s `weights`."""
+    check_free(Path(path).expanduser())
     weights = planner.official_weights() if type(planner) is TransFuser else planner.state_dict()
-    ours = type(planner) in (TransFuser, *ARCHITECTURES.values())
-    save_weights(path, "planner", weights, architecture=planner.architecture if ours else CUSTOM, training=training)
+    save_weights(path, "planner", weights, architecture=architecture_of(planner), training=training)
 
 
 def load_planner(
@@ -70,15 +77,19 @@ def load_planner(
 ) -> Planner:
     """A planner by name, a checkpoint by path or hub address, or FILE.py:FUNCTION, frozen.
 
-    A `Planner` is returned as it is, or with the fine-tuned `weights` that were saved of it.
+    A `Planner` is returned as it is, or as a copy with the fine-tuned `weights` that were saved of it.
     """
     if weights is not None:
-        loaded, (header, tensors) = load_planner(planner), read_weights(Path(weights).expanduser(), "planner")
+        loaded, (header, tensors) = (
+            copy.deepcopy(load_planner(planner)),
+            read_weights(Path(weights).expanduser(), "planner"),
+        )
         shapes = [{name: tensor.shape for name, tensor in each.items()} for each in (tensors, loaded.state_dict())]
         if shapes[0] != shapes[1]:
             cure = "Give the planner that it was tuned from" if header["architecture"] == CUSTOM else "Load it alone"
             raise InputError(f"The weights in {weights} are not those of planner {loaded.name}. {cure}.")
         loaded.load_state_dict(tensors)
+        loaded.name = str(weights)
         return loaded
     if isinstance(planner, Planner):
         return planner

@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from flowsim_gym.scenes.columns import FRAME_S
 from flowsim_gym.scenes.polyline import wrap
@@ -55,11 +54,6 @@ class Perturbations:
         gram = modes.double() @ modes.double().mT + RIDGE_M2 * torch.eye(MODES, device=modes.device)
         amounts = change @ torch.linalg.solve_ex(gram, modes.double())[0].float().mT
         return amounts, (change - amounts @ modes).square().mean(-1)
-
-
-def plan_length_m(plans: Tensor) -> Tensor:
-    """Along plans (..., poses, 3). (...)"""
-    return functional.pad(plans[..., :2], (0, 0, 1, 0)).diff(dim=-2).norm(dim=-1).sum(-1)
 
 
 def _in_metres(changes: Tensor) -> Tensor:

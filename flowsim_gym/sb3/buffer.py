@@ -8,7 +8,6 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.buffers import DictRolloutBuffer
 from stable_baselines3.common.type_aliases import DictRolloutBufferSamples
-from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecNormalize
 
 from flowsim_gym.tuning.memory import check_room
@@ -26,15 +25,15 @@ class LatentRolloutBuffer(DictRolloutBuffer):
         n_envs: int = 1,
         **keywords: Any,
     ) -> None:
-        shape = (n_envs, buffer_size, *(observation_space["latent"].shape or ()))
-        check_room(
-            2 * math.prod(shape), get_device(device), f"{buffer_size} steps of {n_envs} envs", "n_steps or num_envs"
-        )
-        self._latents = torch.empty(shape, dtype=torch.float16, device=get_device(device))
+        self._latents = torch.empty(0)  # until the first rollout, which a model that is loaded to drive never makes
         others = spaces.Dict({key: space for key, space in observation_space.items() if key != "latent"})
         super().__init__(buffer_size, others, action_space, device, n_envs=n_envs, **keywords)
 
     def add(self, obs: dict[str, np.ndarray], *rest: Any, **named: Any) -> None:  # type: ignore[override]
+        if not len(self._latents):
+            shape = (self.n_envs, self.buffer_size, *obs["latent"].shape[1:])
+            check_room(2 * math.prod(shape), self.device, f"{shape[1]} steps of {shape[0]} envs", "n_steps or num_envs")
+            self._latents = torch.empty(shape, dtype=torch.float16, device=self.device)
         self._latents[:, self.pos] = torch.from_numpy(obs["latent"])
         super().add(obs, *rest, **named)
 

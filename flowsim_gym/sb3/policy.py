@@ -3,15 +3,17 @@
 import os
 from typing import Any
 
+import torch
 from gymnasium import spaces
 from stable_baselines3 import PPO
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import Schedule
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from torch import Tensor, nn
+from torch.optim import RMSprop
 
 from flowsim_gym.errors import InputError
-from flowsim_gym.planners.base import Planner, Tensors
+from flowsim_gym.planners.base import Planner, Tensors, placed_on
 from flowsim_gym.planners.checkpoints import load_planner
 from flowsim_gym.planners.muon import Muon
 from flowsim_gym.sb3.buffer import LatentRolloutBuffer
@@ -40,7 +42,7 @@ class Critic(nn.Module):
 
 
 class PlannerPolicy(BasePolicy):
-    """For PPO and A2C, with `policy_kwargs={"planner": ...}`. `self.planner` is the one being trained.
+    """For PPO, and A2C without RMSprop, with `policy_kwargs={"planner": ...}`. `self.planner` is the one being trained.
 
     Its entropy is relative to the pretrained planner, so `ent_coef` weighs the drift from that.
     """
@@ -62,6 +64,8 @@ class PlannerPolicy(BasePolicy):
             raise InputError(
                 f"PlannerPolicy needs an env of planner {pretrained.name} with actions='plan', and no use_sde."
             )
+        if self.optimizer_class is RMSprop:
+            raise InputError("RMSprop's first steps are large enough to wreck a planner. Give A2C use_rms_prop=False.")
         self.actor, self.critic = PlanPolicy(pretrained, noise), Critic(pretrained.latent_shape[0])
         trained = [weight for weight in self.parameters() if weight.requires_grad]
         self.optimizer = self.optimizer_class(trained, lr=lr_schedule(1), **self.optimizer_kwargs)  # type: ignore[call-arg]
@@ -97,6 +101,11 @@ def make_ppo(venv: VecEnv, noise: float = GENTLE_NOISE, allow_test_split: bool =
     """Stock PPO with this policy on the env's planner and device, `LatentRolloutBuffer`, and suitable settings."""
     engine = venv.get_attr("engine", [0])[0]
     engine.store.check_trainable(allow_test_split)
+    if (normaliser := unwrap_vec_normalize(venv)) and normaliser.norm_obs:
+        raise InputError("A planner needs its latents and status as they are. Give VecNormalize norm_obs=False.")
     ours = {"device": engine.device, "rollout_buffer_class": LatentRolloutBuffer}
-    policy = {"planner": engine.planner, "noise": noise} | keywords.pop("policy_kwargs", {})
+    # The planner is saved with the model, which could not be loaded without a GPU if it were on one.
+    policy = {"planner": placed_on(engine.planner, torch.device("cpu")), "noise": noise} | keywords.pop(
+        "policy_kwargs", {}
+    )
     return PPO(PlannerPolicy, venv, policy_kwargs=policy, **PPO_DEFAULTS | ours | keywords)  # type: ignore[arg-type]

@@ -1,13 +1,14 @@
 """A planner as a stochastic policy that knows how far it has moved from where it began."""
 
 import copy
+import zlib
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from flowsim_gym.errors import InputError
-from flowsim_gym.planners.base import MEMORY, Planner, Tensors, fresh_start
+from flowsim_gym.planners.base import MEMORY, Planner, Tensors
 from flowsim_gym.planners.perturbations import MODES, Perturbations
 
 GENTLE_NOISE = 0.4  # for the env's rewards: more, drawn anew at each step, jolts the ego enough to lose comfort
@@ -27,6 +28,7 @@ class PlanPolicy(nn.Module):
             raise InputError(f"noise must be above 0 and below 100, not {noise!r}.")
         self.planner, self.pretrained = copy.deepcopy(pretrained), copy.deepcopy(pretrained).requires_grad_(False)
         self.noise, self._own = noise, hasattr(pretrained, "sample") and hasattr(pretrained, "log_prob")
+        self._draws = False
         self._free_heads()
 
     def train(self, mode: bool = True) -> Self:
@@ -35,11 +37,11 @@ class PlanPolicy(nn.Module):
 
     def forward(self, observation: Tensors) -> Tensor:
         """The plans, without exploration. (batch, poses, 3)"""
-        return _plan(self.planner, observation)
+        return self._plan(self.planner, observation)
 
     def original(self, observation: Tensors) -> Tensor:
         """The pretrained planner's. (batch, poses, 3)"""
-        return _plan(self.pretrained, observation)
+        return self._plan(self.pretrained, observation)
 
     @torch.no_grad()
     def sample(self, observation: Tensors, count: int = 1) -> tuple[Tensor, Tensor]:
@@ -52,6 +54,11 @@ class PlanPolicy(nn.Module):
         amounts = self.noise * torch.randn(len(around.plans), (count + 1) // 2, MODES, device=around.plans.device)
         plans = around.apply(torch.cat([amounts, -amounts], 1)[:, :count])
         return plans, self._log_prob(around, plans)
+
+    @torch.no_grad()
+    def counterpart(self, observation: Tensors, plans: Tensor) -> Tensor:
+        """Other plans that are as likely as these (batch, poses, 3), whose worth is a baseline for theirs."""
+        return self.sample(observation)[0][:, 0] if self._own else 2 * self(observation) - plans
 
     def evaluate(self, observation: Tensors, plans: Tensor, original: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The log-probabilities of plans (batch, count, poses, 3), and the drift from the pretrained planner (batch,).
@@ -67,6 +74,17 @@ class PlanPolicy(nn.Module):
         amounts, rest_m2 = around.measure((self.original(observation) if original is None else original)[:, None])
         return self._log_prob(around, plans), (amounts.square().sum(-1) + rest_m2 / STRAY_M**2)[:, 0] / 2
 
+    def _plan(self, planner: Planner, observation: Tensors) -> Tensor:
+        """A planner that draws noise must draw the same for an observation in any batch, so it gets one at a time."""
+        generator = torch.Generator(observation["latent"].device)
+        if not self._draws:
+            return planner.plan(*_inputs(planner, observation), generator)[0]
+        plans = []
+        for row, status in enumerate(observation["status"].cpu().numpy()):
+            alone = {key: values[row : row + 1] for key, values in observation.items()}
+            plans.append(planner.plan(*_inputs(planner, alone), generator.manual_seed(zlib.crc32(status.tobytes())))[0])
+        return torch.cat(plans)
+
     def _log_prob(self, around: Perturbations, plans: Tensor) -> Tensor:
         """But for a constant."""
         return -(around.measure(plans)[0] / self.noise).square().sum(-1) / 2
@@ -80,7 +98,11 @@ class PlanPolicy(nn.Module):
         observation["status"] = torch.zeros(2, 8, device=device)
         state = self.planner.initial_state(2, observation["latent"].device)
         observation |= {MEMORY + name: part for name, part in state.items()}
-        result = self.eval().evaluate(observation, self.sample(observation)[0])[0]
+        generator = torch.Generator(observation["latent"].device)
+        unused = generator.get_state()
+        self.eval().pretrained.plan(*_inputs(self.pretrained, observation), generator)
+        self._draws = not generator.get_state().equal(unused)
+        result = self.evaluate(observation, self.sample(observation)[0])[0]
         if not result.requires_grad:
             raise InputError(
                 f"Planner {self.planner.name} has no weights that its plan has a gradient by. "
@@ -100,10 +122,6 @@ def _inputs(planner: Planner, observation: Tensors) -> tuple[Tensor, Tensor, Ten
         )
     memory = {name: observation[MEMORY + name].to(part.dtype).view(-1, *part.shape[1:]) for name, part in state.items()}
     return latent, observation["status"], memory
-
-
-def _plan(planner: Planner, observation: Tensors) -> Tensor:
-    return planner.plan(*_inputs(planner, observation), fresh_start(planner, observation["latent"][:1])[1])[0]
 
 
 def _repeated(planner: Planner, observation: Tensors, count: int) -> tuple[Tensor, Tensor, Tensors]:

@@ -1,5 +1,6 @@
 """The options, start and end of a fine-tuning program."""
 
+import shlex
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,16 +8,20 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, TypeVar
 
+import gymnasium
 import torch
 import tyro
 
 from flowsim_gym.env.engine import Engine
+from flowsim_gym.env.settings import read_config
 from flowsim_gym.errors import FlowSimError, InputError
 from flowsim_gym.files import check_free
-from flowsim_gym.planners.checkpoints import save_planner
+from flowsim_gym.planners.checkpoints import CUSTOM, architecture_of, save_planner
 from flowsim_gym.planners.run import Run, checkpoint_path
 from flowsim_gym.sim.noise import mix
 from flowsim_gym.tuning.policy import GENTLE_NOISE, PlanPolicy
+
+FAVOUR_FAILURES = 30.0
 
 
 @dataclass(kw_only=True)
@@ -25,13 +30,13 @@ class TuningArgs:
     """The planner to write, as .safetensors. A killed run goes on from OUT.resume; curves are in OUT.tensorboard."""
     env_id: str = "FlowSim-NavSim-v0"
     config: str | None = None
-    """A TOML file of the env's keywords, such as those in envs/. The next four options win over it."""
+    """A TOML file of the env's keywords, such as those in envs/. The next five options win over it."""
     scenes: str | None = None
     planner: str | None = None
     source: str | None = None
     device: str | None = None
-    favour_failures: float = 30.0
-    """An anchor at which the policy always fails is drawn this many times more often."""
+    favour_failures: float | None = None
+    """An anchor at which the policy always fails is drawn this many times more often. By default 30."""
     steps: int
     batch: int = 128
     learning_rate: float = 5e-4
@@ -60,7 +65,10 @@ class TuningArgs:
 
     def env_keywords(self) -> dict[str, Any]:
         names = ("config", "scenes", "planner", "source", "device", "favour_failures")
-        return {name: getattr(self, name) for name in names if getattr(self, name) is not None} | {"show_memory": True}
+        given = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+        if "favour_failures" not in (read_config(Path(self.config).expanduser()) if self.config else ()):
+            given.setdefault("favour_failures", FAVOUR_FAILURES)
+        return given | {"show_memory": True}
 
 
 Args = TypeVar("Args", bound=TuningArgs)
@@ -76,15 +84,24 @@ def tuning_run(args: TuningArgs, engine: Engine, policy: PlanPolicy, parts: list
     engine.store.check_trainable(args.allow_test_split)
     check_free(out)
     recipe = asdict(args) | engine.describe() | {"store": engine.store.identity, "encoder": engine.planner.fingerprint}
+    recipe |= {
+        key: getattr(engine.settings, key) for key in ("reward", "horizon_s", "later_anchors", "favour_failures")
+    }
     recipe = {key: value for key, value in recipe.items() if key not in ("out", "device")}
     with Run(out, recipe, [*parts, engine.anchors], args.steps) as run:
         torch.manual_seed(resumed_seed(args, run))
-        yield run
-    if not all(weight.isfinite().all() for weight in policy.planner.parameters()):
-        raise InputError("Training diverged, so no planner was written. Lower the learning rate.")
+        try:
+            yield run
+        finally:  # before whatever the env made of such plans
+            if not all(weight.isfinite().all() for weight in policy.planner.parameters()):
+                raise InputError("Training diverged, so no planner was written. Lower the learning rate.")
     save_planner(policy.planner, out, **recipe)
     checkpoint_path(out).unlink(missing_ok=True)
-    print(f"Wrote {out}. Compare it with: flowsim drive STORE --planner {out} --against {engine.planner.name}")
+    if architecture_of(policy.planner) == CUSTOM:
+        print(f"Wrote {out}. Load it with flowsim_gym.load_planner({engine.planner.name!r}, weights={str(out)!r}).")
+    else:
+        options = ["--planner", str(out), "--against", engine.planner.name, "--source", engine.source.name]
+        print(f"Wrote {out}. Compare it with: flowsim drive STORE {shlex.join(options)}")
 
 
 def resumed_seed(args: TuningArgs, run: Run) -> int:
@@ -96,5 +113,5 @@ def run_program(train: Callable[[Args], None], kind: type[Args]) -> None:
     try:
         (args := tyro.cli(kind)).check()
         train(args)
-    except (FlowSimError, OSError) as error:
+    except (FlowSimError, OSError, gymnasium.error.Error) as error:
         sys.exit(f"Error: {error}")
