@@ -28,12 +28,10 @@ class Args(TuningArgs):
 
     signal: Literal["scored", "env"] = "scored"
     """The reward: what exploration added to the value of the plan over 4 s; or the env's own."""
-    steps: int = 400_000
+    steps: int = 300_000
     """Of all envs together."""
     envs: int = 128
     batch: int = 512
-    progress_weight: float = 0.0145
-    """What a metre is worth in a scored plan. More buys progress with safety."""
     epochs: int = 1
 
 

@@ -55,7 +55,7 @@ def curve(name):
 )
 def test_the_return_rises(program, planner, name, toy, options):
     road = store_of(Path("road"), [road_scene(speed=8)], planner)
-    given = {"scenes": "road", "planner": f"{TOYS}:{toy}", "source": "copy", "envs": 12, "batch": 64}
+    given = {"scenes": "road", "planner": f"{TOYS}:{toy}", "source": "copy", "hazards": 0, "envs": 12, "batch": 64}
     assert not program(name, steps=5000, learning_rate=3e-3, drift_weight=0.001, **given, **options)
     planners = load_planner(given["planner"]), load_planner(given["planner"], weights=OUT)
     before, after = (drive(Settings(road, each, "copy"), 16, scored=False)["return"] for each in planners)
@@ -67,7 +67,14 @@ def test_scored_plans_teach_braking_and_the_drift_weight_holds_the_planner_back(
     store_of(Path("road"), [road_scene(agent(21), speed=0)], planner)
     speeds = []
     for weight in (0, 10):
-        given = {"scenes": "road", "planner": f"{TOYS}:Dawdler", "source": "copy", "envs": 24, "batch": 64}
+        given = {
+            "scenes": "road",
+            "planner": f"{TOYS}:Dawdler",
+            "source": "copy",
+            "hazards": 0,
+            "envs": 24,
+            "batch": 64,
+        }
         assert not program(name, steps=3000, learning_rate=1e-3, drift_weight=weight, **given)
         speeds.append(float(load_planner(Dawdler(), weights=OUT).speed))
         Path(OUT).unlink()

@@ -44,7 +44,7 @@ def test_files_that_are_not_planners_are_refused(tmp_path):
         load_planner(path)
     for content in [b"", b"not weights at all", safetensors.torch.save({"a": torch.zeros(1)})]:
         path.write_bytes(content)
-        with pytest.raises(InputError, match="not a (flowsim )?planner"):
+        with pytest.raises(InputError, match=r"not a (flowsim )?planner"):
             load_planner(path)
 
 

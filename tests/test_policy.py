@@ -1,6 +1,7 @@
 import gymnasium as gym
 import numpy as np
 import pytest
+import shapely
 import torch
 from roads import agent, road_scene, store_of
 from toys import Dawdler, Sampler, straight
@@ -9,7 +10,9 @@ from flowsim_gym import load_planner, score_plans
 from flowsim_gym.errors import InputError
 from flowsim_gym.planners.checkpoints import SHIPPED_PLANNERS, save_planner
 from flowsim_gym.planners.perturbations import MODES, Perturbations
-from flowsim_gym.scenes.polyline import wrap
+from flowsim_gym.scenes.polyline import box_corners, wrap
+from flowsim_gym.scenes.scene import ego_boxes
+from flowsim_gym.sim.state import PRESENT
 from flowsim_gym.tuning.policy import PlanPolicy
 
 ID = "FlowSim-NavSim-v0"
@@ -149,3 +152,34 @@ def test_resets_favour_the_anchors_that_fail_and_forget_those_that_no_longer_do(
         starts = [envs.step(straight(torch.full((64,), speed)).numpy())[4] for _ in range(100)][60:]
         shares.append(np.mean([name == "0" for info in starts for name in info["scene"][info["progress_m"] == 0]]))
     assert shares[0] > 0.6 and shares[1] < shares[0] - 0.1
+
+
+def test_hazards_are_new_at_each_turn_fixed_by_the_seed_and_seen_through_the_predictor(planner, tmp_path):
+    road = store_of(tmp_path, [road_scene()], planner)
+
+    def play(seed, hazards=20):
+        envs = gym.make_vec(ID, 16, scenes=road, hazards=hazards, horizon_s=4, autoreset_mode="SameStep", device="cpu")
+        first, _ = envs.reset(seed=seed)
+        crashes, casts = 0, set()
+        for _ in range(70):
+            crashes += envs.step(envs.log_plan())[2].sum()
+            casts.add(envs.engine.pool.bank.get(envs.engine.pool.drawable[0]).tracks.tobytes())
+        return first["latent"], crashes, casts
+
+    (latent, crashes, casts), (empty, none, _) = play(0), play(0, hazards=0)
+    assert crashes > 10 and none == 0 and len(casts) == 2 and np.abs(latent - empty).mean() > 0.05
+    assert casts == play(0)[2] and not casts & play(1)[2]
+
+
+def test_no_episode_starts_on_top_of_a_hazard(planner, tmp_path):
+    env = gym.make(ID, scenes=store_of(tmp_path, [road_scene()], planner), source="copy", hazards=200).unwrapped
+    for seed in range(20):
+        env.reset(seed=seed)
+        state, bodies = env.engine.simulator.state, env.engine.pool.bank.get(0).bodies
+        present = state.agents[0, : len(bodies), PRESENT].cpu().numpy() > 0
+        others = shapely.polygons(box_corners(state.agents[0, : len(bodies)].cpu().numpy()[present], bodies[present]))
+        assert (
+            len(others) and not shapely.intersects(shapely.Polygon(ego_boxes(state.ego[0].cpu().numpy())), others).any()
+        )
+    with pytest.raises(InputError, match="does not hold the hazards"):
+        env.restore_state(env.save_state())

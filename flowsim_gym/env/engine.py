@@ -57,7 +57,7 @@ class Engine:
         self.source = open_source(settings.source, self.planner, device)
         self.protocol = Protocol(settings.protocol, self.source, settings.later_anchors)
         self.store = open_scenes(settings.scenes)
-        self.pool = Pool(open_latents(self.store, self.planner), device, settings.pool_mb)
+        self.pool = Pool(open_latents(self.store, self.planner), device, settings.pool_mb, hazards=settings.hazards)
         self.simulator = Simulator(self.pool.bank, envs, self.planner.poses, settings.traffic == "reactive")
         self._horizon = horizon_steps(settings.horizon_s)
         self._reward: Any = REWARDS[settings.reward] if isinstance(settings.reward, str) else settings.reward
@@ -132,7 +132,8 @@ class Engine:
             )
         choices = self.anchors.favouring(self.anchors.choices(rows, steps))
         launch(a.draw_episode, self.envs, self.device, chosen, choices, draws)
-        slots = self.pool.require(draws[chosen, a.WINDOW].tolist(), busy=set(draws[~chosen, a.SLOT].tolist()))
+        busy, key = set(draws[~chosen, a.SLOT].tolist()), int(draws[chosen, a.KEY].sum())
+        slots = self.pool.require(draws[chosen, a.WINDOW].tolist(), busy, key)
         draws[chosen, a.SLOT] = draws.new_tensor(slots)
         self._begin(chosen)
 
@@ -225,6 +226,8 @@ class Engine:
 
     def restore(self, snapshot: Snapshot, rows: Tensor, seed: int | None = None) -> None:
         """Make env `i` what env `rows[i]` of the snapshot was, on the same scenes and planner."""
+        if self.settings.hazards:
+            raise InputError("A saved state does not hold the hazards, which keep changing. Use fork, or hazards=0.")
         for name, own in self._live().task.items():
             if snapshot.task[name] != own:
                 raise MismatchError(f"That state was saved by an env with other {name}. Make this env the same way.")
@@ -243,7 +246,8 @@ class Engine:
             self.simulator.state,
             self.state,
             self._plan_key,
-            task | {"traffic": self.settings.traffic, "memory": list(self.state.memory)},
+            task
+            | {"traffic": self.settings.traffic, "hazards": self.settings.hazards, "memory": list(self.state.memory)},
         )
 
     def _adopt(self, copy: Snapshot, seed: int | None) -> None:
@@ -262,7 +266,9 @@ class Engine:
         _, slot, frame, _, key, _, _ = state.draws.T.contiguous()
         self.simulator.start(slot, frame, mask)
         latent = self.pool.latent_at(slot, frame)
-        if self.store.edited:  # the stored latent shows the log, so it does not serve where an edit shows
+        if (
+            self.store.edited or self.settings.hazards
+        ):  # the stored latent shows the log, so it does not serve where an edit shows
             touched = self.pool.bank.slots.padded.touched[slot, frame]
             latent = choose(touched, self.source(self.simulator, Anchor(latent, frame), key).float(), latent)
         state.latent, state.end = choose(mask, latent, state.latent), state.end.masked_fill(mask, RUNNING)

@@ -42,6 +42,7 @@ class Settings:
     later_anchors: bool = False
     actions: str = "plan"
     favour_failures: float = 0.0
+    hazards: float = 0.0
     show_memory: bool = False
 
     def __post_init__(self) -> None:
@@ -65,8 +66,9 @@ class Settings:
                 raise InputError(f"{key} must be True or False, not {getattr(self, key)!r}.")
         if not isinstance(self.pool_mb, Real) or not 0 < self.pool_mb < math.inf:
             raise InputError(f"pool_mb must be a positive number of megabytes, not {self.pool_mb!r}.")
-        if not isinstance(self.favour_failures, Real) or not 0 <= float(self.favour_failures) <= 1e6:
-            raise InputError(f"favour_failures must be a number from 0 to a million, not {self.favour_failures!r}.")
+        for key, most in {"favour_failures": 1_000_000, "hazards": 600}.items():
+            if not isinstance(value := getattr(self, key), Real) or not 0 <= float(value) <= most:
+                raise InputError(f"{key} must be a number from 0 to {most:,}, not {value!r}.")
         horizon_steps(self.horizon_s)
 
 

@@ -8,12 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from flowsim_gym.scenes.hazards import with_hazards
 from flowsim_gym.scenes.latents import Latents
 from flowsim_gym.scenes.window import MAX_STEPS, Window, cut_window, window_spans
 from flowsim_gym.sim.bank import Bank, grown, put_padded
+from flowsim_gym.sim.noise import mix
 
 TURN_STEPS = MAX_STEPS + 24  # longer than any episode, so a half is idle by the time that it is refilled
 LOAD_BYTES = 50e6  # are read and placed at a time
+HAZARDOUS_HALF = 300  # windows at most, since drawing their hazards takes time at each swap
 LARGEST_RESIDENT_BYTES = 1e6  # of one latent
 
 Loaded = list[tuple[Window, np.ndarray, np.ndarray]]  # with the latents that it has, and which frames they are of
@@ -25,17 +28,20 @@ class Pool:
     `stock` keeps windows resident for resets to draw on without the host. If they all fit in `budget_mb`, they stay.
     Otherwise the pool has two halves: one is drawn from while episodes in the other run out and its next content
     is read in the background. They swap at fixed ticks, in an order that the seed fixes and that covers every window.
+    With `hazards` (a minute), each reading of a window adds new ones, so the pool always swaps.
 
     Latents as large as UniAD's would fill the budget with one window, so they stay on disk and are read as needed.
     """
 
-    def __init__(self, latents: Latents, device: torch.device, budget_mb: float, edits: bool = True) -> None:
-        self.source, self.device, self._edits = latents, device, edits
+    def __init__(
+        self, latents: Latents, device: torch.device, budget_mb: float, edits: bool = True, hazards: float = 0.0
+    ) -> None:
+        self.source, self.device, self._edits, self._hazards = latents, device, edits, hazards
         spans = [(scene, *span) for scene, mask in enumerate(latents.encoded) for span in window_spans(len(mask))]
         self.spans = np.array(spans)  # (windows, 3): scene, first frame, end
         latent = latents.read(0, 0, 1)[0]
         self._resident = latent.nbytes <= LARGEST_RESIDENT_BYTES
-        self.bank = Bank(device, [self._load([0])[0][0]])
+        self.bank = Bank(device, [self._load([0], 0)[0][0]])
         self.latents = torch.zeros(
             (0, 0, *latent.shape), dtype=torch.float16, device=device
         )  # (slots, frames, C, H, W)
@@ -51,9 +57,10 @@ class Pool:
     def stock(self, windows: np.ndarray, seed: int, turn_steps: int = TURN_STEPS, ticks: int = 0) -> None:
         """Start the schedule over `windows`, as it stands after `ticks`."""
         self._ticks, self._turn_steps, self._upcoming = ticks, turn_steps, None
-        if len(windows) > self.capacity:
+        if len(windows) > self.capacity or self._hazards:
             self._order = np.random.default_rng(seed).permutation(windows)
-            self._reserved = self.capacity // 2 * 2
+            half = min(len(windows), HAZARDOUS_HALF) if self._hazards else self.capacity
+            self._reserved, self._seed = 2 * min(half, self.capacity // 2), seed
             self._take_turn(ticks // turn_steps)
         elif list(self.drawable) != windows.tolist():
             self.drawable, self._reserved = dict(zip(windows.tolist(), range(len(windows)), strict=True)), len(windows)
@@ -68,12 +75,12 @@ class Pool:
             self._take_turn(self._ticks // self._turn_steps)
         return self._ticks % self._turn_steps == 0
 
-    def require(self, windows: Sequence[int], busy: Collection[int] = ()) -> list[int]:
+    def require(self, windows: Sequence[int], busy: Collection[int] = (), key: int = 0) -> list[int]:
         """A slot for each window. Those that are not drawable are read now, into spare slots that are not `busy`."""
         missing = sorted(set(windows) - self.drawable.keys())
         spare = [slot for slot in range(self._reserved, self._reserved + len(missing) + len(busy)) if slot not in busy]
         if missing:
-            self.put(spare[: len(missing)], missing)
+            self.put(spare[: len(missing)], missing, key=key)
         slot_of = self.drawable | dict(zip(missing, spare, strict=False))
         return [slot_of[window] for window in windows]
 
@@ -86,11 +93,13 @@ class Pool:
             return torch.from_numpy(latents).to(self.device).float()
         return self.latents.flatten(0, 1).index_select(0, slot * self.latents.shape[1] + frame).float()
 
-    def put(self, slots: Sequence[int], windows: Sequence[int] | np.ndarray, loaded: Loaded | None = None) -> None:
-        """Place windows in slots, reading them now unless they are `loaded` already."""
+    def put(
+        self, slots: Sequence[int], windows: Sequence[int] | np.ndarray, loaded: Loaded | None = None, key: int = 0
+    ) -> None:
+        """Place windows in slots, reading them now unless they are `loaded` already. `key` seeds hazards."""
         for start in range(0, len(slots), self._load_batch)[::-1]:  # the last slots first, so the bank seldom grows
             part = slice(start, start + self._load_batch)
-            self._place(slots[part], loaded[part] if loaded else self._load(windows[part]))
+            self._place(slots[part], loaded[part] if loaded else self._load(windows[part], key))
         self._window_in.update(zip(slots, windows, strict=True))
 
     def _place(self, slots: Sequence[int], loaded: Loaded) -> None:
@@ -111,19 +120,22 @@ class Pool:
         half = self._reserved // 2
         windows, upcoming = self._order.take(turn * half + np.arange(2 * half), mode="wrap").reshape(2, half).tolist()
         slots = range(turn % 2 * half, (turn % 2 + 1) * half)
-        self.put(slots, windows, self._upcoming.result() if self._upcoming else None)
+        self.put(slots, windows, self._upcoming.result() if self._upcoming else None, mix(self._seed, turn))
         self.drawable = dict(zip(windows, slots, strict=True))
         reader = ThreadPoolExecutor(1)
-        self._upcoming = reader.submit(self._load, upcoming)
+        self._upcoming = reader.submit(self._load, upcoming, mix(self._seed, turn + 1))
         reader.shutdown(wait=False)
 
-    def _load(self, windows: Sequence[int] | np.ndarray) -> Loaded:
-        source, read_scene = self.source, lru_cache(1)(self.source.store.__getitem__)
-        return [
-            (
+    def _load(self, windows: Sequence[int] | np.ndarray, key: int) -> Loaded:
+        loaded, read_scene = [], lru_cache(1)(self.source.store.__getitem__)
+        for number, (scene, start, stop) in zip(windows, self.spans[windows].tolist(), strict=True):
+            window, encoded = (
                 cut_window(read_scene(scene), start, stop, self._edits),
-                source.read(scene, start, stop)[source.encoded[scene][start:stop]] if self._resident else np.zeros(0),
-                source.encoded[scene][start:stop],
+                self.source.encoded[scene][start:stop],
             )
-            for scene, start, stop in self.spans[windows].tolist()
-        ]
+            if self._hazards:
+                window = with_hazards(window, self._hazards, np.random.default_rng([key, number]))
+            loaded.append(
+                (window, self.source.read(scene, start, stop)[encoded] if self._resident else np.zeros(0), encoded)
+            )
+        return loaded

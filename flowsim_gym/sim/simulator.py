@@ -9,7 +9,19 @@ from flowsim_gym.scenes import columns as c
 from flowsim_gym.sim import checks, expert, tracker, traffic
 from flowsim_gym.sim import state as s
 from flowsim_gym.sim.bank import Bank, Slots, grown, window_in
-from flowsim_gym.sim.geometry import copy_row, ego_box, norm, pose_of, project, route_pose, route_row, seen_from
+from flowsim_gym.sim.geometry import (
+    MISS,
+    agent_box,
+    copy_row,
+    ego_box,
+    first_touch,
+    norm,
+    pose_of,
+    project,
+    route_pose,
+    route_row,
+    seen_from,
+)
 from flowsim_gym.sim.kernels import Array, brief, launch, scalar
 from flowsim_gym.sim.polygons import corners_on_road
 from flowsim_gym.sim.state import SimState
@@ -107,6 +119,10 @@ def start_episode(env: int, slots: Slots, state: SimState, mask: Array, egos: Ar
             agents[index, column] = 0.0
         if index < len(window.bodies):
             traffic.place_on_track(agents[index], window.tracks[index], window.bodies[index], 1.0 * state.frame[env])
+            agent, body = agents[index], window.bodies[index]
+            # Anchors know nothing of random hazards, so one that is on top of the ego waits, as blocked traffic does.
+            if body[c.ORIGINAL] < 0 and first_touch(ego_box(ego), 0.0, 0.0, agent_box(agent, body)) != MISS:
+                agents[index, s.PRESENT] = 0.0
     for column in range(state.events.shape[1]):
         state.events[env, column] = 0.0
     state.events[env, s.LIMIT_MPS] = window.route[route_row(window.route, ego[c.ROUTE_M]), c.LIMIT]

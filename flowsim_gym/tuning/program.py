@@ -21,7 +21,7 @@ from flowsim_gym.planners.run import Run, checkpoint_path
 from flowsim_gym.sim.noise import mix
 from flowsim_gym.tuning.policy import GENTLE_NOISE, PlanPolicy
 
-FAVOUR_FAILURES = 30.0
+HAZARDS = 8.0
 
 
 @dataclass(kw_only=True)
@@ -30,13 +30,15 @@ class TuningArgs:
     """The planner to write, as .safetensors. A killed run goes on from OUT.resume; curves are in OUT.tensorboard."""
     env_id: str = "FlowSim-NavSim-v0"
     config: str | None = None
-    """A TOML file of the env's keywords, such as those in envs/. The next five options win over it."""
+    """A TOML file of the env's keywords, such as those in envs/. The next six options win over it."""
     scenes: str | None = None
     planner: str | None = None
     source: str | None = None
     device: str | None = None
+    hazards: float | None = None
+    """Random road users a minute that are put in the ego's way. By default 8."""
     favour_failures: float | None = None
-    """An anchor at which the policy always fails is drawn this many times more often. By default 30."""
+    """An anchor at which the policy always fails is drawn this many times more often. By default 0."""
     steps: int
     batch: int = 128
     learning_rate: float = 5e-4
@@ -44,7 +46,7 @@ class TuningArgs:
     """The size of exploration. By default 1 where plans are scored, and 0.4 on the env's reward."""
     drift_weight: float = 0.01
     """The cost of diverging from the pretrained planner."""
-    progress_weight: float = 0.0137
+    progress_weight: float = 0.0175
     """What a metre is worth in a scored plan. More buys progress with safety."""
     allow_test_split: bool = False
     seed: int = 0
@@ -64,10 +66,10 @@ class TuningArgs:
         return self.learning_rate * min(1.5 * (1 - done / self.steps) + 0.02, 1)
 
     def env_keywords(self) -> dict[str, Any]:
-        names = ("config", "scenes", "planner", "source", "device", "favour_failures")
+        names = ("config", "scenes", "planner", "source", "device", "hazards", "favour_failures")
         given = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
-        if "favour_failures" not in (read_config(Path(self.config).expanduser()) if self.config else ()):
-            given.setdefault("favour_failures", FAVOUR_FAILURES)
+        if "hazards" not in (read_config(Path(self.config).expanduser()) if self.config else ()):
+            given.setdefault("hazards", HAZARDS)
         return given | {"show_memory": True}
 
 
@@ -85,7 +87,8 @@ def tuning_run(args: TuningArgs, engine: Engine, policy: PlanPolicy, parts: list
     check_free(out)
     recipe = asdict(args) | engine.describe() | {"store": engine.store.identity, "encoder": engine.planner.fingerprint}
     recipe |= {
-        key: getattr(engine.settings, key) for key in ("reward", "horizon_s", "later_anchors", "favour_failures")
+        key: getattr(engine.settings, key)
+        for key in ("reward", "horizon_s", "later_anchors", "hazards", "favour_failures")
     }
     recipe = {key: value for key, value in recipe.items() if key not in ("out", "device")}
     with Run(out, recipe, [*parts, engine.anchors], args.steps) as run:
