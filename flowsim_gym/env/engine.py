@@ -132,8 +132,8 @@ class Engine:
             )
         choices = self.anchors.favouring(self.anchors.choices(rows, steps))
         launch(a.draw_episode, self.envs, self.device, chosen, choices, draws)
-        busy, key = set(draws[~chosen, a.SLOT].tolist()), int(draws[chosen, a.KEY].sum())
-        slots = self.pool.require(draws[chosen, a.WINDOW].tolist(), busy, key)
+        busy, hazard_key = set(draws[~chosen, a.SLOT].tolist()), int(draws[chosen, a.KEY].sum())
+        slots = self.pool.require(draws[chosen, a.WINDOW].tolist(), busy, hazard_key)
         draws[chosen, a.SLOT] = draws.new_tensor(slots)
         self._begin(chosen)
 

@@ -25,9 +25,8 @@ VERSION = 1
 WEIGHTS = PACKAGE / "weights"
 DEFAULT_PLANNER = "compact-sparse"
 SHIPPED_PLANNERS = (DEFAULT_PLANNER, "compact-dense")
-TUNED_PLANNERS = ("compact-sparse-rl",)  # shipped too, and served by the latents and the predictor of their originals
 CUSTOM = "custom"
-NAMED_PLANNERS = (*SHIPPED_PLANNERS, *TUNED_PLANNERS, *HUB_PLANNERS)
+NAMED_PLANNERS = (*SHIPPED_PLANNERS, *HUB_PLANNERS)
 ARCHITECTURES: dict[str, type[CompactPlanner]] = {kind.architecture: kind for kind in (CompactSparse, CompactDense)}
 
 
@@ -96,7 +95,7 @@ def load_planner(
     if planner not in NAMED_PLANNERS and not names_a_file(planner):
         raise InputError(f"{unknown('planner', planner, NAMED_PLANNERS)} Or give a checkpoint's path, or a Planner.")
     address = HUB_PLANNERS.get(planner, planner) if isinstance(planner, str) else os.fspath(planner)
-    if planner in SHIPPED_PLANNERS + TUNED_PLANNERS:
+    if planner in SHIPPED_PLANNERS:
         loaded = _read_planner(WEIGHTS / f"{planner}.safetensors")
     elif address.rpartition(":")[0].endswith(".py"):
         loaded = _run_factory(*address.rsplit(":", 1))
