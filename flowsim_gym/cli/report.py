@@ -12,7 +12,7 @@ Rows = list[dict[str, Any]]
 
 
 def show(report: dict[str, Any], as_json: bool) -> None:
-    """A list of dicts is a table. In it, a column NAME_95 is the confidence interval of the column NAME."""
+    """A list of dicts is a table. There and elsewhere, NAME_95 is the confidence interval of NAME."""
     if as_json:
         print(json.dumps(report, indent=2))
         return
@@ -21,8 +21,8 @@ def show(report: dict[str, Any], as_json: bool) -> None:
         if isinstance(value, list) and value and isinstance(value[0], dict):
             parts = _by_horizon(value) if "horizon_s" in value[0] else {"": value}
             tables += [_table(f"{key}: {metric}" if metric else key, rows) for metric, rows in parts.items()]
-        else:
-            summary.add_row(Text(key.replace("_", " "), "bold"), Text(_format(key, value), overflow="fold"))
+        elif not key.endswith("_95"):
+            summary.add_row(Text(key.replace("_", " "), "bold"), Text(_cell(report, key), overflow="fold"))
     console = Console()
     console.width = console.width if console.is_terminal else 160
     console.print(summary)
