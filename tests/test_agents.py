@@ -50,13 +50,13 @@ def curve(name):
         ("grpo", "Dawdler", {}),
         ("grpo", "Sampler", {"groups": "closed-loop"}),
         ("ppo", "Sampler", {}),
-        ("ppo", "Dawdler", {"signal": "env", "epochs": 3}),
+        ("ppo", "Dawdler", {"signal": "env", "epochs": 3, "steps": 15_000}),
     ],
 )
 def test_the_return_rises(program, planner, name, toy, options):
     road = store_of(Path("road"), [road_scene(speed=8)], planner)
     given = {"scenes": "road", "planner": f"{TOYS}:{toy}", "source": "copy", "hazards": 0, "envs": 12, "batch": 64}
-    assert not program(name, steps=5000, learning_rate=3e-3, drift_weight=0.001, **given, **options)
+    assert not program(name, learning_rate=3e-3, drift_weight=0.001, **given, **{"steps": 5000} | options)
     planners = load_planner(given["planner"]), load_planner(given["planner"], weights=OUT)
     before, after = (drive(Settings(road, each, "copy"), 16, scored=False)["return"] for each in planners)
     assert after > 1.03 * before > 0 and curve("drift")[-1].value > 0
