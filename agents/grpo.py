@@ -33,8 +33,6 @@ class Args(TuningArgs):
     """A group is several plans from one state, each scored over 4 s; or several episodes forked from one start."""
     group: int = 12
     """Plans or episodes in a group."""
-    steps: int = 300_000
-    """Of all envs together."""
     envs: int = 120
 
 

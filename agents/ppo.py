@@ -15,6 +15,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from flowsim_gym.planners.run import Run
 from flowsim_gym.sb3 import make_ppo, make_vec_env
+from flowsim_gym.sim.state import LIMIT_MPS
 from flowsim_gym.tuning.policy import PlanPolicy
 from flowsim_gym.tuning.program import TuningArgs, resumed_seed, run_program, tuning_run
 from flowsim_gym.tuning.value import plan_value
@@ -28,8 +29,6 @@ class Args(TuningArgs):
 
     signal: Literal["scored", "env"] = "scored"
     """The reward: what exploration added to the value of the plan over 4 s; or the env's own."""
-    steps: int = 300_000
-    """Of all envs together."""
     envs: int = 128
     batch: int = 512
     epochs: int = 1
@@ -57,7 +56,7 @@ class ScoredReward(VecEnvWrapper):
         taken = torch.as_tensor(actions, device=engine.device)
         other = self.policy.counterpart(obs_as_tensor(self.obs, engine.device), taken)
         scores = engine.score(torch.stack([taken, other], 1), taken.new_zeros(len(taken)))
-        values = plan_value(scores, engine.outcome().info["limit_mps"], self.progress_weight)
+        values = plan_value(scores, engine.simulator.state.events[:, LIMIT_MPS], self.progress_weight)
         self.rewards = ((values[:, 0] - values[:, 1]) / 2).cpu().numpy()
         self.venv.step_async(actions)
 

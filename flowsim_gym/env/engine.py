@@ -266,9 +266,8 @@ class Engine:
         _, slot, frame, _, key, _, _ = state.draws.T.contiguous()
         self.simulator.start(slot, frame, mask)
         latent = self.pool.latent_at(slot, frame)
-        if (
-            self.store.edited or self.settings.hazards
-        ):  # the stored latent shows the log, so it does not serve where an edit shows
+        # The stored latent shows the log, so it does not serve where an edit shows.
+        if self.store.edited or self.settings.hazards:
             touched = self.pool.bank.slots.padded.touched[slot, frame]
             latent = choose(touched, self.source(self.simulator, Anchor(latent, frame), key).float(), latent)
         state.latent, state.end = choose(mask, latent, state.latent), state.end.masked_fill(mask, RUNNING)

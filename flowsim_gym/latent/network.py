@@ -89,7 +89,6 @@ class Network(Predictor):
     spread: Tensor
     agent_scales: Tensor
     ego_scales: Tensor
-    map_channels: Tensor
 
     def __init__(self, sizes: Sizes, width: int) -> None:
         super().__init__()

@@ -39,7 +39,8 @@ class TuningArgs:
     """Random road users a minute that are put in the ego's way. By default 8."""
     favour_failures: float | None = None
     """An anchor at which the policy always fails is drawn this many times more often. By default 0."""
-    steps: int
+    steps: int = 300_000
+    """Of all envs together."""
     batch: int = 128
     learning_rate: float = 5e-4
     noise: float | None = None

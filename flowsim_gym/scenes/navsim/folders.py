@@ -25,10 +25,10 @@ def find_folders(
 ) -> Folders:
     """`source` is a folder of logs, the data root, or the name of a split under `$OPENSCENE_DATA_ROOT`."""
     folder = Path(source).expanduser()
-    if not _has_logs(folder) and (data_root := os.environ.get("OPENSCENE_DATA_ROOT")):
+    if not log_files(folder) and (data_root := os.environ.get("OPENSCENE_DATA_ROOT")):
         named = Path(data_root).expanduser() / LOGS / source
-        folder = named if _has_logs(named) or not folder.exists() else folder
-    if not _has_logs(folder):
+        folder = named if log_files(named) or not folder.exists() else folder
+    if not log_files(folder):
         folder = _split_folder(folder / LOGS if (folder / LOGS).is_dir() else folder, split, wanted_logs)
     folder = Path(os.path.abspath(folder))  # noqa: PTH100, because resolving a link would lose the folders beside it
     root = folder.parent.parent
@@ -41,12 +41,8 @@ def log_files(folder: Path) -> dict[str, Path]:
     return {file.stem: file for file in sorted(folder.glob("[!.]*.pkl"))}
 
 
-def _has_logs(folder: Path) -> bool:
-    return any(folder.glob("[!.]*.pkl"))
-
-
 def _split_folder(parent: Path, split: str | None, wanted_logs: Collection[str] | None) -> Path:
-    splits = {folder.name: folder for folder in sorted(parent.glob("*")) if _has_logs(folder)}
+    splits = {folder.name: folder for folder in sorted(parent.glob("*")) if log_files(folder)}
     if not splits:
         raise MissingError(
             f"There are no NAVSIM logs (*.pkl) in {parent}. Give the data root, a folder such as {LOGS}/trainval, "
