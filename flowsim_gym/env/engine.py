@@ -149,7 +149,7 @@ class Engine:
         moving = moving if mask is None else moving & mask
         if self.pool.tick():
             self._refresh_choices()
-        _, _, reset_frame, horizon, key, _, _ = state.draws.T.contiguous()
+        _, _, reset_frame, horizon, _, _, _ = state.draws.T.contiguous()
         scores = self._score(plans, moving, reset_frame)
         if self.settings.show_memory and state.memory:  # the policy outside cannot move it on
             self.plan(state.latent, self.simulator.state.status)
@@ -158,7 +158,7 @@ class Engine:
         sim = self.simulator.state
 
         anchor, distance_m, untrained = self.protocol.choose(self.pool, self.simulator, reset_frame, previous)
-        latent = self.source(self.simulator, anchor, key)
+        latent = self._observe(anchor, moving, state.latent)
 
         step, at_map_edge = read_step(sim, scores)
         out_of_range = step.strayed | at_map_edge | untrained
@@ -170,7 +170,7 @@ class Engine:
             "progress_m": state.tallies["progress_m"] + step.progress_m * moving,
             "anchor_distance_m": distance_m.where(moving, state.tallies["anchor_distance_m"]),
         }
-        state.latent = choose(moving, latent.float(), state.latent)
+        state.latent = latent
         state.memory = state.next_memory = choose_each(moving, state.next_memory, state.memory)
         self._plan_key = mix(self._plan_key, 1)
         # Last, so that the step is whole even if a user's reward function raises.
@@ -263,19 +263,28 @@ class Engine:
     @torch.no_grad()
     def _begin(self, mask: Tensor) -> None:
         state = self.state
-        _, slot, frame, _, key, _, _ = state.draws.T.contiguous()
+        _, slot, frame, _, _, _, _ = state.draws.T.contiguous()
         self.simulator.start(slot, frame, mask)
         latent = self.pool.latent_at(slot, frame)
         # The stored latent shows the log, so it does not serve where an edit shows.
         if self.store.edited or self.settings.hazards:
             touched = self.pool.bank.slots.padded.touched[slot, frame]
-            latent = choose(touched, self.source(self.simulator, Anchor(latent, frame), key).float(), latent)
+            latent = self._observe(Anchor(latent, frame), touched & mask, latent)
         state.latent, state.end = choose(mask, latent, state.latent), state.end.masked_fill(mask, RUNNING)
         tallies = torch.stack(list(state.tallies.values())).masked_fill(mask, 0)
         state.tallies = dict(zip(state.tallies, tallies, strict=True))
         fresh = self.planner.initial_state(self.envs, self.device)
         state.memory = choose_each(mask, fresh, state.memory)
         state.next_memory = choose_each(mask, fresh, state.next_memory)
+
+    def _observe(self, anchor: Anchor, mask: Tensor, others: Tensor) -> Tensor:
+        """The present latents of the envs in `mask`, and `others` for the rest. (envs, C, H, W)"""
+        keys = self.state.draws[:, a.KEY].contiguous()
+        if self.device.type != "cpu" or mask.all():  # on a GPU, finding the rows would wait for the host
+            return choose(mask, self.source(self.simulator, anchor, keys).float(), others)
+        if not len(rows := mask.nonzero()[:, 0]):
+            return others
+        return others.index_copy(0, rows, self.source(self.simulator, anchor, keys, rows).float())
 
     def _score(self, plans: Tensor, moving: Tensor, reset_frame: Tensor) -> Tensors:
         """NAVSIM's scores of the plans from the present state, where the reward is one of them."""

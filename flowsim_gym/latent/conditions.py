@@ -49,19 +49,17 @@ class Anchor(NamedTuple):
     simulated: tuple[Tensor, Tensor] | None = None  # `ego` and `agents` of the simulator's state at that moment
 
 
-def build_conditions(simulator: Simulator, anchor: Anchor, layout: Layout) -> Conditions:
-    """The conditions for predicting each env's present from its anchor."""
-    envs, device, state = simulator.envs, simulator.device, simulator.state
+def build_conditions(simulator: Simulator, anchor: Anchor, layout: Layout, rows: Tensor | None = None) -> Conditions:
+    """The conditions for predicting the present from its anchor, for each env or for those in `rows`."""
+    count, device, state = simulator.envs if rows is None else len(rows), simulator.device, simulator.state
     conditions = Conditions(
-        picture=torch.zeros(envs, layout.pixels, layout.pixels, raster.CHANNELS, device=device),
-        agents=torch.zeros(envs, layout.agents, AGENT_FEATURES, device=device),
-        ego=torch.zeros(envs, EGO_FEATURES, device=device),
+        picture=torch.zeros(count, layout.pixels, layout.pixels, raster.CHANNELS, device=device),
+        agents=torch.zeros(count, layout.agents, AGENT_FEATURES, device=device),
+        ego=torch.zeros(count, EGO_FEATURES, device=device),
     )
-    depths = torch.full((envs, 2, raster.BEARINGS), 2.0 * layout.reach_m, device=device)
-    simulated = anchor.simulated or (state.ego, state.agents)
-    simulator.run(
-        write_conditions, anchor.frame, anchor.simulated is None, *simulated, float(layout.reach_m), depths, conditions
-    )
+    depths = torch.full((count, 2, raster.BEARINGS), 2.0 * layout.reach_m, device=device)
+    then = anchor.frame, anchor.simulated is None, *(anchor.simulated or (state.ego, state.agents))
+    simulator.run_on(rows, write_conditions, *then, float(layout.reach_m), depths, conditions)
     return conditions
 
 
@@ -94,7 +92,8 @@ def _associate(token: Array, origin: Pose, agent: Array, anchor: Pose, then: Arr
 
 @scalar
 def write_conditions(
-    env: int,
+    row: int,
+    envs: Array,
     slots: Slots,
     state: SimState,
     anchor_frames: Array,
@@ -105,8 +104,9 @@ def write_conditions(
     all_depths: Array,
     conditions: Conditions,
 ) -> None:
+    env = envs[row]
     window, ego, agents = window_in(slots, state.slot[env]), state.ego[env], state.agents[env]
-    picture, depths, frame, change = conditions.picture[env], all_depths[env], anchor_frames[env], conditions.ego[env]
+    picture, depths, frame, change = conditions.picture[row], all_depths[row], anchor_frames[env], conditions.ego[row]
     origin, anchor = pose_of(ego), pose_of(window.ego[frame]) if logged else pose_of(anchor_egos[env])
     change[0], change[1] = seen_from(anchor, origin[0], origin[1])
     change[2], change[3] = turn_into(anchor, origin[2], origin[3])
@@ -131,7 +131,7 @@ def write_conditions(
             rank = _rank(agents, len(window.bodies), ego, index)
             if rank >= conditions.agents.shape[1]:
                 continue
-            token = conditions.agents[env, rank]
+            token = conditions.agents[row, rank]
             _write_state(token, NOW, box, vx, vy)
             token[KIND + int(body[c.KIND])], token[NEARNESS] = 1.0, math.exp(-norm(box[0], box[1]) / 16)
             original = int(body[c.ORIGINAL])  # a logged latent shows the unedited log

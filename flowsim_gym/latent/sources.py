@@ -26,8 +26,8 @@ class Source(Protocol):
     gaps_s: tuple[float, float]
     max_distance_m: float
 
-    def __call__(self, simulator: Simulator, anchor: Anchor, keys: Tensor) -> Tensor:
-        """Each env's present latent, given an anchor and the episode's key for noise."""
+    def __call__(self, simulator: Simulator, anchor: Anchor, keys: Tensor, rows: Tensor | None = None) -> Tensor:
+        """The present latent of each env, or of those in `rows`, given all their anchors and keys for noise."""
 
 
 class Predicted:
@@ -40,9 +40,12 @@ class Predicted:
             table = torch.randn(NOISE_OFFSETS + size, generator=torch.Generator().manual_seed(0))
             self._noises = table.to(device).unfold(0, size, 1)
 
-    def __call__(self, simulator: Simulator, anchor: Anchor, keys: Tensor) -> Tensor:
-        conditions = build_conditions(simulator, anchor, self.predictor.layout)
-        return self.predictor.predict(anchor.latent, conditions, self.noise(simulator, keys, anchor.latent.shape))
+    def __call__(self, simulator: Simulator, anchor: Anchor, keys: Tensor, rows: Tensor | None = None) -> Tensor:
+        conditions = build_conditions(simulator, anchor, self.predictor.layout, rows)
+        latent, noise = anchor.latent, self.noise(simulator, keys, anchor.latent.shape)
+        if rows is not None:
+            latent, noise = latent[rows], noise[rows]
+        return self.predictor.predict(latent, conditions, noise)
 
     def noise(self, simulator: Simulator, keys: Tensor, shape: torch.Size) -> Tensor:
         if not self.predictor.uses_noise:
@@ -57,8 +60,8 @@ class Sensed:
     def __init__(self, planner: Planner) -> None:
         self.planner = planner
 
-    def __call__(self, simulator: Simulator, anchor: Anchor, keys: Tensor) -> Tensor:
-        return self.planner.encode({"bev": sense(simulator, keys)})
+    def __call__(self, simulator: Simulator, anchor: Anchor, keys: Tensor, rows: Tensor | None = None) -> Tensor:
+        return self.planner.encode({"bev": sense(simulator, keys, rows)})
 
 
 def open_source(source: str | os.PathLike[str] | Predictor, planner: Planner, device: torch.device) -> Source:

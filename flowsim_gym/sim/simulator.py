@@ -43,6 +43,7 @@ class Simulator:
         self.device = bank.device
         self.state = s.empty_state(envs, self.device)
         self._all = torch.ones(envs, dtype=torch.bool, device=self.device)
+        self._rows = torch.arange(envs, device=self.device)
         self._plain_styles = self.state.ego.new_tensor(expert.PLAIN_STYLE).repeat(envs, 1)
         self._scratch = Scratch(
             reference=self.state.ego.new_zeros(envs, poses * tracker.SUBSTEPS + 1, tracker.REFERENCE_COLUMNS),
@@ -81,6 +82,11 @@ class Simulator:
     def run(self, kernel: Any, *arguments: Any) -> None:
         """Launch `kernel(env, slots, state, *arguments)` for every env."""
         launch(kernel, self.envs, self.device, self.bank.slots, self.state, *arguments)
+
+    def run_on(self, rows: Tensor | None, kernel: Any, *arguments: Any) -> None:
+        """Launch `kernel(row, rows, slots, state, *arguments)` for some envs, or for all. Its env is `rows[row]`."""
+        rows = self._rows if rows is None else rows
+        launch(kernel, len(rows), self.device, rows, self.bank.slots, self.state, *arguments)
 
     def _fit_bank(self) -> None:
         if (agents := self.bank.max_agents) > self.state.agents.shape[1]:

@@ -31,11 +31,12 @@ GHOSTS = 12
 MARKS_PER_PLOT = 8  # of kerb, for each place where a building may stand
 
 
-def sense(simulator: Simulator, keys: Tensor) -> Tensor:
-    """What each ego's sensors show now, with the noise that `keys` (envs,) and the frame fix. (envs, 12, 64, 64)"""
-    images = torch.zeros(simulator.envs, PIXELS, PIXELS, CHANNELS, device=simulator.device)
-    depths = torch.full((simulator.envs, 2, BEARINGS), 2 * REACH_M, device=simulator.device)
-    simulator.run(render_sensors, keys, depths, images)
+def sense(simulator: Simulator, keys: Tensor, rows: Tensor | None = None) -> Tensor:
+    """What each ego, or those in `rows`, senses now. `keys` (envs,) and the frame fix the noise. (egos, 12, 64, 64)"""
+    count = simulator.envs if rows is None else len(rows)
+    images = torch.zeros(count, PIXELS, PIXELS, CHANNELS, device=simulator.device)
+    depths = torch.full((count, 2, BEARINGS), 2 * REACH_M, device=simulator.device)
+    simulator.run_on(rows, render_sensors, keys, depths, images)
     return images.permute(0, 3, 1, 2)
 
 
@@ -83,9 +84,12 @@ def scenery(window: Window, mark: int, origin: tuple[float, ...]) -> tuple[int, 
 
 
 @scalar
-def render_sensors(env: int, slots: Slots, state: SimState, keys: Array, all_depths: Array, images: Array) -> None:
+def render_sensors(
+    row: int, envs: Array, slots: Slots, state: SimState, keys: Array, all_depths: Array, images: Array
+) -> None:
+    env = envs[row]
     window, agents, origin = window_in(slots, state.slot[env]), state.agents[env], pose_of(state.ego[env])
-    image, depths, look = images[env], all_depths[env], window.look[0]
+    image, depths, look = images[row], all_depths[row], window.look[0]
     key = mix(mix(look, keys[env]), state.frame[env])
     contrast, haze_m = 0.75 + 0.5 * uniform(look, 1), 60 + 140 * uniform(look, 2)
 
