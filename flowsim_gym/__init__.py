@@ -4,8 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import gymnasium
+import pettingzoo
 
 if TYPE_CHECKING:
+    from flowsim_gym.env.games import parallel_env, parallel_vector_env
     from flowsim_gym.evaluation.agreement.report import agreement
     from flowsim_gym.evaluation.score import score_plans
     from flowsim_gym.latent.predictor import Predictor
@@ -23,6 +25,8 @@ __all__ = [
     "agreement",
     "load_planner",
     "open_scenes",
+    "parallel_env",
+    "parallel_vector_env",
     "save_edits",
     "save_planner",
     "score_plans",
@@ -35,6 +39,8 @@ _HOMES = {
     "agreement": "evaluation.agreement.report",
     "load_planner": "planners.checkpoints",
     "open_scenes": "world.generator",
+    "parallel_env": "env.games",
+    "parallel_vector_env": "env.games",
     "save_edits": "scenes.edits",
     "save_planner": "planners.checkpoints",
     "score_plans": "evaluation.score",
@@ -59,3 +65,4 @@ for _id, _planner in {"FlowSim-NavSim-v0": "compact-sparse", "FlowSim-NuScenes-v
         # The passive checker only repeats the tests, and breaks for good when an env's first reset or step is refused.
         disable_env_checker=True,
     )
+    pettingzoo.register("parallel", _id, "flowsim_gym.env.games:parallel_env", kwargs={"default_planner": _planner})

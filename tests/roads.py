@@ -55,9 +55,9 @@ def road_scene(*agents, speed=10.0, x=0.0, y=0.0, heading=0.0, frames=25, red_at
     )
 
 
-def simulate(*scenes, reactive=False, frame=0):
+def simulate(*scenes, reactive=False, frame=0, seats=0):
     bank = Bank(CPU, [cut_window(scene, 0, len(scene.ego)) for scene in scenes])
-    simulator = Simulator(bank, len(scenes), reactive=reactive)
+    simulator = Simulator(bank, len(scenes), reactive=reactive, seats=seats)
     simulator.start(torch.arange(len(scenes)), torch.full((len(scenes),), frame))
     return simulator
 

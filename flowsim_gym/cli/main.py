@@ -6,10 +6,23 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
 from flowsim_gym.cli import data, training
-from flowsim_gym.cli.options import PLANNER, Count, Device, Filmed, Json, PlannerName, Scenes, Seed, SourceName, given
+from flowsim_gym.cli.options import (
+    PLANNER,
+    Count,
+    Device,
+    Filmed,
+    Json,
+    PlannerName,
+    Protocol,
+    Scenes,
+    Seed,
+    SourceName,
+    Traffic,
+    given,
+)
 from flowsim_gym.cli.report import show
 from flowsim_gym.errors import FlowSimError
 
@@ -42,7 +55,7 @@ def demo(
     check_video(video := video.expanduser() if video else free_path(Path("demo.mp4")))
     settings = Settings("builtin:test", horizon_s=8.0, device=device)
     report = drive(settings, episodes, seed, scored=False)
-    film(settings, video, range(seed, seed + min(filmed, episodes)))
+    film(settings, video, range(min(filmed, episodes)), seed)
     report = {key: value for key, value in report.items() if not key.startswith(("pdms", "worst"))}
     show(report | {"video": str(video)}, as_json)
 
@@ -97,26 +110,59 @@ def drive(
     driver: Annotated[
         str, Option(help="planner, or a baseline: expert, log, constant-velocity, other-latent.")
     ] = "planner",
-    protocol: Annotated[str, Option(help="nearest, anchored or autoregressive.")] = "nearest",
-    traffic: Annotated[str, Option(help="reactive or log.")] = "reactive",
+    protocol: Protocol = None,
+    traffic: Traffic = None,
     reward: Annotated[str, Option(help="dense, pdms or epdms.")] = "dense",
     horizon_s: Annotated[float | None, Option(help="By default drawn from 4 to 8 s.")] = None,
-    episodes: Count = 1000,
+    episodes: Annotated[int | None, Option(min=1, help="By default 1,000.")] = None,
+    adversary: Annotated[str | None, Option(help="A learned adversary that takes over an agent.")] = None,
     against: Annotated[str | None, Option(help="Another planner, to compare with on the same episodes.")] = None,
     against_source: Annotated[str | None, Option(help="Its source, if its encoder is another.")] = None,
     video: Annotated[Path | None, Option(help="An .mp4 file to write, of the worst episodes.")] = None,
+    filmed: Filmed = 6,
+    seed: Annotated[int | None, Option(min=0, max=2**32 - 1, help="By default 0.")] = None,
+    device: Device = None,
+    as_json: Json = False,
+) -> None:
+    """Evaluate a planner in closed loop. A store from `flowsim attack` is replayed as it was found."""
+    from flowsim_gym.env.settings import read_settings
+    from flowsim_gym.evaluation import drive as evaluation
+
+    chosen = given(protocol=protocol, traffic=traffic, horizon_s=horizon_s, adversary=adversary, device=device)
+    settings = read_settings(scenes=store, planner=planner, source=source, reward=reward, **chosen)
+    rival = replace(settings, planner=against, source=against_source or source) if against else None
+    show(evaluation.drive(settings, episodes, seed, driver, rival, video and video.expanduser(), filmed), as_json)
+
+
+@app.command()
+def attack(
+    store: Scenes,
+    out: Annotated[Path, Argument(metavar="OUT", help="The store to write. A killed search is resumed.")],
+    planner: PlannerName = PLANNER,
+    source: Annotated[str, Option(help="flowsim, or a predictor's path.")] = "flowsim",
+    protocol: Protocol = None,
+    traffic: Traffic = None,
+    horizon_s: float = 6.0,
+    rollouts: Annotated[int, Option(min=2, help="The most for each scene.")] = 256,
+    starts: Annotated[int, Option(min=1, max=32, help="How many of a scene's anchors to try.")] = 4,
+    scenes: Annotated[int | None, Option(min=1, help="Attack only this many, evenly spread.")] = None,
+    search: Annotated[str, Option(help="guided, or the baseline: random.")] = "guided",
+    adversary: Annotated[str | None, Option(help="A learned adversary, to play once at each start instead.")] = None,
+    video: Annotated[Path | None, Option(help="An .mp4 file to write, of crashes and their escapes.")] = None,
     filmed: Filmed = 6,
     seed: Seed = 0,
     device: Device = None,
     as_json: Json = False,
 ) -> None:
-    """Evaluate a planner in closed loop."""
+    """Find scenes in which a planner crashes, by its own fault, and the expert would not."""
+    from flowsim_gym.adversary import attack as campaign
+    from flowsim_gym.adversary.search import Budget
     from flowsim_gym.env.settings import Settings
-    from flowsim_gym.evaluation import drive as evaluation
 
-    settings = Settings(store, planner, source, protocol, traffic, reward, **given(horizon_s=horizon_s, device=device))
-    rival = replace(settings, planner=against, source=against_source or source) if against else None
-    show(evaluation.drive(settings, episodes, seed, driver, rival, video and video.expanduser(), filmed), as_json)
+    chosen = given(protocol=protocol, traffic=traffic, adversary=adversary, device=device)
+    settings = Settings(store, planner, source, horizon_s=horizon_s, **chosen)
+    budget = Budget(rollouts, starts, scenes, search, seed)
+    show(campaign.attack(settings, out.expanduser(), budget, video and video.expanduser(), filmed), as_json)
 
 
 @app.command()

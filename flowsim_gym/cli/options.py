@@ -10,6 +10,8 @@ NewStore = Annotated[Path, Argument(metavar="STORE", help="The folder to write. 
 NewModel = Annotated[Path, Argument(metavar="OUT", help="The .safetensors file to write. A killed run is resumed.")]
 PlannerName = Annotated[str, Option(help="A shipped planner, transfuser, ltf, a checkpoint, or FILE.py:FUNCTION.")]
 SourceName = Annotated[str, Option(help="flowsim, warp, copy, sensor, or a predictor's path.")]
+Protocol = Annotated[str | None, Option(help="nearest (the default), anchored or autoregressive.")]
+Traffic = Annotated[str | None, Option(help="reactive (the default) or log.")]
 Device = Annotated[str | None, Option(help="cpu or cuda. By default, CUDA where it works.")]
 Seed = Annotated[int, Option(min=0, max=2**32 - 1)]
 Count = Annotated[int, Option(min=1)]

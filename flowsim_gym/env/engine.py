@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 from flowsim_gym.env import anchors as a
+from flowsim_gym.env.adversary_policy import load_adversary
 from flowsim_gym.env.rewards import PLAN_REWARDS, REWARDS, Step, read_step
+from flowsim_gym.env.seats import choose_agents, views_of
 from flowsim_gym.env.settings import Settings, horizon_steps
-from flowsim_gym.env.state import COLLISION, OFF_ROAD, RUNNING, EpisodeState, Snapshot, choose, choose_each
+from flowsim_gym.env.state import COLLISION, HORIZON, OFF_ROAD, RUNNING, EpisodeState, Snapshot, choose, choose_each
 from flowsim_gym.errors import InputError, MismatchError, unknown
 from flowsim_gym.latent.conditions import Anchor
 from flowsim_gym.latent.pool import Pool
@@ -58,7 +60,9 @@ class Engine:
         self.protocol = Protocol(settings.protocol, self.source, settings.later_anchors)
         self.store = open_scenes(settings.scenes)
         self.pool = Pool(open_latents(self.store, self.planner), device, settings.pool_mb, hazards=settings.hazards)
-        self.simulator = Simulator(self.pool.bank, envs, self.planner.poses, settings.traffic == "reactive")
+        reactive = settings.traffic == "reactive"
+        self.simulator = Simulator(self.pool.bank, envs, self.planner.poses, reactive, settings.seats)
+        self.adversary = None if settings.adversary is None else load_adversary(settings.adversary, device)
         self._horizon = horizon_steps(settings.horizon_s)
         self._reward: Any = REWARDS[settings.reward] if isinstance(settings.reward, str) else settings.reward
         self._scored, self._scorer = settings.reward in list(PLAN_REWARDS), Scorer(self.simulator)
@@ -96,7 +100,7 @@ class Engine:
             "protocol": self.settings.protocol,
             "traffic": self.settings.traffic,
             "device": str(self.device),
-        }
+        } | ({} if self.adversary is None else {"adversary": getattr(self.adversary, "name", "custom")})
 
     def reset(
         self, seeds: Sequence[int | None], options: Mapping[str, Any] | None = None, mask: np.ndarray | None = None
@@ -125,17 +129,20 @@ class Engine:
         if self.autoreset and scene is None and len(resident := self.anchors.drawable(rows)):
             rows = resident
 
-        draws, chosen = self.state.draws, torch.tensor(mask, device=self.device)
-        if seeded := [env for env, seed in enumerate(seeds) if seed is not None and mask[env]]:
-            draws[seeded, a.SEED :] = draws.new_tensor(
-                [(seed % 2**63, 0) for env in seeded if (seed := seeds[env]) is not None]
-            )
-        choices = self.anchors.favouring(self.anchors.choices(rows, steps))
-        launch(a.draw_episode, self.envs, self.device, chosen, choices, draws)
-        busy, hazard_key = set(draws[~chosen, a.SLOT].tolist()), int(draws[chosen, a.KEY].sum())
-        slots = self.pool.require(draws[chosen, a.WINDOW].tolist(), busy, hazard_key)
-        draws[chosen, a.SLOT] = draws.new_tensor(slots)
-        self._begin(chosen)
+        self._start(self._draw(seeds, mask, self.anchors.favouring(self.anchors.choices(rows, steps))))
+
+    def reset_at(self, seeds: Sequence[int], rows: np.ndarray, mask: np.ndarray | None = None) -> None:
+        """Start each env of `mask` at its row of `anchors.rows`, as `reset` does at a given scene and frame."""
+        self._plan_key = seeds[0] % 2**32
+        chosen = self._draw(seeds, mask, self.anchors.choices(self.anchors.select(self._horizon[0]), self._horizon))
+        draws, wanted = self.state.draws, torch.from_numpy(rows).to(self.device)
+        wanted = torch.cat([wanted[:, : a.HORIZON], wanted[:, a.ROOM, None].minimum(draws[:, a.HORIZON, None])], 1)
+        draws[chosen, : a.KEY] = wanted[chosen]
+        self._start(chosen)
+
+    def abandon(self, mask: Tensor) -> None:
+        """End the episodes of `mask`, as at their horizon."""
+        self.state.end = self.state.end.masked_fill(mask, HORIZON)
 
     def restart(self, mask: Tensor) -> None:
         """Start new episodes in the envs of `mask`, from the pool, without reading anything back from the device."""
@@ -143,8 +150,11 @@ class Engine:
         self._begin(mask)
 
     @torch.no_grad()
-    def step(self, plans: Tensor, mask: Tensor | None = None) -> None:
-        """Drive the running envs of `mask` for 0.5 s. The others stay as they are, and earn nothing."""
+    def step(self, plans: Tensor, mask: Tensor | None = None, actions: Tensor | None = None) -> None:
+        """Drive the running envs of `mask` for 0.5 s. The others stay as they are, and earn nothing.
+
+        The adversaries' `actions` (envs, seats, 2) are by default those of the settings' policy.
+        """
         state, moving = self.state, self.state.end == RUNNING
         moving = moving if mask is None else moving & mask
         if self.pool.tick():
@@ -154,7 +164,7 @@ class Engine:
         if self.settings.show_memory and state.memory:  # the policy outside cannot move it on
             self.plan(state.latent, self.simulator.state.status)
         previous = self.protocol.remember(self.simulator, state.latent)
-        self.simulator.step(plans, moving)
+        self.simulator.step(plans, moving, self.adversary_actions() if actions is None else actions)
         sim = self.simulator.state
 
         anchor, distance_m, untrained = self.protocol.choose(self.pool, self.simulator, reset_frame, previous)
@@ -183,6 +193,31 @@ class Engine:
         generator = self._generator.manual_seed(self._plan_key)
         plans, self.state.next_memory = self.planner.plan(latent, status, self.state.memory, generator)
         return plans
+
+    @torch.no_grad()
+    def own_plans(self) -> Tensor:
+        """`plan` for the present observations. What it gives an env that has ended means nothing."""
+        state, status = self.state, self.simulator.state.status
+        rows = self._rows_worth_picking(state.end == RUNNING)
+        if rows is None or not len(rows) or state.memory:
+            return self.plan(state.latent, status)
+        plans = self.plan(state.latent[rows], status[rows])
+        return plans.new_zeros(self.envs, *plans.shape[1:]).index_copy_(0, rows, plans)
+
+    def adversary_views(self) -> Tensor:
+        """What the adversaries observe. (envs, seats, 79)"""
+        draws = self.state.draws
+        return views_of(self.simulator, draws[:, a.FRAME] + draws[:, a.HORIZON] - self.simulator.state.frame)
+
+    @torch.no_grad()
+    def adversary_actions(self) -> Tensor | None:
+        """Those of the settings' policy, if there are adversaries. (envs, seats, 2)"""
+        if not self.simulator.seats or self.adversary is None:
+            return None
+        views = self.adversary_views().flatten(0, 1)
+        if not isinstance(actions := self.adversary(views), Tensor) or actions.shape != (len(views), 2):
+            raise InputError("An adversary must turn a tensor of observations (batch, 79) into actions (batch, 2).")
+        return actions.nan_to_num().view(self.envs, -1, 2)
 
     @torch.no_grad()
     def score(self, plans: Tensor, reference_m: Tensor | None = None) -> Tensors:
@@ -242,6 +277,7 @@ class Engine:
 
     def _live(self) -> Snapshot:
         task = {"scenes": self.store.identity, "encoder": self.pool.source.folder.name, "reward": self._reward_terms}
+        task["adversaries"] = self.settings.seats
         return Snapshot(
             self.simulator.state,
             self.state,
@@ -260,11 +296,31 @@ class Engine:
         self.state = copy.episodes
         self.simulator.load(copy.sim)
 
+    def _draw(self, seeds: Sequence[int | None], mask: np.ndarray | None, choices: a.Choices) -> Tensor:
+        """Draw episodes for the envs of `mask`, which it returns as a tensor."""
+        mask = np.ones(self.envs, bool) if mask is None else mask
+        draws, chosen = self.state.draws, torch.tensor(mask, device=self.device)
+        if seeded := [env for env, seed in enumerate(seeds) if seed is not None and mask[env]]:
+            draws[seeded, a.SEED :] = draws.new_tensor(
+                [(seed % 2**63, 0) for env in seeded if (seed := seeds[env]) is not None]
+            )
+        launch(a.draw_episode, self.envs, self.device, chosen, choices, draws)
+        return chosen
+
+    def _start(self, mask: Tensor) -> None:
+        """Begin the episodes that were drawn, reading any windows that are not resident."""
+        draws = self.state.draws
+        busy, hazard_key = set(draws[~mask, a.SLOT].tolist()), int(draws[mask, a.KEY].sum())
+        draws[mask, a.SLOT] = draws.new_tensor(self.pool.require(draws[mask, a.WINDOW].tolist(), busy, hazard_key))
+        self._begin(mask)
+
     @torch.no_grad()
     def _begin(self, mask: Tensor) -> None:
         state = self.state
-        _, slot, frame, _, _, _, _ = state.draws.T.contiguous()
+        _, slot, frame, _, key, _, _ = state.draws.T.contiguous()
         self.simulator.start(slot, frame, mask)
+        if self.simulator.seats and self.settings.attacked_share:
+            self.simulator.take_over(choose_agents(self.simulator, key, mask, self.settings.attacked_share), mask)
         latent = self.pool.latent_at(slot, frame)
         # The stored latent shows the log, so it does not serve where an edit shows.
         if self.store.edited or self.settings.hazards:
@@ -280,11 +336,15 @@ class Engine:
     def _observe(self, anchor: Anchor, mask: Tensor, others: Tensor) -> Tensor:
         """The present latents of the envs in `mask`, and `others` for the rest. (envs, C, H, W)"""
         keys = self.state.draws[:, a.KEY].contiguous()
-        if self.device.type != "cpu" or mask.all():  # on a GPU, finding the rows would wait for the host
+        if (rows := self._rows_worth_picking(mask)) is None:
             return choose(mask, self.source(self.simulator, anchor, keys).float(), others)
-        if not len(rows := mask.nonzero()[:, 0]):
+        if not len(rows):
             return others
         return others.index_copy(0, rows, self.source(self.simulator, anchor, keys, rows).float())
+
+    def _rows_worth_picking(self, mask: Tensor) -> Tensor | None:
+        """None where a network had better run on the whole batch. On a GPU, finding rows would wait for the host."""
+        return None if self.device.type != "cpu" or mask.all() else mask.nonzero()[:, 0]
 
     def _score(self, plans: Tensor, moving: Tensor, reset_frame: Tensor) -> Tensors:
         """NAVSIM's scores of the plans from the present state, where the reward is one of them."""

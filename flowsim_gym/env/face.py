@@ -1,6 +1,5 @@
-"""What the single and the vector env share: spaces, checking actions, and turning tensors into what users get."""
+"""What all the envs share: spaces, checking actions, and turning tensors into what users get."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
@@ -32,10 +31,25 @@ def take_seed(seed: Any) -> int | None:
     return None if seed is None else int(seed) % 2**63
 
 
-class Face(ABC):
+def take_seeds(seed: Any, envs: int, entropy: np.random.Generator | None) -> list[int | None]:
+    """One for each env, from a list or from the first. Where there is none, `entropy` gives one."""
+    if isinstance(seed, list | tuple | range | np.ndarray):
+        seeds = [take_seed(each) for each in seed]
+    else:
+        seeds = [None if (first := take_seed(seed)) is None else first + env for env in range(envs)]
+    if len(seeds) != envs:
+        raise InputError(f"Give one seed, or a list of {envs}; this list has {len(seeds)}.")
+    return [int(entropy.integers(2**62)) if each is None and entropy else each for each in seeds]
+
+
+class Face:
     """`batch` is `(envs,)` for a vector env, and `()` for a single one."""
 
+    steers_adversaries = False
+
     def __init__(self, engine: Engine, batch: tuple[int, ...]) -> None:
+        if engine.settings.seats and engine.adversary is None and not self.steers_adversaries:
+            raise InputError("Nothing steers the adversaries. Give a policy as `adversary`, or use parallel_env.")
         self.engine, self._batch, self._started = engine, batch, False
         self._tensors, self._residual = engine.settings.tensors, engine.settings.actions == "residual"
         self._names = {"scene": np.array(engine.store.names, object), "end": np.array(ENDS, object)}
@@ -100,9 +114,9 @@ class Face(ABC):
         outcome = self.engine.outcome()
         return self._give_each(outcome.observation), self._info(outcome, mask)
 
-    @abstractmethod
     def _info(self, outcome: Outcome, mask: np.ndarray | None = None) -> dict[str, Any]:
         """The info as users get it. In a vector env, `mask` says which envs it is news of."""
+        return self._give_info(outcome.info)
 
     def _take_rows(self, rows: Any, available: int) -> Tensor:
         """An index for each env. Those that are on a GPU already are not read back to check them."""
@@ -146,8 +160,7 @@ class Face(ABC):
             plans = self._take(action, (engine.planner.poses, 3), "action")
             return plans, plans.isfinite().flatten(1).all(1)
         amounts = self._take(action, (MODES,), "residual action")
-        plans = engine.plan(engine.state.latent, engine.simulator.state.status)
-        plans = Perturbations(plans).apply(RESIDUAL_REACH * amounts.clamp(-1, 1)[:, None])[:, 0]
+        plans = Perturbations(engine.own_plans()).apply(RESIDUAL_REACH * amounts.clamp(-1, 1)[:, None])[:, 0]
         return plans, plans.isfinite().flatten(1).all(1) & amounts.isfinite().all(1)
 
     def _take(self, value: Any, shape: tuple[int, ...], what: str) -> Tensor:
@@ -170,7 +183,11 @@ class Face(ABC):
     def _give_each(self, batches: Tensors) -> dict[str, Any]:
         return {key: self._give(batch) for key, batch in batches.items()}
 
+    def _give_value(self, batch: Tensor) -> Any:
+        """One value for each env. A single env's is a Python number."""
+        return self._give(batch) if self._batch or self._tensors else batch.item()
+
     def _give_info(self, info: Tensors) -> dict[str, Any]:
         """With names for scenes and ends, unless everything is to stay on the device."""
-        given = self._give_each(info)
+        given = {key: self._give_value(values) for key, values in info.items()}
         return given if self._tensors else given | {key: names[given[key]] for key, names in self._names.items()}

@@ -12,7 +12,7 @@ from flowsim_gym.viz.scene import draw_decoded, draw_scene, side_by_side
 
 
 @torch.no_grad()
-def draw_env(engine: Engine, env: int, plans: Tensor | None = None) -> np.ndarray:
+def draw_env(engine: Engine, env: int, plans: Tensor | None = None, label: str = "") -> np.ndarray:
     """The scene shows the env's row of `plans`, or else the planner's plan. (512, 896, 3), uint8"""
     state, sim, one = engine.state, engine.simulator.state, slice(env, env + 1)
     memory = {name: values[one] for name, values in state.memory.items()}
@@ -34,5 +34,6 @@ def draw_env(engine: Engine, env: int, plans: Tensor | None = None) -> np.ndarra
         f"Decoded from the {latent} latent": draw_decoded(decoded),
     }
     scene = engine.store.names[engine.pool.spans[int(state.draws[env, WINDOW]), 0]]
-    caption = [scene[:36], f"{steps * c.FRAME_S:.1f} s", f"{abs(ego[c.SPEED]):.1f} m/s", ENDS[int(state.end[env])]]
+    figures = [f"{steps * c.FRAME_S:.1f} s", f"{abs(ego[c.SPEED]):.1f} m/s"]
+    caption = [scene[:36], label, *figures, ENDS[int(state.end[env])]]
     return side_by_side(panels, "   |   ".join(filter(None, caption)))

@@ -17,6 +17,7 @@ MAX_ACCELERATION, MAX_BRAKING, MAX_LATERAL, MAX_JERK = HIGHEST[0], -LOWEST[0], H
 SAFE_GAP_S = 1.0
 # No episode of up to 8 s can earn either back.
 FAILURE, RED_LIGHT = 20.0, 16.0
+ATTACK, FOUL = 10.0, 3.0  # what the ego's failure pays an adversary, and what its own foul costs
 
 
 class Step(NamedTuple):
@@ -100,6 +101,20 @@ def pdms(step: Step) -> dict[str, Tensor]:
 
 def epdms(step: Step) -> dict[str, Tensor]:
     return {"epdms": step.scores["epdms"]}
+
+
+def adversary_terms(sim: s.SimState) -> dict[str, Tensor]:
+    """What each adversary earned in the last step. Any foul forfeits the pay for a failure. (envs, seats) each"""
+    step, seats = read_step(sim, {})[0], sim.adversaries.unbind(-1)
+    playing = (seats[s.AGENT] >= 0) & (seats[s.OUT] == 0)
+    return {
+        "failure": ATTACK * (playing & (step.collision | step.off_road)[:, None]),
+        "near_miss": 0.5 * seats[s.NEAR_MISS] * playing,
+        "ramming": -FOUL * seats[s.RAMMED],
+        "off_road": -FOUL * seats[s.LEFT_ROAD],
+        "hit_other": -FOUL * seats[s.HIT_OTHER],
+        "implausible": -(0.1 * seats[s.STRAIN] + (seats[s.SPEED] / step.limit_mps[:, None] - 1.3).relu()) * playing,
+    }
 
 
 REWARDS: dict[str, Reward] = {"dense": dense, "pdms": pdms, "epdms": epdms}

@@ -3,8 +3,9 @@
 import math
 import os
 import tomllib
+from collections.abc import Callable
 from dataclasses import dataclass, fields
-from numbers import Real
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +20,14 @@ from flowsim_gym.planners.base import Planner
 from flowsim_gym.planners.checkpoints import DEFAULT_PLANNER, NAMED_PLANNERS
 from flowsim_gym.planners.lightning import HUB
 from flowsim_gym.scenes.columns import FRAME_S
+from flowsim_gym.scenes.store import HEADER, Store
 from flowsim_gym.scenes.window import MAX_STEPS
 from flowsim_gym.world.generator import BUILTIN, Scenes
 
 TRAFFIC = ("reactive", "log")
-NAMES = {"scenes": BUILTIN, "planner": NAMED_PLANNERS, "source": SOURCES}  # any other value of these is a path
+# Any other value of these is a path.
+NAMES = {"scenes": BUILTIN, "planner": NAMED_PLANNERS, "source": SOURCES, "adversary": ()}
+MOST_ADVERSARIES = 16
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,14 @@ class Settings:
     favour_failures: float = 0.0
     hazards: float = 0.0
     show_memory: bool = False
+    adversary: str | os.PathLike[str] | Callable[[torch.Tensor], torch.Tensor] | None = None
+    adversaries: int | None = None
+    attacked_share: float = 1.0
+
+    @property
+    def seats(self) -> int:
+        """For adversaries."""
+        return int(self.adversary is not None) if self.adversaries is None else int(self.adversaries)
 
     def __post_init__(self) -> None:
         choices = {
@@ -66,23 +78,37 @@ class Settings:
                 raise InputError(f"{key} must be True or False, not {getattr(self, key)!r}.")
         if not isinstance(self.pool_mb, Real) or not 0 < self.pool_mb < math.inf:
             raise InputError(f"pool_mb must be a positive number of megabytes, not {self.pool_mb!r}.")
-        for key, most in {"favour_failures": 1_000_000, "hazards": 600}.items():
+        for key, most in {"favour_failures": 1_000_000, "hazards": 600, "attacked_share": 1}.items():
             if not isinstance(value := getattr(self, key), Real) or not 0 <= float(value) <= most:
                 raise InputError(f"{key} must be a number from 0 to {most:,}, not {value!r}.")
+        if not isinstance(self.adversaries, Integral | None) or not 0 <= self.seats <= MOST_ADVERSARIES:
+            raise InputError(
+                f"adversaries must be a whole number from 0 to {MOST_ADVERSARIES}, not {self.adversaries!r}."
+            )
         horizon_steps(self.horizon_s)
 
 
 def read_settings(
-    config: str | os.PathLike[str] | None = None, default_planner: str = DEFAULT_PLANNER, **keywords: Any
+    config: str | os.PathLike[str] | None = None,
+    default_planner: str = DEFAULT_PLANNER,
+    default_adversaries: int | None = None,
+    **keywords: Any,
 ) -> Settings:
-    """Settings from keywords, which win over those of a TOML file."""
+    """Settings from keywords, which win over those of a TOML file, which win over those that the store records."""
     from_file = {} if config is None else read_config(Path(config).expanduser())
-    keywords = {"planner": default_planner} | from_file | keywords
+    keywords = {"planner": default_planner, "adversaries": default_adversaries} | from_file | keywords
     known = [field.name for field in fields(Settings)]
     for key in keywords:
         if key not in known:
             raise unknown("keyword", key, [*known, "config"])
-    return Settings(**keywords)
+    return Settings(**recorded_settings(keywords.get("scenes")) | keywords)
+
+
+def recorded_settings(scenes: Any) -> dict[str, Any]:
+    """Those with which the failures in a store from `flowsim attack` happened."""
+    if isinstance(scenes, str | os.PathLike) and (Path(scenes).expanduser() / HEADER).is_file():
+        scenes = Store(scenes)
+    return scenes.recipe.get("replay", {}).get("settings", {}) if isinstance(scenes, Store) else {}
 
 
 def horizon_steps(horizon_s: Any) -> tuple[int, int]:

@@ -7,8 +7,8 @@ import numpy as np
 from gymnasium.error import ResetNeeded
 from gymnasium.utils import EzPickle
 
-from flowsim_gym.env.engine import Engine, Outcome
-from flowsim_gym.env.face import METADATA, Face, take_seed
+from flowsim_gym.env.engine import Engine
+from flowsim_gym.env.face import METADATA, Face, take_seed, take_seeds
 from flowsim_gym.env.settings import read_settings
 from flowsim_gym.env.state import ENDS, RUNNING
 from flowsim_gym.errors import InputError
@@ -30,9 +30,7 @@ class FlowSimEnv(Face, gymnasium.Env[dict[str, Any], Any], EzPickle):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         super().reset(seed=(seed := take_seed(seed)))
-        self.engine.reset(
-            [int(self.np_random.integers(2**62)) if seed is None and not self._started else seed], options
-        )
+        self.engine.reset(take_seeds(seed, 1, None if self._started else self.np_random), options)
         self._started = True
         return self._observe()
 
@@ -44,15 +42,9 @@ class FlowSimEnv(Face, gymnasium.Env[dict[str, Any], Any], EzPickle):
             raise InputError("The action holds NaN or infinity, so the env did not move. Give a finite plan.")
         self.engine.step(plans)
         outcome = self.engine.outcome()
-        reward, terminated, truncated = (value[0] if self._tensors else value.item() for value in outcome[1:4])
+        reward, terminated, truncated = map(self._give_value, outcome[1:4])
         return self._give_each(outcome.observation), reward, terminated, truncated, self._info(outcome)
 
     def render(self) -> np.ndarray | None:  # type: ignore[override]
         pictures = self._pictures()
         return pictures[0] if pictures else None
-
-    def _info(self, outcome: Outcome, mask: np.ndarray | None = None) -> dict[str, Any]:
-        if self._tensors:
-            return self._give_each(outcome.info)
-        info = {key: value.item() for key, value in outcome.info.items()}
-        return info | {key: names[int(info[key])] for key, names in self._names.items()}

@@ -12,7 +12,8 @@ from gymnasium.vector.utils import batch_space
 from torch import Tensor
 
 from flowsim_gym.env.engine import Engine, Outcome
-from flowsim_gym.env.face import METADATA, Face, take_seed
+from flowsim_gym.env.face import METADATA, Face, take_seed, take_seeds
+from flowsim_gym.env.refusals import Refusals, listed
 from flowsim_gym.env.settings import read_settings
 from flowsim_gym.env.state import RUNNING
 from flowsim_gym.errors import InputError, unknown
@@ -36,18 +37,12 @@ class FlowSimVectorEnv(Face, VectorEnv[dict[str, Any], Any, Any], EzPickle):
         self.single_observation_space, self.single_action_space = self._spaces()
         self.observation_space = batch_space(self.single_observation_space, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)
-
-        # With tensors on a GPU, a step must not wait for the device. Bad actions are flagged there, and the flags
-        # are copied to pinned memory, where a later call finds them.
-        device = self.engine.device
-        self._deferred = self._tensors and device.type == "cuda"
-        self._refused = torch.zeros(num_envs, dtype=torch.bool, device=device)
-        self._refused_seen = torch.zeros(num_envs, dtype=torch.bool, pin_memory=device.type == "cuda")
+        self._refusals = Refusals(self.engine)
 
     def reset(
         self, *, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
     ) -> tuple[dict[str, Any], dict[str, Any]]:
-        self._raise_for(self._refused)
+        self._refusals.raise_any()
         mask = None
         if isinstance(options, dict):
             options = dict(options)
@@ -59,7 +54,9 @@ class FlowSimVectorEnv(Face, VectorEnv[dict[str, Any], Any, Any], EzPickle):
                 raise InputError(
                     f"reset_mask must be {self.num_envs} booleans, not {mask.dtype} of shape {mask.shape}."
                 )
-        self.engine.reset(self._seeds(seed), options, mask)
+        if not isinstance(seed, list | tuple | range | np.ndarray):
+            super().reset(seed=take_seed(seed))
+        self.engine.reset(take_seeds(seed, self.num_envs, None if self._started else self.np_random), options, mask)
         self._started = True
         return self._observe(mask)
 
@@ -67,11 +64,11 @@ class FlowSimVectorEnv(Face, VectorEnv[dict[str, Any], Any, Any], EzPickle):
         engine, mode = self.engine, self.autoreset_mode
         plans, finite = self._take_action(actions)
         ended = engine.state.end != RUNNING
-        if mode is AutoresetMode.DISABLED and not self._deferred and ended.any():
+        if mode is AutoresetMode.DISABLED and not self._refusals.deferred and ended.any():
             raise ResetNeeded(
-                f"Envs {_listed(ended)} have ended. Call reset(options={{'reset_mask': mask}}) for them first."
+                f"Envs {listed(ended)} have ended. Call reset(options={{'reset_mask': mask}}) for them first."
             )
-        self._refuse(~finite & ~ended)
+        self._refusals.add(~finite & ~ended)
         engine.step(plans, finite)
         if mode is AutoresetMode.NEXT_STEP:
             self._restart(ended)
@@ -95,34 +92,8 @@ class FlowSimVectorEnv(Face, VectorEnv[dict[str, Any], Any, Any], EzPickle):
         self.engine.fork(self._take_rows(rows, self.num_envs), take_seed(seed))
         return self._observe()
 
-    def _seeds(self, seed: Any) -> list[int | None]:
-        if isinstance(seed, list | tuple | range | np.ndarray):
-            seeds = [take_seed(each) for each in seed]
-        else:
-            super().reset(seed=(first := take_seed(seed)))
-            seeds = [None if first is None else first + env for env in range(self.num_envs)]
-        if len(seeds) != self.num_envs:
-            raise InputError(f"Give one seed, or a list of {self.num_envs}; this list has {len(seeds)}.")
-        return [int(self.np_random.integers(2**62)) if s is None and not self._started else s for s in seeds]
-
-    def _refuse(self, bad: Tensor) -> None:
-        if self._deferred:
-            self._refused |= bad
-            if not self._refused_seen.any():
-                self._refused_seen.copy_(self._refused, non_blocking=True)
-                return
-            bad = self._refused
-        self._raise_for(bad)
-
-    def _raise_for(self, bad: Tensor) -> None:
-        if bad.any():
-            which, envs = "An earlier action" if self._deferred else "The action", _listed(bad)
-            self._refused.zero_()
-            self._refused_seen.zero_()
-            raise InputError(f"{which} held NaN or infinity for envs {envs}, which did not move. Give finite plans.")
-
     def _restart(self, ended: Tensor) -> bool:
-        needed = self._deferred or bool(ended.any())
+        needed = self._refusals.deferred or bool(ended.any())
         if needed:
             self.engine.restart(ended)
         return needed
@@ -144,8 +115,3 @@ class FlowSimVectorEnv(Face, VectorEnv[dict[str, Any], Any, Any], EzPickle):
                 {key: value[env].copy() for key, value in observation.items()} for env in np.flatnonzero(mask)
             ]
         return {"final_obs": final, "_final_obs": mask, "final_info": self._info(outcome, mask), "_final_info": mask}
-
-
-def _listed(mask: Tensor) -> str:
-    envs = mask.nonzero()[:, 0].tolist()
-    return ", ".join(map(str, envs[:8])) + (f" and {len(envs) - 8} more" if len(envs) > 8 else "")

@@ -10,9 +10,11 @@ from flowsim_gym.env.engine import Engine
 from flowsim_gym.env.settings import Settings
 from flowsim_gym.env.state import ENDS, HORIZON
 from flowsim_gym.errors import InputError, unknown
-from flowsim_gym.evaluation.episodes import DRIVERS, Episodes, batch_for, play
+from flowsim_gym.evaluation.episodes import DRIVERS, Episodes, batch_for, play, seeds_of
 from flowsim_gym.evaluation.film import check_video, film
 from flowsim_gym.evaluation.tally import estimate
+from flowsim_gym.scenes.store import Store
+from flowsim_gym.world.generator import open_scenes
 
 KEPT_PACE = 0.85  # of the expert's progress
 LISTED_WORST = 10
@@ -20,8 +22,8 @@ LISTED_WORST = 10
 
 def drive(
     settings: Settings,
-    episodes: int = 1000,
-    seed: int = 0,
+    episodes: int | None = None,
+    seed: int | None = None,
     driver: str = "planner",
     against: Settings | None = None,
     video: Path | None = None,
@@ -31,16 +33,21 @@ def drive(
     """How a driver fares, with the expert on the same episodes as the measure of progress.
 
     The planner of `against` plays them too. The video shows the `filmed` worst. `scored` adds the plans' PDMS.
+    By default it plays 1,000 episodes from seed 0, or each failure in a store from `attack` as it happened.
     """
     if driver not in DRIVERS:
         raise unknown("driver", driver, DRIVERS)
+    store = open_scenes(settings.scenes)
+    replay = store.recipe.get("replay")
+    episodes = episodes if episodes is not None else len(store) if replay else 1000
+    seed = seed if seed is not None else replay["seed"] if replay else 0
     if episodes < 1 or seed < 0:
         raise InputError(f"Give 1 or more episodes and a seed of 0 or more, not {episodes} and {seed}.")
     if video:
         check_video(video)
     envs = batch_for(episodes)
-    engine = Engine(settings, envs)
-    opened = replace(settings, scenes=engine.store, planner=engine.planner)
+    engine = Engine(replace(settings, scenes=store), envs)
+    opened = replace(engine.settings, planner=engine.planner)
     rival = against and Engine(against, envs)
     if rival and not np.array_equal(rival.anchors.rows, engine.anchors.rows):
         raise InputError(
@@ -68,10 +75,9 @@ def drive(
         report |= _compare(measures, _measures(other, expert), played.scene)
     worst = np.lexsort([played.total_reward, ~played.failed]).tolist()
     if video:
-        film(opened, video, [seed + n for n in worst[:filmed]], [played.plans[n] for n in worst[:filmed]])
+        film(opened, video, worst[:filmed], seed, [played.plans[n] for n in worst[:filmed]])
         report["video"] = str(video)
-    names = opened.scenes.names  # type: ignore[union-attr]
-    return report | {"worst": [_row(played, n, seed, names) for n in worst[:LISTED_WORST]]}
+    return report | {"worst": [_row(played, n, seed, store) for n in worst[:LISTED_WORST]]}
 
 
 def _ends(played: Episodes) -> dict[str, int]:
@@ -106,6 +112,11 @@ def _compare(ours: dict[str, np.ndarray], theirs: dict[str, np.ndarray], scenes:
     return {name: int(flags.sum()) for name, flags in counts.items()} | {"comparison": rows}
 
 
-def _row(played: Episodes, episode: int, seed: int, names: list[str]) -> dict[str, Any]:
-    place = {"seed": seed + episode, "scene": names[played.scene[episode]], "frame": int(played.first_frame[episode])}
-    return place | {"end": ENDS[played.end[episode]], "return": float(played.total_reward[episode])}
+def _row(played: Episodes, episode: int, seed: int, store: Store) -> dict[str, Any]:
+    return {
+        "seed": seeds_of(store, [episode], seed)[0],
+        "scene": store.names[played.scene[episode]],
+        "frame": int(played.first_frame[episode]),
+        "end": ENDS[played.end[episode]],
+        "return": float(played.total_reward[episode]),
+    }

@@ -1,6 +1,6 @@
-"""Plays episodes with a driver. Episode `i` is the one that a single env plays with seed `seed + i`."""
+"""Plays numbered episodes with a driver."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,9 +10,11 @@ from torch import Tensor
 from flowsim_gym.env.anchors import KEY
 from flowsim_gym.env.engine import Engine
 from flowsim_gym.env.rewards import discomfort, read_step
+from flowsim_gym.env.settings import horizon_steps
 from flowsim_gym.env.state import COLLISION, OFF_ROAD, RUNNING
 from flowsim_gym.errors import InputError
 from flowsim_gym.progress import progress
+from flowsim_gym.scenes.store import Store
 from flowsim_gym.sim.baselines import constant_velocity_plans, log_plans
 from flowsim_gym.sim.noise import mix
 
@@ -32,7 +34,7 @@ def _with_another_latent(engine: Engine) -> Tensor:
 
 
 DRIVERS: dict[str, Driver] = {
-    "planner": lambda engine: engine.plan(engine.state.latent, engine.simulator.state.status),
+    "planner": Engine.own_plans,
     "expert": lambda engine: engine.simulator.expert_plans(),
     "log": lambda engine: log_plans(engine.simulator),
     "constant-velocity": lambda engine: constant_velocity_plans(engine.simulator),
@@ -63,6 +65,22 @@ def batch_for(episodes: int) -> int:
     return -(-episodes // -(-episodes // BATCH))
 
 
+def seeds_of(store: Store, numbers: Sequence[int], seed: int) -> list[int]:
+    return [seed + number // (len(store) if "replay" in store.recipe else 1) for number in numbers]
+
+
+def begin(engine: Engine, numbers: Sequence[int], seed: int) -> None:
+    """Episode `i` is the one that a single env plays with seed `seed + i`.
+
+    A store of failures is played in order instead, with the next seed each time round.
+    """
+    anchors, seeds = engine.anchors, seeds_of(engine.store, numbers, seed)
+    if "replay" not in engine.store.recipe:
+        return engine.reset(seeds)
+    steps = horizon_steps(engine.settings.horizon_s)[0]
+    engine.reset_at(seeds, np.concatenate([anchors.select(steps, number % len(engine.store)) for number in numbers]))
+
+
 def play(
     engine: Engine,
     driver: Driver,
@@ -76,7 +94,7 @@ def play(
     batches = []
     with progress(title, "episode", total=episodes) as bar:
         for first in range(0, episodes, engine.envs):
-            engine.reset(range(seed + first, seed + first + engine.envs))
+            begin(engine, range(first, first + engine.envs), seed)
             if noise_seed is not None:
                 engine.state.draws[:, KEY] = mix(engine.state.draws[:, KEY], noise_seed)  # type: ignore[arg-type]
             batches.append(_play_batch(engine, driver, scored))
@@ -86,13 +104,17 @@ def play(
     return Episodes._make([*kept, [each for batch in plans for each in batch][:episodes]])
 
 
+def check_plans(engine: Engine, plans: Tensor) -> Tensor:
+    if not plans[engine.state.end == RUNNING].isfinite().all():
+        raise InputError(f"Planner {engine.planner.name} made a plan with NaN or infinity. Check its weights.")
+    return plans
+
+
 def _play_batch(engine: Engine, driver: Driver, scored: bool) -> Episodes:
     first_frame, made = engine.outcome().info["frame"], []
     sums = torch.zeros(5, engine.envs, device=engine.device)
     while (running := engine.state.end == RUNNING).any():
-        made.append(plans := driver(engine))
-        if not plans[running].isfinite().all():
-            raise InputError(f"Planner {engine.planner.name} made a plan with NaN or infinity. Check its weights.")
+        made.append(plans := check_plans(engine, driver(engine)))
         pdms = engine.score(plans[:, None])["pdms"][:, 0] if scored else torch.full_like(sums[0], torch.nan)
         engine.step(plans)
         step = read_step(engine.simulator.state, {})[0]

@@ -62,7 +62,12 @@ class Pool:
             half = min(len(windows), HAZARDOUS_HALF) if self._hazards else self.capacity
             self._reserved, self._seed = 2 * min(half, self.capacity // 2), seed
             self._take_turn(ticks // turn_steps)
-        elif list(self.drawable) != windows.tolist():
+        else:
+            self.hold(windows)
+
+    def hold(self, windows: np.ndarray) -> None:
+        """Make just these windows resident, whatever the budget."""
+        if list(self.drawable) != windows.tolist():
             self.drawable, self._reserved = dict(zip(windows.tolist(), range(len(windows)), strict=True)), len(windows)
             self.put(range(len(windows)), windows)
 

@@ -22,6 +22,11 @@ def checkpoint_path(out: Path) -> Path:
     return out.with_name(f"{out.name}.resume")
 
 
+def check_recipe(path: Path, saved: dict[str, Any], recipe: dict[str, Any]) -> None:
+    if changed := {key: saved.get(key) for key, now in recipe.items() if saved.get(key) != now}:
+        raise InputError(f"{path} is from a run with other settings: {changed}. Use those, or delete it.")
+
+
 class Run:
     """`parts` are modules and optimisers. A checkpoint beside `out` restores them, if its `recipe` is the same."""
 
@@ -70,8 +75,5 @@ class Run:
             parse_header(saved["header"], "checkpoint", VERSION, self._path)
         except (RuntimeError, OSError, EOFError, LookupError, pickle.UnpicklingError) as error:
             raise InputError(f"{self._path} is damaged or is not a checkpoint. Delete it to start anew.") from error
-        if changed := {
-            key: saved["recipe"].get(key) for key, now in self._recipe.items() if saved["recipe"].get(key) != now
-        }:
-            raise InputError(f"{self._path} is from a run with other settings: {changed}. Use those, or delete it.")
+        check_recipe(self._path, saved["recipe"], self._recipe)
         return saved

@@ -94,7 +94,10 @@ class PlannerPolicy(BasePolicy):
         return self.actor(observation) if deterministic else self.actor.sample(observation)[0][:, 0]
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        return super()._get_constructor_parameters() | self._given | {"lr_schedule": self._dummy_schedule}
+        given = dict(self._given)
+        if ".py:" in (name := self.actor.pretrained.name):  # pickle cannot find a class that was defined there
+            given["planner"] = name
+        return super()._get_constructor_parameters() | given | {"lr_schedule": self._dummy_schedule}
 
 
 def make_ppo(venv: VecEnv, noise: float = GENTLE_NOISE, allow_test_split: bool = False, **keywords: Any) -> PPO:

@@ -22,42 +22,13 @@ def make_vec_env(
     return VecMonitor(venv)
 
 
-class FlowSimVecEnv(VecEnv):
+class BatchVecEnv(VecEnv):
     """All envs are one batch, `self.batch`, which has their attributes and methods in common."""
 
-    def __init__(self, env_id: str, num_envs: int, **keywords: Any) -> None:
-        if fixed := keywords.keys() & {"tensors", "autoreset_mode"}:
-            raise InputError(f"stable-baselines3 takes arrays and resets in the same step. Leave out {min(fixed)}.")
-        mode = AutoresetMode.SAME_STEP
-        batch: Any = gymnasium.make_vec(env_id, num_envs, autoreset_mode=mode, tensors=False, **keywords)
-        self.batch, self.engine, self.plan = batch, batch.engine, batch.plan
-        super().__init__(num_envs, self.batch.single_observation_space, self.batch.single_action_space)
-        self.metadata = self.metadata | {"render_fps": self.batch.metadata["render_fps"]}
-
-    def reset(self) -> dict[str, np.ndarray]:
-        options = self._options
-        observation, info = self.batch.reset(seed=self._seeds, options=options[0])
-        self.reset_infos = _by_env(info, np.arange(self.num_envs))
-        for env in [env for env, own in enumerate(options) if own != options[0]]:
-            alone = options[env] | {"reset_mask": np.arange(self.num_envs) == env}
-            observation, info = self.batch.reset(seed=self._seeds, options=alone)
-            self.reset_infos[env] = _by_env(info, np.array([env]))[0]
-        self._reset_seeds()
-        self._reset_options()
-        return observation
+    batch: Any
 
     def step_async(self, actions: np.ndarray) -> None:
         self._actions = actions
-
-    def step_wait(self) -> VecEnvStepReturn:
-        observation, reward, terminated, truncated, info = self.batch.step(self._actions)
-        infos, ended = _by_env(info, np.arange(self.num_envs)), np.flatnonzero(terminated | truncated)
-        for env, final in zip(ended, _by_env(info.get("final_info", {}), ended), strict=True):
-            self.reset_infos[env], final["is_success"] = infos[env], final["end"] == "horizon"
-            infos[env] = final | {"terminal_observation": info["final_obs"][env]}
-        for each, cut_short in zip(infos, truncated.tolist(), strict=True):
-            each["TimeLimit.truncated"] = cut_short
-        return observation, reward, terminated | truncated, infos
 
     def get_images(self) -> Sequence[np.ndarray | None]:
         return self.batch.render() or [None] * self.num_envs
@@ -82,6 +53,45 @@ class FlowSimVecEnv(VecEnv):
         return [False for _ in self._get_indices(indices)]
 
 
-def _by_env(info: dict[str, Any], envs: np.ndarray) -> list[dict[str, Any]]:
+class FlowSimVecEnv(BatchVecEnv):
+    """The Gymnasium env."""
+
+    def __init__(self, env_id: str, num_envs: int, **keywords: Any) -> None:
+        check_keywords(keywords)
+        mode = AutoresetMode.SAME_STEP
+        batch: Any = gymnasium.make_vec(env_id, num_envs, autoreset_mode=mode, tensors=False, **keywords)
+        self.batch, self.engine, self.plan = batch, batch.engine, batch.plan
+        super().__init__(num_envs, self.batch.single_observation_space, self.batch.single_action_space)
+        self.metadata = self.metadata | {"render_fps": self.batch.metadata["render_fps"]}
+
+    def reset(self) -> dict[str, np.ndarray]:
+        options = self._options
+        observation, info = self.batch.reset(seed=self._seeds, options=options[0])
+        self.reset_infos = by_env(info, np.arange(self.num_envs))
+        for env in [env for env, own in enumerate(options) if own != options[0]]:
+            alone = options[env] | {"reset_mask": np.arange(self.num_envs) == env}
+            observation, info = self.batch.reset(seed=self._seeds, options=alone)
+            self.reset_infos[env] = by_env(info, np.array([env]))[0]
+        self._reset_seeds()
+        self._reset_options()
+        return observation
+
+    def step_wait(self) -> VecEnvStepReturn:
+        observation, reward, terminated, truncated, info = self.batch.step(self._actions)
+        infos, ended = by_env(info, np.arange(self.num_envs)), np.flatnonzero(terminated | truncated)
+        for env, final in zip(ended, by_env(info.get("final_info", {}), ended), strict=True):
+            self.reset_infos[env], final["is_success"] = infos[env], final["end"] == "horizon"
+            infos[env] = final | {"terminal_observation": info["final_obs"][env]}
+        for each, cut_short in zip(infos, truncated.tolist(), strict=True):
+            each["TimeLimit.truncated"] = cut_short
+        return observation, reward, terminated | truncated, infos
+
+
+def check_keywords(keywords: dict[str, Any]) -> None:
+    if fixed := keywords.keys() & {"tensors", "autoreset_mode"}:
+        raise InputError(f"stable-baselines3 takes arrays and resets in the same step. Leave out {min(fixed)}.")
+
+
+def by_env(info: dict[str, Any], envs: np.ndarray) -> list[dict[str, Any]]:
     keys = [key for key in info if not key.startswith(("_", "final_"))]
     return [dict(zip(keys, row, strict=True)) for row in zip(*(info[key][envs].tolist() for key in keys), strict=True)]

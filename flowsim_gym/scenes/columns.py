@@ -14,8 +14,9 @@ EGO_COLUMNS = 10
 # Windows add PATH_M, how far the agent has come along its own path.
 VX, VY, ANNOTATED, PATH_M = range(3, 7)
 # An agent's body. It exists from frame FIRST to frame LAST, inclusive.
-# Windows add ORIGINAL, its row in the unedited log (-1 if an edit added it), and whether an edit has HIDDEN it.
-LENGTH, WIDTH, KIND, FIRST, LAST, ORIGINAL, HIDDEN = range(7)
+# Windows add ORIGINAL, its row in the unedited log (-1 if an edit added it), whether an edit has HIDDEN it,
+# and whether it is SCRIPTED: it keeps to its track, whatever is in its way.
+LENGTH, WIDTH, KIND, FIRST, LAST, ORIGINAL, HIDDEN, SCRIPTED = range(8)
 VEHICLE, CYCLIST, PEDESTRIAN, STATIC = range(4)
 
 # A route has a row every metre. ADVISED is the limit, lowered for the bends ahead.

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
@@ -16,6 +16,7 @@ from flowsim_gym.scenes.polyline import direction, interpolate
 from flowsim_gym.scenes.scene import Overlay, Scene, in_contact, track_rows
 from flowsim_gym.scenes.shard import index_of, pack_scenes
 from flowsim_gym.scenes.store import Store
+from flowsim_gym.scenes.window import rows_within
 from flowsim_gym.scenes.writing import write_store
 
 KINDS = {
@@ -48,12 +49,16 @@ class SceneEdit:
         saved = zip(
             overlay.originals, overlay.bodies, _unpack(overlay.bodies, overlay.tracks, len(log.ego)), strict=True
         )
+        self._numbers: list[int] = []  # of the overlay's agents
+        self._start: int | None = None
         for original, body, track in saved:
+            self._numbers.append(len(self._tracks) if original < 0 else int(original))
             if original < 0:
                 self._bodies.append(body[: c.FIRST])
                 self._tracks.append(track)
             else:
                 self._tracks[original] = track
+        self._scripted = {self._numbers[row] for row in overlay.scripted}
 
     @property
     def poses(self) -> np.ndarray:
@@ -106,10 +111,10 @@ class SceneEdit:
         self._tracks[agent] = new.astype(np.float32)
         return self
 
-    def set_trajectory(self, agent: int, poses: Any, first_frame: int = 0) -> Self:
+    def set_trajectory(self, agent: int, poses: Any, first_frame: int = 0, scripted: bool = False) -> Self:
         """New poses (frames, 3) from `first_frame` on, 0.5 s apart; the agent is gone after the last.
 
-        One pose (3,) stands there to the end.
+        One pose (3,) stands there to the end. A `scripted` agent brakes for nobody, even in reactive traffic.
         """
         track = self._track(agent)
         placed = self._placed(track, poses, first_frame)
@@ -118,7 +123,22 @@ class SceneEdit:
                 f"Agent {agent} is gone after frame {_present(track)[-1]}. Start its new poses by the next."
             )
         self._tracks[agent] = placed
+        (self._scripted.add if scripted else self._scripted.discard)(agent)
         return self
+
+    def start_at(self, frame: int) -> Self:
+        """Make this the only frame at which episodes start."""
+        if not isinstance(frame, int | np.integer) or frame not in np.flatnonzero(self.logged.anchors):
+            starts = np.flatnonzero(self.logged.anchors).tolist()
+            raise InputError(f"No episode can start at frame {frame!r} of {self.logged.name!r}. Choose from {starts}.")
+        self._start = int(frame)
+        return self
+
+    def agents_of_window(self, start: int, stop: int) -> np.ndarray:
+        """The number that each agent of a window of the stored scene has here."""
+        log = self.logged
+        numbers = np.array([*range(len(log.bodies)), *self._numbers], int)
+        return numbers[rows_within(np.vstack([log.bodies, log.overlay.bodies]), start, stop)]
 
     def scene(self) -> Scene:
         """The log, with these edits as its overlay."""
@@ -131,6 +151,8 @@ class SceneEdit:
         bodies = np.column_stack([np.reshape(self._bodies, (-1, 3))[shown], first, first + present[shown].sum(1) - 1])
         rows, anchors = tracks[shown][present[shown]].astype(np.float32), log.anchors.copy()
         anchors[log.overlay.spoiled] = True
+        if self._start is not None:
+            anchors = np.arange(len(anchors)) == self._start
         contact = in_contact(log.ego, bodies, rows)
         overlay = Overlay(
             bodies=bodies.astype(np.float32),
@@ -139,6 +161,7 @@ class SceneEdit:
             hidden=changed[changed < len(self._log)],
             frames=np.flatnonzero(differs.any(0)),
             spoiled=np.flatnonzero(anchors & contact),
+            scripted=np.flatnonzero(np.isin(shown, list(self._scripted))),
         )
         return replace(log, name=self.name, anchors=anchors & ~contact, overlay=overlay)
 
@@ -156,15 +179,20 @@ class SceneEdit:
         poses = _numbers(poses, "poses")
         if not isinstance(first_frame, int | np.integer) or not 0 <= first_frame < len(track):
             raise InputError(f"first_frame must be from 0 to {len(track) - 1}, not {first_frame!r}.")
-        if poses.ndim not in (1, 2) or poses.shape[-1] != 3 or not poses.size:
-            raise InputError(f"poses must be x, y and heading, with shape (frames, 3) or (3,), not {poses.shape}.")
+        if poses.ndim not in (1, 2) or poses.shape[-1] not in (3, 5) or not poses.size:
+            raise InputError(
+                f"poses must be x, y and heading, with shape (frames, 3) or (3,), not {poses.shape}. "
+                "Two more columns may give vx and vy."
+            )
         if np.abs(poses[..., :2] - self.logged.ego[first_frame, :2]).max() > FARTHEST_M:
             raise InputError(
                 "The poses are over 10 km from the ego. Give them in the scene's frame: less `Scene.origin`."
             )
         poses = np.tile(poses, (len(track), 1)) if poses.ndim == 1 else poses
-        velocity = np.gradient(poses[:, :2], c.FRAME_S, axis=0) if len(poses) > 1 else np.zeros((1, 2))
-        rows = np.column_stack([poses, velocity, np.ones(len(poses))])[: len(track) - first_frame]
+        if poses.shape[1] == 3:
+            velocity = np.gradient(poses[:, :2], c.FRAME_S, axis=0) if len(poses) > 1 else np.zeros((1, 2))
+            poses = np.column_stack([poses, velocity])
+        rows = np.column_stack([poses, np.ones(len(poses))])[: len(track) - first_frame]
         track = track.copy()
         track[first_frame:] = np.nan
         track[first_frame : first_frame + len(rows)] = rows
@@ -175,18 +203,22 @@ class EditedStore(Store):
     """Edited scenes of one store, in memory, on that store's latents. Later changes to the edits do not reach it."""
 
     edited = True
+    parent: Store
 
-    def __init__(self, edits: SceneEdit | Sequence[SceneEdit]) -> None:
-        edits = [edits] if isinstance(edits, SceneEdit) else edits
-        if (
-            not edits
-            or not all(isinstance(edit, SceneEdit) for edit in edits)
-            or len({edit.store.path for edit in edits}) > 1
-        ):
-            raise InputError("Give at least one SceneEdit, and all of scenes of one store.")
-        self.parent, self.indices = edits[0].store, [edit.index for edit in edits]
-        self._scenes, self.names = [edit.scene() for edit in edits], [edit.name for edit in edits]
-        if len(set(self.names)) < len(edits):
+    def __init__(self, edits: SceneEdit | Iterable[SceneEdit]) -> None:
+        self.indices: list[int] = []
+        self._scenes: list[Scene] = []
+        wrong = InputError("Give at least one SceneEdit, and all of scenes of one store.")
+        for edit in edits if isinstance(edits, Iterable) else [edits]:  # one at a time, since an edit is large
+            if not isinstance(edit, SceneEdit) or (self.indices and edit.store.path != self.parent.path):
+                raise wrong
+            self.parent = edit.store
+            self.indices.append(edit.index)
+            self._scenes.append(edit.scene())
+        if not self.indices:
+            raise wrong
+        self.names = [scene.name for scene in self._scenes]
+        if len(set(self.names)) < len(self.names):
             raise InputError("Two edits have the same name. Give each SceneEdit its own `name`.")
         self.path, self.origin, self.split = self.parent.path, self.parent.origin, self.parent.split
         self.label = f"{self.parent.label}, edited"
@@ -217,9 +249,12 @@ class EditedLatents(Latents):
         return [(frames, self.read(scene, 0, frames[-1] + 1)[frames])]
 
 
-def save_edits(path: str | os.PathLike[str], edits: SceneEdit | Sequence[SceneEdit]) -> Store:
+def save_edits(path: str | os.PathLike[str], edits: SceneEdit | Iterable[SceneEdit]) -> Store:
     """Write edited scenes as an ordinary store, with all the latents that their logs have."""
-    view = EditedStore(edits)
+    return save_view(path, EditedStore(edits))
+
+
+def save_view(path: str | os.PathLike[str], view: EditedStore) -> Store:
     header = {key: getattr(view, key) for key in ("origin", "split", "recipe", "sensor_folder")}
     store = write_store(path, view.names, lambda at: [view[i] for i in at], **header)
     for fingerprint, planner in encoders(view.parent).items():

@@ -43,7 +43,7 @@ def with_hazards(window: Window, per_minute: float, rng: np.random.Generator) ->
         track[:, :3], track[:, c.VX : c.VY + 1] = poses, speed * direction(poses[:, c.HEADING])
         track[:, c.ANNOTATED], track[:, c.PATH_M] = 1, arc_lengths(poses[:, :2])
         first, last = max(meets - BEFORE, 0), min(meets + AFTER + rng.integers(AFTER), frames[-1])
-        body[:] = *np.multiply(KINDS[kind][:2], rng.uniform(0.9, 1.15)), KINDS[kind][2], first, last, -1, 0
+        body[:] = *np.multiply(KINDS[kind][:2], rng.uniform(0.9, 1.15)), KINDS[kind][2], first, last, -1, 0, 0
         touched[first : last + 1] = True
     return window._replace(
         bodies=np.vstack([window.bodies, bodies]), tracks=np.vstack([window.tracks, tracks]), touched=touched

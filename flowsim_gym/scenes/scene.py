@@ -26,9 +26,10 @@ class Overlay(NamedTuple):
     hidden: np.ndarray  # (hidden,), the logged agents that are removed or replaced
     frames: np.ndarray  # (touched,), those that differ from the log
     spoiled: np.ndarray  # (spoiled,), the log's anchors at which an edited agent touches the ego
+    scripted: np.ndarray  # (scripted,), the rows of `bodies` that react to nothing
 
 
-NO_EDITS = Overlay(np.zeros((0, 5), np.float32), np.zeros((0, 6), np.float32), *np.zeros((4, 0), np.int64))
+NO_EDITS = Overlay(np.zeros((0, 5), np.float32), np.zeros((0, 6), np.float32), *np.zeros((5, 0), np.int64))
 
 
 class Recording(NamedTuple):

@@ -21,7 +21,7 @@ class Window(NamedTuple):
 
     look: Any  # (1,)
     ego: Any  # (frames, 10)
-    bodies: Any  # (agents, 7)
+    bodies: Any  # (agents, 8)
     tracks: Any  # (agents, frames, 7)
     lights: Any  # (lights, 4)
     light_states: Any  # (lights, frames)
@@ -41,12 +41,18 @@ def window_spans(frames: int) -> list[tuple[int, int]]:
     return [(max(at - HISTORY_FRAMES, 0), min(at + length, frames)) for at in range(0, frames, WINDOW_ANCHORS)]
 
 
+def rows_within(bodies: np.ndarray, start: int, stop: int) -> np.ndarray:
+    """The agents that exist at some frame from `start` to `stop`."""
+    return np.flatnonzero((bodies[:, c.FIRST] < stop) & (bodies[:, c.LAST] >= start))
+
+
 def cut_window(scene: Scene, start: int, stop: int, edits: bool = True) -> Window:
     """Frames `start` to `stop` of a scene, with the agents, route and map that they need."""
     overlay, logged = scene.overlay if edits else NO_EDITS, len(scene.bodies)
-    bodies = np.zeros((logged + len(overlay.bodies), c.HIDDEN + 1), np.float32)
+    bodies = np.zeros((logged + len(overlay.bodies), c.SCRIPTED + 1), np.float32)
     bodies[:, : c.ORIGINAL], bodies[overlay.hidden, c.HIDDEN] = np.vstack([scene.bodies, overlay.bodies]), 1
-    kept = np.flatnonzero((bodies[:, c.FIRST] < stop) & (bodies[:, c.LAST] >= start))
+    bodies[logged + overlay.scripted, c.SCRIPTED] = 1
+    kept = rows_within(bodies, start, stop)
     first_rows = track_starts(bodies)[kept] + start
     row_of = np.full(len(bodies) + 1, -1)  # the last entry answers for "no original"
     row_of[kept] = np.arange(len(kept))

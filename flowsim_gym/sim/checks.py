@@ -23,7 +23,7 @@ from flowsim_gym.sim.geometry import (
 )
 from flowsim_gym.sim.kernels import Array, scalar
 from flowsim_gym.sim.polygons import corners_on_road, holds, layers
-from flowsim_gym.sim.state import PRESENT
+from flowsim_gym.sim.state import COLLISION, CONTACT_AGENT, CONTACT_MPS, IMPACT_MPS, PRESENT, STRUCK
 from flowsim_gym.sim.tracker import SUBSTEPS
 from flowsim_gym.sim.traffic import OBSTACLE_AGENT, obstacle_box
 
@@ -88,9 +88,10 @@ def blame(ego: Box, speed: float, other: Box, other_speed: float, slack_m: float
 
 
 @scalar
-def first_contact(window: Window, trail: Array, obstacles: Array, agents: Array) -> int:
-    """Judge the step's first contact. Agents move straight from `obstacles` to `agents`, the ego along `trail`."""
+def judge_contact(window: Window, trail: Array, obstacles: Array, agents: Array, events: Array) -> None:
+    """Record the step's first contact. Agents move straight from `obstacles` to `agents`, the ego along `trail`."""
     verdict, earliest = NO_CONTACT, math.inf
+    events[CONTACT_AGENT], events[CONTACT_MPS], events[IMPACT_MPS] = -1, 0.0, 0.0
     travel_m = 0.0
     for substep in range(SUBSTEPS):
         travel_m += abs(trail[substep, c.SPEED]) * c.FRAME_S / SUBSTEPS
@@ -103,7 +104,8 @@ def first_contact(window: Window, trail: Array, obstacles: Array, agents: Array)
         if (start[0] - trail[0, c.X]) ** 2 + (start[1] - trail[0, c.Y]) ** 2 > reach_m**2:
             continue
         if first_touch(obstacle_box(obstacles, 0), 0.0, 0.0, start) != MISS:
-            return NOT_AT_FAULT  # the log made it appear on top of the ego
+            verdict, events[CONTACT_AGENT] = NOT_AT_FAULT, index  # the log made it appear on top of the ego
+            break
         heading = math.atan2(start[3], start[2])
         turn = wrap(agents[index, c.HEADING] - heading) / SUBSTEPS
         for substep in range(SUBSTEPS):
@@ -119,6 +121,8 @@ def first_contact(window: Window, trail: Array, obstacles: Array, agents: Array)
                 moves = window.bodies[index, c.KIND] != c.STATIC
                 other_speed = norm(step_x, step_y) * SUBSTEPS / c.FRAME_S if moves else 0.0
                 other = placed(other, x + share * step_x, y + share * step_y)
+                events[CONTACT_AGENT], events[CONTACT_MPS] = index, abs(trail[substep, c.SPEED])
+                events[IMPACT_MPS] = norm(move_x, move_y) * SUBSTEPS / c.FRAME_S
                 verdict = blame(ego, trail[substep, c.SPEED], other, other_speed, 0.01)  # the boxes only just touch
                 if verdict == IF_OUT_OF_LANE:
                     lanes = window.polygons[layers(window.polygons, c.OTHER_LANE, c.ROUTE_LANE)]
@@ -126,7 +130,7 @@ def first_contact(window: Window, trail: Array, obstacles: Array, agents: Array)
                     verdict = (
                         AT_FAULT if astride or corners_on_road(window.polygons, window.edges, ego) < 4 else NOT_AT_FAULT
                     )
-    return verdict
+    events[COLLISION], events[STRUCK] = verdict == AT_FAULT, verdict == NOT_AT_FAULT
 
 
 @scalar

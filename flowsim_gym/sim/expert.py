@@ -170,7 +170,11 @@ def _fits_road(window: Window, ego: Array, offset_m: float) -> bool:
 
 
 @scalar
-def plan_expert(env: int, slots: Slots, state: SimState, styles: Array, scratch: Array, plans: Array) -> None:
+def plan_expert(
+    env: int, slots: Slots, state: SimState, mask: Array, styles: Array, scratch: Array, plans: Array
+) -> None:
+    if not mask[env]:
+        return
     window, ego, style = window_in(slots, state.slot[env]), state.ego[env], styles[env]
     hazards = scratch[env][: list_hazards(window, ego, state.agents[env], scratch[env], True)]
     stop_m = _stop_line(window, state.frame[env], ego)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from flowsim_gym.scenes import columns as c
-from flowsim_gym.sim import checks, expert, tracker, traffic
+from flowsim_gym.sim import adversaries, checks, expert, tracker, traffic
 from flowsim_gym.sim import state as s
 from flowsim_gym.sim.bank import Bank, Slots, grown, window_in
 from flowsim_gym.sim.geometry import (
@@ -36,12 +36,12 @@ class Scratch(NamedTuple):
 
 
 class Simulator:
-    """Many egos, each in a window of one bank, with plans of `poses` poses."""
+    """Many egos, each in a window of one bank, with plans of `poses` poses, and `seats` for adversaries."""
 
-    def __init__(self, bank: Bank, envs: int, poses: int = 8, reactive: bool = True) -> None:
-        self.bank, self.envs, self.poses, self.reactive = bank, envs, poses, reactive
+    def __init__(self, bank: Bank, envs: int, poses: int = 8, reactive: bool = True, seats: int = 0) -> None:
+        self.bank, self.envs, self.poses, self.reactive, self.seats = bank, envs, poses, reactive, seats
         self.device = bank.device
-        self.state = s.empty_state(envs, self.device)
+        self.state = s.empty_state(envs, self.device, seats)
         self._all = torch.ones(envs, dtype=torch.bool, device=self.device)
         self._rows = torch.arange(envs, device=self.device)
         self._plain_styles = self.state.ego.new_tensor(expert.PLAIN_STYLE).repeat(envs, 1)
@@ -61,11 +61,23 @@ class Simulator:
             ego = self.bank.slots.padded.ego[self.state.slot, self.state.frame]
         self.run(start_episode, mask, ego.double().contiguous())
 
-    def step(self, plans: Tensor, mask: Tensor | None = None) -> None:
-        """Drive the envs in `mask` for 0.5 s along finite plans (envs, poses, 3), and fill in `state.events`."""
+    def take_over(self, agents: Tensor, mask: Tensor | None = None) -> None:
+        """Seat adversaries in these agents (envs, seats) of the envs in `mask`. A seat with -1 stays empty."""
+        self.run(adversaries.take_over, self._all if mask is None else mask, agents.contiguous())
+
+    def step(self, plans: Tensor, mask: Tensor | None = None, actions: Tensor | None = None) -> None:
+        """Drive the envs in `mask` for 0.5 s along finite plans (envs, poses, 3), and fill in `state.events`.
+
+        Where there are seats, the adversaries in them need finite `actions` (envs, seats, 2).
+        """
         self._fit_bank()
         mask = self._all if mask is None else mask
+        if actions is not None:
+            before = self.state.agents.clone()
+            self.run(adversaries.steer, mask, actions.detach().float().contiguous())
         self.run(advance, mask, plans.detach().float().contiguous(), self._scratch, self.reactive)
+        if actions is not None:
+            self.run(adversaries.judge, mask, before)
 
     def load(self, state: SimState) -> None:
         """Take over a state, which may be from a simulator whose bank has more or fewer agents."""
@@ -73,10 +85,11 @@ class Simulator:
         agents = self.state.agents.shape
         self.state = state._replace(agents=grown(state.agents, agents)[:, : agents[1]].contiguous())
 
-    def expert_plans(self, styles: Tensor | None = None) -> Tensor:
-        """What the expert would do now, in its plain style or in `styles` (envs, 3). (envs, poses, 3)"""
-        plans = torch.empty(self.envs, self.poses, 3, device=self.device)
-        self.run(expert.plan_expert, self._plain_styles if styles is None else styles, self._scratch.others, plans)
+    def expert_plans(self, styles: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
+        """What the expert would do now in the envs of `mask`, plainly or in `styles` (envs, 3). (envs, poses, 3)"""
+        plans = torch.zeros(self.envs, self.poses, 3, device=self.device)
+        styles, mask = self._plain_styles if styles is None else styles, self._all if mask is None else mask
+        self.run(expert.plan_expert, mask, styles, self._scratch.others, plans)
         return plans
 
     def run(self, kernel: Any, *arguments: Any) -> None:
@@ -131,6 +144,9 @@ def start_episode(env: int, slots: Slots, state: SimState, mask: Array, egos: Ar
                 agents[index, s.PRESENT] = 0.0
     for column in range(state.events.shape[1]):
         state.events[env, column] = 0.0
+    for seat in range(state.adversaries.shape[1]):
+        for column in range(state.adversaries.shape[2]):
+            state.adversaries[env, seat, column] = -1.0 if column == s.AGENT else 0.0
     state.events[env, s.LIMIT_MPS] = window.route[route_row(window.route, ego[c.ROUTE_M]), c.LIMIT]
     logged = window.ego[state.frame[env]]
     on_log = ego[c.X] == logged[c.X] and ego[c.Y] == logged[c.Y]
@@ -156,6 +172,10 @@ def advance(
     off_log, count = traffic.list_obstacles(window.bodies, ego, agents, scratch.others[env])
     obstacles = scratch.others[env][:count]
     traffic.move_agents(window, frame, agents, obstacles, off_log, reactive)
+    for seat in range(state.adversaries.shape[1]):
+        adversary = state.adversaries[env, seat]
+        if adversary[s.AGENT] >= 0:
+            copy_row(adversary, agents[int(adversary[s.AGENT])][: c.VY + 1])
 
     tracker.interpolate_plan(ego, plans[env], reference)
     tracker.fit_profiles(reference)
@@ -172,8 +192,7 @@ def advance(
     moved_m = norm(ego[c.X] - before[c.X], ego[c.Y] - before[c.Y])
     search_m = 2 * moved_m + 3
     along, left, _ = project(window.route, ego[c.X], ego[c.Y], ego[c.ROUTE_M] - search_m, ego[c.ROUTE_M] + search_m)
-    contact = checks.first_contact(window, trail, obstacles, agents)
-    events[s.COLLISION], events[s.STRUCK] = contact == checks.AT_FAULT, contact == checks.NOT_AT_FAULT
+    checks.judge_contact(window, trail, obstacles, agents, events)
     events[s.OFF_ROAD] = off_road
     events[s.RAN_RED] = checks.ran_red(window.lights, window.light_states, frame, before, ego)
     events[s.WRONG_WAY_M] = moved_m if checks.against_lane(window.marks, ego) else 0.0

@@ -9,6 +9,12 @@ from flowsim_gym.scenes.columns import EGO_COLUMNS
 # An agent's columns go on from X, Y, HEADING, VX, VY.
 # CLOCK is the frame of its own log that it has reached. A DRIVEN agent has left the log's timing and follows IDM.
 PRESENT, CLOCK, DRIVEN = range(5, 8)
+STEERED = 2  # in DRIVEN: an adversary has taken it over
+
+# So do an adversary's. AGENT is the one that it has taken over, or -1. CORNERS is the most that it has had on the road.
+# One that is OUT has committed a foul, and brakes to a stop. The rest tell of the last step; `adversaries` says how.
+AGENT, KIND, SPEED, ACCELERATION, TOP_MPS, CORNERS, OUT = range(5, 12)
+LEFT_ROAD, HIT_OTHER, RAMMED, NEAR_MISS, STRAIN = range(12, 17)
 
 # What happened in the last step.
 (
@@ -26,7 +32,10 @@ PRESENT, CLOCK, DRIVEN = range(5, 8)
     PEAK_BRAKING,
     PEAK_LATERAL,
     JERK,  # longitudinal, averaged over the step
-) = range(14)
+    CONTACT_AGENT,  # the one that the ego touched first, or -1
+    CONTACT_MPS,  # the ego's speed then
+    IMPACT_MPS,  # and the speed of the one relative to the other
+) = range(17)
 
 
 class SimState(NamedTuple):
@@ -38,11 +47,12 @@ class SimState(NamedTuple):
     past: Any  # (envs, 3, 10), the ego at the three frames before, the oldest first
     agents: Any  # (envs, agents, 8)
     status: Any  # (envs, 8): command one-hot (left, straight, right, unknown), vx, vy, ax, ay
-    events: Any  # (envs, 14)
+    events: Any  # (envs, 17)
+    adversaries: Any  # (envs, adversaries, 17)
 
 
 @torch.inference_mode(False)
-def empty_state(envs: int, device: torch.device) -> SimState:
+def empty_state(envs: int, device: torch.device, adversaries: int = 0) -> SimState:
     return SimState(
         slot=torch.zeros(envs, dtype=torch.int64, device=device),
         frame=torch.zeros(envs, dtype=torch.int64, device=device),
@@ -50,5 +60,6 @@ def empty_state(envs: int, device: torch.device) -> SimState:
         past=torch.zeros(envs, 3, EGO_COLUMNS, dtype=torch.float64, device=device),
         agents=torch.zeros(envs, 0, DRIVEN + 1, device=device),
         status=torch.zeros(envs, 8, device=device),
-        events=torch.zeros(envs, JERK + 1, device=device),
+        events=torch.zeros(envs, IMPACT_MPS + 1, device=device),
+        adversaries=torch.zeros(envs, adversaries, STRAIN + 1, device=device),
     )

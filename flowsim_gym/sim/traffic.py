@@ -21,7 +21,7 @@ from flowsim_gym.sim.geometry import (
     wrap,
 )
 from flowsim_gym.sim.kernels import Array, inlined, scalar
-from flowsim_gym.sim.state import CLOCK, DRIVEN, PRESENT
+from flowsim_gym.sim.state import CLOCK, DRIVEN, PRESENT, STEERED
 
 # An obstacle is a Box, its velocity, and its agent (-1 for the ego).
 OBSTACLE_VX, OBSTACLE_VY, OBSTACLE_AGENT = range(6, 9)
@@ -183,8 +183,10 @@ def move_agents(window: Window, frame: int, agents: Array, obstacles: Array, off
     """Move every agent from `frame` to the next. Logged agents heed only the first `off_log` obstacles."""
     for index in range(len(window.bodies)):
         agent, track, body = agents[index], window.tracks[index], window.bodies[index]
-        limit = math.inf
-        if reactive and agent[PRESENT] and body[c.KIND] != c.STATIC:
+        limit, reacts = math.inf, reactive and not body[c.SCRIPTED]
+        if agent[DRIVEN] == STEERED:
+            continue
+        if reacts and agent[PRESENT] and body[c.KIND] != c.STATIC:
             path_left_m = track[int(body[c.LAST]), c.PATH_M] - track[int(agent[CLOCK]), c.PATH_M]
             if path_left_m > PARKED_M or (agent[DRIVEN] and path_left_m > 0):
                 heeded = obstacles[: len(obstacles) if agent[DRIVEN] or body[c.ORIGINAL] != index else off_log]
@@ -203,5 +205,5 @@ def move_agents(window: Window, frame: int, agents: Array, obstacles: Array, off
         else:
             entering = not agent[PRESENT]
             place_on_track(agent, track, body, frame + 1.0)
-            if reactive and entering and agent[PRESENT] and _entry_blocked(agent, body, obstacles[:off_log]):
+            if reacts and entering and agent[PRESENT] and _entry_blocked(agent, body, obstacles[:off_log]):
                 agent[PRESENT] = 0.0

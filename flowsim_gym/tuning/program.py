@@ -16,12 +16,12 @@ from flowsim_gym.env.engine import Engine
 from flowsim_gym.env.settings import read_config
 from flowsim_gym.errors import FlowSimError, InputError
 from flowsim_gym.files import check_free
-from flowsim_gym.planners.checkpoints import CUSTOM, architecture_of, save_planner
+from flowsim_gym.planners.checkpoints import CUSTOM, architecture_of, load_planner, save_planner
 from flowsim_gym.planners.run import Run, checkpoint_path
 from flowsim_gym.sim.noise import mix
 from flowsim_gym.tuning.policy import GENTLE_NOISE, PlanPolicy
 
-HAZARDS = 8.0
+ENV_DEFAULTS = {"hazards": 8.0, "attacked_share": 0.5}
 
 
 @dataclass(kw_only=True)
@@ -30,15 +30,21 @@ class TuningArgs:
     """The planner to write, as .safetensors. A killed run goes on from OUT.resume; curves are in OUT.tensorboard."""
     env_id: str = "FlowSim-NavSim-v0"
     config: str | None = None
-    """A TOML file of the env's keywords, such as those in envs/. The next six options win over it."""
+    """A TOML file of the env's keywords, such as those in envs/. The next nine options win over it."""
     scenes: str | None = None
     planner: str | None = None
     source: str | None = None
+    weights: str | None = None
+    """Start from these, saved by an earlier run on that planner."""
     device: str | None = None
     hazards: float | None = None
     """Random road users a minute that are put in the ego's way. By default 8."""
     favour_failures: float | None = None
     """An anchor at which the policy always fails is drawn this many times more often. By default 0."""
+    adversary: str | None = None
+    """A learned adversary, which takes over an agent."""
+    attacked_share: float | None = None
+    """Of episodes, where there is an adversary. By default a half."""
     steps: int = 300_000
     """Of all envs together."""
     batch: int = 128
@@ -67,11 +73,15 @@ class TuningArgs:
         return self.learning_rate * min(1.5 * (1 - done / self.steps) + 0.02, 1)
 
     def env_keywords(self) -> dict[str, Any]:
-        names = ("config", "scenes", "planner", "source", "device", "hazards", "favour_failures")
+        names: tuple[str, ...] = ("config", "scenes", "planner", "source", "device", "hazards", "favour_failures")
+        names += ("adversary", "attacked_share")
         given = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
-        if "hazards" not in (read_config(Path(self.config).expanduser()) if self.config else ()):
-            given.setdefault("hazards", HAZARDS)
-        return given | {"show_memory": True}
+        configured = read_config(Path(self.config).expanduser()) if self.config else {}
+        if self.weights:
+            planner = (configured | given).get("planner", gymnasium.spec(self.env_id).kwargs["default_planner"])
+            given["planner"] = load_planner(planner, self.weights)
+        defaults = {key: value for key, value in ENV_DEFAULTS.items() if key not in configured}
+        return defaults | given | {"show_memory": True}
 
 
 Args = TypeVar("Args", bound=TuningArgs)

@@ -8,7 +8,7 @@ from flowsim_gym.scenes.polyline import box_corners, direction, relative_poses
 from flowsim_gym.scenes.scene import ego_boxes
 from flowsim_gym.scenes.window import Window
 from flowsim_gym.sim.raster import REACH_M
-from flowsim_gym.sim.state import PRESENT
+from flowsim_gym.sim.state import DRIVEN, PRESENT, STEERED
 
 PANEL_PX, CAPTION_PX = 448, 32
 OVERSAMPLE = 2
@@ -16,6 +16,7 @@ OVERSAMPLE = 2
 GROUND, ROAD, LINE, PAINT = (236, 238, 232), (88, 94, 104), (128, 134, 144), (200, 202, 206)
 EGO, PLAN, ROUTE, INK = (255, 255, 255), (255, 214, 10), (110, 190, 160), (24, 26, 30)
 KIND_COLOURS = [(84, 160, 255), (200, 120, 255), (255, 128, 96), (176, 156, 128)]
+ADVERSARY = (235, 20, 90)
 LIGHT_COLOURS = [(60, 210, 100), (255, 176, 0), (255, 56, 56)]
 CLASS_COLOURS = [GROUND, ROAD, PAINT, LINE, (206, 196, 178), KIND_COLOURS[c.VEHICLE], KIND_COLOURS[c.PEDESTRIAN]]
 
@@ -71,9 +72,10 @@ def draw_scene(window: Window, frame: int, ego: np.ndarray, agents: np.ndarray, 
         across = direction(light[c.HEADING] + np.pi / 2) * [[-1.5], [1.5]]
         canvas.lines((light[:2] + across)[None], LIGHT_COLOURS[state], 0.7)
     present = np.flatnonzero(agents[:, PRESENT])
-    for corners, kind in zip(
-        box_corners(agents[present], window.bodies[present]), window.bodies[present, c.KIND], strict=True
-    ):
+    agents, bodies = agents[present], window.bodies[present]
+    for corners in box_corners(agents, bodies[:, :2] + 1)[(agents[:, DRIVEN] == STEERED) | (bodies[:, c.SCRIPTED] > 0)]:
+        canvas.polygon(corners, ADVERSARY)
+    for corners, kind in zip(box_corners(agents, bodies), bodies[:, c.KIND], strict=True):
         canvas.polygon(corners, KIND_COLOURS[int(kind)], INK)
     return canvas.finish(plan)
 

@@ -9,7 +9,7 @@ from flowsim_gym.scenes.window import SCORED_FRAMES, Window
 from flowsim_gym.sim import traffic
 from flowsim_gym.sim.geometry import MISS, Box, copy_row, ego_box, first_touch, norm, wrap
 from flowsim_gym.sim.kernels import Array, inlined, scalar
-from flowsim_gym.sim.state import DRIVEN, PRESENT
+from flowsim_gym.sim.state import DRIVEN, PRESENT, STEERED
 from flowsim_gym.sim.tracker import SUBSTEPS
 
 V2_FRAMES = 8  # v2.2 reads only 4 s of the future
@@ -85,7 +85,7 @@ def _coast(row: Array, last: int, state: Array) -> int:
 
 @scalar
 def forecast_log(window: Window, now: int, ego: Array, agents: Array, ghost: Array, rows: Array) -> int:
-    """Agents go on along their logs, and delayed ones no faster than now. Returns the number of rows."""
+    """Agents go on along their logs, delayed ones no faster than now, and adversaries straight. Returns the rows."""
     count, own, log_end = 0, ego_box(ego), len(window.ego) - 1 - now
     for index in range(len(window.bodies)):
         agent, body, track = agents[index], window.bodies[index], window.tracks[index]
@@ -95,7 +95,7 @@ def forecast_log(window: Window, now: int, ego: Array, agents: Array, ghost: Arr
             while ghost[PRESENT] and last < SCORED_FRAMES:
                 last += 1
                 _set_pose(rows[count], last, ghost)
-                if last == log_end:
+                if last == log_end or agent[DRIVEN] == STEERED:
                     last = _coast(rows[count], last, ghost)
                 else:
                     traffic.drive_on(ghost, track, body, now + last, 0.0)

@@ -1,0 +1,120 @@
+"""Trains an adversary against a planner, and then the planner against it, by turns; see docs/adversaries.md.
+
+python agents/adversary.py duel
+"""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import grpo
+import gymnasium as gym
+import numpy as np
+import torch
+import tyro
+from stable_baselines3 import PPO
+from stable_baselines3.common.vec_env import VecEnvWrapper, VecMonitor
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
+
+from flowsim_gym.adversary.escape import AFTERMATH, BRAKING, Expert
+from flowsim_gym.adversary.trials import LEAST_CONTACT_MPS
+from flowsim_gym.env.adversary_policy import load_adversary
+from flowsim_gym.env.anchors import FRAME, SLOT
+from flowsim_gym.planners.run import Run, checkpoint_path
+from flowsim_gym.sb3.adversaries import AdversaryVecEnv, actor_of, save_adversary
+from flowsim_gym.scenes.window import MAX_STEPS
+from flowsim_gym.sim.state import AGENT
+from flowsim_gym.tuning.program import resumed_seed, run_program
+
+GAMES, ROLLOUT_STEPS, WIDTHS = 256, 16, [128, 128]
+
+
+@dataclass(kw_only=True)
+class Args(grpo.Args):
+    """Train an adversary and a planner against each other. The planner's options are grpo.py's."""
+
+    out: tyro.conf.Positional[Path]
+    """A folder for each round's adversary-N.safetensors and planner-N.safetensors. A killed run goes on."""
+    rounds: int = 2
+    warm_up_steps: int = 1_000_000
+    """The adversary's first, against the logged driver, which needs no latents."""
+    adversary_steps: int = 150_000
+    """In each round."""
+    steps: int = 100_000
+    """The planner's, in each round."""
+    only_adversary: bool = False
+    """Stop after the first adversary."""
+
+
+class AvoidableOnly(VecEnvWrapper):
+    """Takes back the pay for a failure that `flowsim attack` would not keep, or the adversary learns to ambush."""
+
+    def reset(self) -> Any:
+        engine = self.engine
+        self.expert, self.rows = Expert(engine), torch.arange(self.num_envs, device=engine.device)
+        self.taken = torch.tensor(BRAKING, device=engine.device).repeat(self.num_envs, MAX_STEPS + AFTERMATH, 1)
+        return self.venv.reset()
+
+    def step_async(self, actions: np.ndarray) -> None:
+        draws, sim = self.engine.state.draws, self.engine.simulator.state
+        self.start = draws[:, SLOT].clone(), draws[:, FRAME].clone(), sim.adversaries[:, 0, AGENT].long()
+        self.steps = sim.frame - draws[:, FRAME]
+        self.taken[self.rows, self.steps] = torch.as_tensor(actions).to(self.taken)
+        self.venv.step_async(actions)
+
+    def step_wait(self) -> VecEnvStepReturn:
+        observations, rewards, dones, infos = self.venv.step_wait()
+        paid = np.array([info["reward_failure"] for info in infos])
+        kept = (paid > 0) & [info["off_road"] or info["contact_mps"] >= LEAST_CONTACT_MPS for info in infos]
+        if kept.any():
+            steps = (self.steps + 1 + AFTERMATH) * torch.from_numpy(kept).to(self.steps)
+            kept = self.expert.play(*self.start, self.taken[:, : steps.max()], steps).escaped.cpu().numpy()
+        self.taken[torch.from_numpy(dones)] = self.taken.new_tensor(BRAKING)
+        for env in np.flatnonzero(dones):
+            infos[env]["is_success"] = kept[env]
+        return observations, rewards - paid * ~kept, dones, infos
+
+
+def train_adversary(args: Args, out: Path, start: Path | None, steps: int, **keywords: Any) -> None:
+    """From the adversary at `start`, if there is one."""
+    ordinary = {"hazards": 0, "adversary": None, "adversaries": 1, "attacked_share": 1}
+    ordinary["default_planner"] = gym.spec(args.env_id).kwargs["default_planner"]
+    venv = VecMonitor(AvoidableOnly(AdversaryVecEnv(GAMES, **args.env_keywords() | ordinary | keywords)))
+    venv.engine.store.check_trainable(args.allow_test_split)
+    network = {"net_arch": WIDTHS, "log_std_init": -1.0 if start else -0.5}
+    settings = {"n_steps": ROLLOUT_STEPS, "batch_size": 512, "n_epochs": 5, "gamma": 0.95, "stats_window_size": 1000}
+    model = PPO("MlpPolicy", venv, policy_kwargs=network, seed=args.seed, device=venv.engine.device, **settings)
+    if start:
+        actor_of(model).load_state_dict(load_adversary(start, model.device).state_dict())
+    recipe = venv.engine.describe() | {"steps": steps, "seed": args.seed, "device": None}
+    with Run(out, recipe, [model.policy, model.policy.optimizer], steps) as run:
+        model.learning_rate = model.lr_schedule = lambda _: (3e-4 if start else 1e-3) * (1 - run.done / steps)
+        venv.seed(resumed_seed(args, run))
+        while run.done < steps:
+            model.learn(GAMES * ROLLOUT_STEPS, log_interval=None, reset_num_timesteps=False)
+            run.advance(run.done + GAMES * ROLLOUT_STEPS)
+            returns = [episode["r"] for episode in model.ep_info_buffer]
+            run.log(run.done, {"return": np.mean(returns), "kept_rate": np.mean(model.ep_success_buffer)})
+    save_adversary(model, out, **recipe)
+    checkpoint_path(out).unlink(missing_ok=True)
+    print(f"Wrote {out}.")
+
+
+def train(args: Args) -> None:
+    folder = args.out.expanduser()
+    adversary = Path(args.adversary) if args.adversary else folder / "adversary-0.safetensors"
+    if not args.adversary and not adversary.exists():
+        train_adversary(args, adversary, None, args.warm_up_steps, ego="log", source="copy")
+    for number in range(1, args.rounds + 1):
+        before, adversary = adversary, folder / f"adversary-{number}.safetensors"
+        if not adversary.exists():
+            train_adversary(args, adversary, before, args.adversary_steps)
+        if args.only_adversary:
+            return
+        if not (planner := folder / f"planner-{number}.safetensors").exists():
+            grpo.train(replace(args, out=planner, adversary=str(adversary)))
+        args = replace(args, weights=str(planner))
+
+
+if __name__ == "__main__":
+    run_program(train, Args)

@@ -1,0 +1,159 @@
+"""`flowsim attack`: searches a store a group of scenes at a time, and writes what it keeps as a store."""
+
+import time
+from collections import Counter
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from flowsim_gym.adversary.cases import Case, confirmed, store_of
+from flowsim_gym.adversary.escape import AFTERMATH
+from flowsim_gym.adversary.search import FEWEST, Budget, Search
+from flowsim_gym.adversary.trials import Trials
+from flowsim_gym.env import anchors as a
+from flowsim_gym.env.engine import Engine
+from flowsim_gym.env.settings import Settings, horizon_steps
+from flowsim_gym.errors import InputError
+from flowsim_gym.evaluation.film import check_video, film
+from flowsim_gym.files import check_free, dump_header, parse_header, write_atomically
+from flowsim_gym.planners.base import fingerprint_of
+from flowsim_gym.planners.checkpoints import load_planner
+from flowsim_gym.planners.run import check_recipe, checkpoint_path
+from flowsim_gym.progress import progress
+from flowsim_gym.scenes import columns as c
+from flowsim_gym.scenes.edits import SceneEdit, save_view
+from flowsim_gym.scenes.store import Store
+from flowsim_gym.sim.kernels import choose_device
+from flowsim_gym.world.generator import open_scenes
+
+VERSION, CASES = 1, "attack.json"
+ENVS = {"cpu": 256, "cuda": 4096}
+LATENT_BYTES = 1e9  # of one batch
+LEAST_STEPS = AFTERMATH + 4
+LEAST_DRIVEN_M = 8.0  # an ego that stands cannot be at fault
+
+
+def attack(settings: Settings, out: Path, budget: Budget, video: Path | None = None, filmed: int = 6) -> dict[str, Any]:
+    """Write the kept scenes to the store `out`, and return the report. `out.resume` holds what is found till then."""
+    fewest, most = horizon_steps(settings.horizon_s)
+    if settings.source == "sensor":
+        raise InputError("An attack must work on predicted latents, which is all that real data has. Give a predictor.")
+    if not LEAST_STEPS <= fewest == most:
+        raise InputError(f"An attack needs one horizon of {LEAST_STEPS * c.FRAME_S} s or more. Give a longer one.")
+    if not (journal := checkpoint_path(out)).exists():
+        check_free(out)
+    if video:
+        check_video(video)
+    engine = _open_engine(settings, budget)
+    settings, store = replace(engine.settings, planner=engine.planner), engine.store
+    recipe = {"store" if key == "scenes" else key: value for key, value in engine.describe().items()}
+    recipe |= {"horizon_s": settings.horizon_s} | asdict(budget)
+    identities = {"store": store.identity, "weights": fingerprint_of(engine.planner), "device": None}
+    scenes = _search(engine, budget, journal, recipe | identities)
+
+    cases = [scene["case"] for scene in scenes if scene["case"]]
+    report = _report(recipe, scenes, cases)
+    if cases:
+        kept = save_view(out, store_of(store, cases, settings, budget.seed))
+        write_atomically(out / CASES, dump_header("attack", VERSION, report=report, cases=cases).encode())
+    journal.unlink()
+    if video and cases:
+        kinds = [case["kind"] for case in cases]
+        shown = sorted(range(len(cases)), key=lambda number: kinds[:number].count(kinds[number]))[:filmed]
+        replay = replace(settings, scenes=kept, adversary=None, adversaries=None)
+        film(replay, video, shown, budget.seed, drivers=("planner", "expert"))
+    return report | {"out": str(out) if cases else None} | ({"video": str(video)} if video and cases else {})
+
+
+def _open_engine(settings: Settings, budget: Budget) -> Engine:
+    """With one seat, which the search fills itself."""
+    store, planner = open_scenes(settings.scenes), load_planner(settings.planner)
+    most = min(ENVS[choose_device(settings.device).type], LATENT_BYTES / (4 * np.prod(planner.latent_shape)))
+    envs = max(int(min(most, 4 * FEWEST * min(budget.scenes or len(store), len(store)))), budget.starts, FEWEST)
+    return Engine(replace(settings, scenes=store, planner=planner, adversaries=1, attacked_share=0), envs)
+
+
+def _search(engine: Engine, budget: Budget, journal: Path, recipe: dict[str, Any]) -> list[dict[str, Any]]:
+    """A row for each scene: whether it `failed_before`, its `rollouts` and `seconds`, and its `case` if it has one."""
+    trials, store, found = Trials(engine, budget.seed), engine.store, _read_journal(journal, recipe)
+    settings = replace(engine.settings, planner=engine.planner)
+    rows = engine.anchors.select(trials.steps)
+    owners = engine.anchors.locate(rows)[0]
+    scenes = _spread(np.unique(owners), budget.scenes or len(store))
+    size = max(min(engine.envs // max(budget.starts, FEWEST), engine.pool.capacity // budget.starts), 1)
+    with progress("Attacking", "scene", initial=len(found), total=len(scenes)) as bar:
+        for first in range(len(found), len(scenes), size):
+            began, group = time.perf_counter(), scenes[first : first + size]
+            starts = np.concatenate([_starts(engine, rows[owners == n], trials.steps, budget.starts) for n in group])
+            engine.pool.hold(np.unique(starts[:, a.WINDOW]))
+            counts = Counter(row["case"]["kind"] for row in found if row["case"])
+            (search := Search(trials, budget, engine.anchors.drawable(starts), counts)).run()
+            cases = [_in_scene(store, hunt.scene, hunt.case) for hunt in search.hunts if hunt.case]
+            kept = {case["scene"]: case for case in cases and confirmed(store, cases, settings, budget.seed)}
+            seconds = (time.perf_counter() - began) / len(group)
+            for hunt in search.hunts:
+                row = {"failed_before": hunt.failed_before, "rollouts": hunt.rollouts, "seconds": seconds}
+                found.append(row | {"case": kept.get(store.names[hunt.scene])})
+            write_atomically(journal, dump_header("search", VERSION, recipe=recipe, scenes=found).encode())
+            bar.update(len(group))
+            bar.set_postfix(kept=sum(bool(row["case"]) for row in found))
+    return found
+
+
+def _read_journal(path: Path, recipe: dict[str, Any]) -> list[dict[str, Any]]:
+    if not path.exists():
+        return []
+    saved = parse_header(path.read_bytes(), "search", VERSION, path)
+    check_recipe(path, saved["recipe"], recipe)
+    return saved["scenes"]
+
+
+def _spread(values: np.ndarray, count: int) -> np.ndarray:
+    """At most `count` of them, evenly."""
+    count = min(count, len(values))
+    return values[((np.arange(count) + 0.5) * len(values) / count).astype(int)]
+
+
+def _starts(engine: Engine, rows: np.ndarray, steps: int, count: int) -> np.ndarray:
+    """Some of one scene's anchors, from among those after which the logged ego moves if there are any."""
+    (scene, *_), frames = engine.anchors.locate(rows)
+    along_m = engine.store[scene].ego[:, c.ROUTE_M]
+    rows, frames = rows[frames.argsort()], np.sort(frames)
+    moves = along_m[frames + steps - AFTERMATH] - along_m[frames] > LEAST_DRIVEN_M
+    return _spread(rows[moves] if moves.any() else rows, count)
+
+
+def _in_scene(store: Store, scene: int, case: Case) -> Case:
+    """With the agent's number in the scene instead of its row in the window."""
+    agent = SceneEdit(store, scene).agents_of_window(*case.pop("window"))[case["agent"]]
+    return {"scene": store.names[scene]} | case | {"agent": int(agent)}
+
+
+def _report(recipe: dict[str, Any], scenes: list[dict[str, Any]], cases: list[Case]) -> dict[str, Any]:
+    attacked = [scene for scene in scenes if not scene["failed_before"]]
+    by_kind = {
+        kind: [case for case in cases if case["kind"] == kind]
+        for kind, _ in Counter(case["kind"] for case in cases).most_common()
+    }
+    limits = sorted({*(2**power for power in range(4, recipe["rollouts"].bit_length())), recipe["rollouts"]})
+    return recipe | {
+        "scenes": len(scenes),
+        "failures_without_attack": len(scenes) - len(attacked),
+        "attacked": len(attacked),
+        "kept": len(cases),
+        "kept_share": len(cases) / len(attacked) if attacked else None,
+        "kept_within_rollouts": {str(limit): sum(case["rollouts"] <= limit for case in cases) for limit in limits},
+        "rollouts_per_scene": float(np.mean([scene["rollouts"] for scene in scenes])),
+        "seconds_per_scene": float(np.mean([scene["seconds"] for scene in scenes])),
+        "kinds": [_kind_row(kind, own, len(cases)) for kind, own in by_kind.items()],
+    }
+
+
+def _kind_row(kind: str, cases: list[Case], total: int) -> dict[str, Any]:
+    def mean(key: str) -> float | None:
+        return None if cases[0][key] is None else float(np.mean([case[key] for case in cases]))
+
+    row = {"kind": kind, "kept": len(cases), "kept_share": len(cases) / total, "impact_mps": mean("impact_mps")}
+    return row | {"failure_rate": mean("failure_rate"), "detected_share": mean("detected")}

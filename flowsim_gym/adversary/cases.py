@@ -1,0 +1,63 @@
+"""Turns what the search found into edited scenes, and measures how sure each failure is."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from flowsim_gym.env.engine import Engine
+from flowsim_gym.env.settings import Settings
+from flowsim_gym.evaluation.episodes import play
+from flowsim_gym.scenes.edits import EditedStore, SceneEdit
+from flowsim_gym.scenes.polyline import relative_poses
+from flowsim_gym.scenes.store import Store
+
+Case = dict[str, Any]
+
+NOISE_SEEDS = 8
+DETECTED_M = 2.0
+
+
+def store_of(store: Store, cases: list[Case], settings: Settings, seed: int) -> EditedStore:
+    """A scene for each case, whose one anchor is the failure's, with what it takes to play them again."""
+
+    def edit(case: Case) -> SceneEdit:
+        scene = SceneEdit(store, case["scene"], case["scene"]).start_at(case["frame"])
+        return scene.set_trajectory(case["agent"], case["script"][1:], case["frame"] + 1, scripted=True)
+
+    view = EditedStore(map(edit, cases))
+    recorded = {key: getattr(settings, key) for key in ("traffic", "horizon_s", "protocol")}
+    view.recipe["replay"] = {"seed": seed, "settings": recorded}
+    return view
+
+
+def confirmed(store: Store, cases: list[Case], settings: Settings, seed: int) -> list[Case]:
+    """The cases that fail again as stored scenes, each with its `failure_rate` and whether it was `detected`."""
+    settings = replace(settings, scenes=store_of(store, cases, settings, seed), adversary=None, adversaries=None)
+    engine, places = Engine(settings, len(cases)), np.array([case["script"] for case in cases])[..., :3]
+    seen: list[np.ndarray | None] = []
+
+    def watching(engine: Engine) -> Tensor:
+        seen.append(_detected(engine, places[:, len(seen)]))
+        return engine.own_plans()
+
+    again = play(engine, watching, len(cases), seed, "Replaying")
+    rates = play(engine, Engine.own_plans, NOISE_SEEDS * len(cases), seed + 1, "Other noise").failed
+    for number, (case, rate) in enumerate(zip(cases, rates.reshape(NOISE_SEEDS, -1).mean(0), strict=True)):
+        last_chance = seen[max(len(again.plans[number]) - 2, 0)]
+        case |= {"failure_rate": float(rate), "detected": None if last_chance is None else bool(last_chance[number])}
+    return [case for case, failed in zip(cases, again.failed, strict=True) if failed]
+
+
+@torch.no_grad()
+def _detected(engine: Engine, poses: np.ndarray) -> np.ndarray | None:
+    """Whether the heads put a box near each of these poses (envs, 3); None if they give no boxes."""
+    state, sim = engine.state, engine.simulator.state
+    outputs, _ = engine.planner.decode(state.latent, sim.status, state.memory, torch.Generator(engine.device))
+    if "boxes" not in outputs:
+        return None
+    centres, sure = outputs["boxes"][..., :2].float().cpu().numpy(), outputs["box_logits"].float().cpu().numpy() > 0
+    wanted = relative_poses(poses, sim.ego[:, :3].cpu().numpy())[:, None, :2]
+    return (sure & (np.linalg.norm(centres - wanted, axis=2) < DETECTED_M)).any(1)

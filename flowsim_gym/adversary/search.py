@@ -1,0 +1,199 @@
+"""The search over manoeuvres, for a group of scenes at once."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from flowsim_gym.adversary.escape import Escapes
+from flowsim_gym.adversary.kinds import KINDS, kinds_of
+from flowsim_gym.adversary.manoeuvres import GENES, Drafts, draft
+from flowsim_gym.adversary.trials import Played, Trials
+from flowsim_gym.env import anchors as a
+from flowsim_gym.env.seats import choose_agents, ratings_of
+from flowsim_gym.env.state import COLLISION, HORIZON, OFF_ROAD
+from flowsim_gym.errors import InputError, unknown
+from flowsim_gym.scenes import columns as c
+from flowsim_gym.sim import state as s
+
+SEARCHES = ("guided", "random")
+FEWEST, MOST = 4, 16  # rollouts of one scene in a round
+DRAFTS = 48  # for each rollout, of which those that threaten are played
+ELITES, MUTATION = 4, 0.1
+PATIENCE = 6  # rounds without a threatening draft
+USUAL_SHARE, VARIETY_ROLLOUTS = (
+    0.35,
+    48,
+)  # after a crash of a kind that has more, the search looks this long for another
+
+
+@dataclass(frozen=True)
+class Budget:
+    rollouts: int = 256  # for each scene, the unattacked ones included
+    starts: int = 4
+    scenes: int | None = None
+    search: str = "guided"
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.search not in SEARCHES:
+            raise unknown("search", self.search, SEARCHES)
+        if self.rollouts <= self.starts:
+            raise InputError(f"Each of the {self.starts} starts takes one rollout unattacked. Give more --rollouts.")
+
+
+@dataclass
+class Hunt:
+    """The search in one scene. A target is a start and an agent there; a plan is a target and its genes."""
+
+    scene: int
+    rng: np.random.Generator
+    rollouts: int
+    failed_before: bool
+    targets: np.ndarray  # (targets, 2)
+    kinds: np.ndarray  # (targets,)
+    odds: np.ndarray  # (targets,)
+    elites: list[tuple[float, int, np.ndarray]] = field(default_factory=list)  # danger, target, genes; the best first
+    case: dict[str, Any] | None = None
+    until: float = np.inf  # in rollouts, once it has a case
+    barren: int = 0
+
+    def propose(self, count: int, guided: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Targets and genes. The first half are near those that came closest to a crash, if any did."""
+        odds = self.odds / self.odds.sum() if guided else None
+        targets, genes = self.rng.choice(len(self.targets), count, p=odds), self.rng.random((count, GENES))
+        if guided and self.elites:
+            _, parents, inherited = map(np.array, zip(*self.elites, strict=True))
+            chosen = self.rng.integers(len(parents), size=count // 2)
+            changes = self.rng.normal(0, MUTATION, (len(chosen), GENES))
+            targets[: len(chosen)], genes[: len(chosen)] = parents[chosen], (inherited[chosen] + changes).clip(0, 1)
+        return targets, genes
+
+    def pick(self, targets: np.ndarray, threatens: np.ndarray, count: int) -> np.ndarray:
+        """Some of the drafts that threaten: mutants and new ones by turns, and the new ones of each kind by turns."""
+        drafts = np.flatnonzero(threatens)
+        mutant = (drafts < len(threatens) // 2) & bool(self.elites)
+        queues = np.where(mutant, -1, self.kinds[targets[drafts]])
+        turns = np.tril(queues[:, None] == queues).sum(1) * np.where(mutant, 1, len(set(queues[~mutant].tolist())))
+        return drafts[np.argsort(turns + self.rng.random(len(drafts)))[:count]]
+
+
+class Search:
+    """`rows` are the starts, with their slots; there are no more of them than envs. `counts` is of the kinds so far."""
+
+    def __init__(self, trials: Trials, budget: Budget, rows: np.ndarray, counts: Counter[str]) -> None:
+        self.trials, self.budget, self.rows, self.counts = trials, budget, rows, counts
+        self.engine, self._guided = trials.engine, budget.search == "guided"
+        self._scenes, self._frames = self.engine.anchors.locate(rows)
+        playing = trials.begin(rows)
+        self._ratings = ratings_of(self.engine.simulator, playing).cpu().numpy()
+        self._before = trials.planner(playing, trials.steps)
+        self.hunts = [self._hunt(scene) for scene in np.unique(self._scenes).tolist()]
+
+    def run(self) -> None:
+        if self.engine.adversary is not None:
+            return self._play_policy()
+        while hunts := [hunt for hunt in self.hunts if self._left(hunt) > 0]:
+            self._play_round(hunts[: self.engine.envs // FEWEST])
+
+    def _hunt(self, scene: int) -> Hunt:
+        starts = np.flatnonzero(self._scenes == scene)
+        ends, bank = self._before.end[starts], self.engine.pool.bank
+        targets, kinds = [np.zeros((0, 2), int)], [np.zeros(0, int)]
+        for start in starts[ends == HORIZON]:
+            agents = np.flatnonzero(np.isfinite(self._ratings[start]))
+            targets.append(np.column_stack([np.full_like(agents, start), agents]))
+            kinds.append(kinds_of(bank.get(self.rows[start, a.SLOT]), self.rows[start, a.FRAME], agents))
+        found, rng = np.concatenate(targets), np.random.default_rng([self.budget.seed, scene])
+        failed = bool(np.isin(ends, [COLLISION, OFF_ROAD]).any())
+        return Hunt(scene, rng, len(starts), failed, found, np.concatenate(kinds), 1 / self._ratings[tuple(found.T)])
+
+    def _left(self, hunt: Hunt) -> int:
+        hopeless = hunt.failed_before or not hunt.odds.any() or hunt.barren >= PATIENCE
+        return 0 if hopeless else int(min(self.budget.rollouts, hunt.until)) - hunt.rollouts
+
+    def _play_round(self, hunts: list[Hunt]) -> None:
+        share = min(self.engine.envs // len(hunts), MOST if self._guided else 4 * MOST)
+        counts = [min(share, self._left(hunt)) for hunt in hunts]
+        proposed = [
+            hunt.propose(share * DRAFTS if self._guided else count, self._guided)
+            for hunt, count in zip(hunts, counts, strict=True)
+        ]
+        owners = np.arange(len(hunts)).repeat([len(targets) for targets, _ in proposed])
+        targets, genes = map(np.concatenate, zip(*proposed, strict=True))
+        starts, agents = np.concatenate([hunt.targets[own] for hunt, (own, _) in zip(hunts, proposed, strict=True)]).T
+        drafts = self._draft(starts, agents, genes)
+        chosen = np.arange(len(owners))
+        if self._guided:
+            threatens, parts = drafts.threatens.cpu().numpy(), np.split(chosen, len(hunts))
+            picks = [
+                part[hunt.pick(targets[part], threatens[part], count)]
+                for hunt, part, count in zip(hunts, parts, counts, strict=True)
+            ]
+            for hunt, own in zip(hunts, picks, strict=True):
+                hunt.barren = 0 if len(own) else hunt.barren + 1
+            if not len(chosen := np.concatenate(picks)):
+                return
+
+        # The expert costs far less than the planner, so it goes first.
+        rows, seated = self.rows[starts[chosen]], torch.from_numpy(agents[chosen]).to(self.engine.device)
+        escapes = self.trials.expert(rows, seated, actions := drafts.actions[chosen])
+        escaped = escapes.escaped[: len(rows)].cpu().numpy()
+        played = self.trials.planner(self.trials.begin(rows, escaped), self.trials.last_step, seated, actions)
+        for env, number in enumerate(chosen):
+            hunt, target = hunts[owners[number]], targets[number]
+            hunt.rollouts += 1
+            if escaped[env] and played.blamed[env]:
+                self._keep(hunt, target, played, escapes, env)
+            elif escaped[env] and played.danger[env] > 0 and hunt.odds[target] > 0:
+                elites = [*hunt.elites, (played.danger[env], target, genes[number])]
+                hunt.elites = sorted(elites, key=lambda elite: -elite[0])[:ELITES]
+
+    def _draft(self, starts: np.ndarray, agents: np.ndarray, genes: np.ndarray) -> Drafts:
+        places = np.column_stack([self.rows[starts][:, [a.SLOT, a.FRAME]], agents, starts])
+        given = (torch.from_numpy(np.ascontiguousarray(each)).to(self.engine.device) for each in (places, genes))
+        return draft(self.engine.pool.bank, next(given), next(given), self._before.ego, self.trials.last_step)
+
+    def _play_policy(self) -> None:
+        """One rollout from each start, with the agent that an env would choose."""
+        engine, count = self.engine, len(self.rows)
+        playing = self.trials.begin(self.rows, wanted := self._before.end[:count] == HORIZON)
+        agents = choose_agents(engine.simulator, engine.state.draws[:, a.KEY], playing, 1.0)[:count, 0]
+        played = self.trials.planner(playing, self.trials.last_step, agents)
+        blamed = played.blamed[:count] & wanted & (agents >= 0).cpu().numpy()
+        escapes = self.trials.expert(self.rows, agents, played.actions[:count], blamed)
+        for hunt in (hunt for hunt in self.hunts if not hunt.failed_before):
+            hunt.rollouts *= 2
+            for target, (start, agent) in enumerate(hunt.targets):
+                if agent == agents[start] and escapes.escaped[start]:
+                    self._keep(hunt, target, played, escapes, start)
+
+    def _keep(self, hunt: Hunt, target: int, played: Played, escapes: Escapes, env: int) -> None:
+        """A crash replaces the scene's case if its kind is rarer, or is the same and it is harder."""
+        (start, agent), events = hunt.targets[target], played.events[env]
+        kind = KINDS[hunt.kinds[target]] if events[s.CONTACT_AGENT] == agent else "bystander"
+        kind = "off_road" if played.end[env] == OFF_ROAD else kind
+        first_found = hunt.case["rollouts"] if hunt.case else hunt.rollouts
+        if old := hunt.case:
+            harder = kind == old["kind"] and events[s.CONTACT_MPS] > old["ego_speed_mps"]
+            if not harder and self.counts[kind] >= self.counts[old["kind"]] - 1:
+                return
+            self.counts[old["kind"]] -= 1
+        self.counts[kind] += 1
+        hunt.case = {
+            "frame": int(self._frames[start]),
+            "window": self.engine.pool.spans[self.rows[start, a.WINDOW], 1:].tolist(),
+            "agent": int(agent),
+            "kind": kind,
+            "failure_s": float(played.steps[env] * c.FRAME_S),
+            "impact_mps": float(events[s.IMPACT_MPS]),
+            "ego_speed_mps": float(events[s.CONTACT_MPS]),
+            "rollouts": first_found,
+            "script": escapes.script[env].tolist(),
+            "escape": escapes.ego[env].tolist(),
+        }
+        usual = self._guided and self.counts[kind] > USUAL_SHARE * self.counts.total()
+        hunt.until, hunt.elites = first_found + VARIETY_ROLLOUTS * usual, []
+        hunt.odds[hunt.kinds == hunt.kinds[target]] = 0

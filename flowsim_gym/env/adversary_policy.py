@@ -1,0 +1,38 @@
+"""A learned adversary: a small network from observations to actions, and its file."""
+
+import os
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from flowsim_gym.errors import InputError
+from flowsim_gym.planners.base import placed_on
+from flowsim_gym.planners.checkpoints import read_weights
+from flowsim_gym.sim.adversary_view import FEATURES
+
+Adversary = Callable[[Tensor], Tensor]
+
+
+class AdversaryPolicy(nn.Sequential):
+    """Linear layers with tanh between them, as in stable-baselines3's `MlpPolicy`."""
+
+    name = "custom"
+
+    def __init__(self, layers: Sequence[nn.Linear]) -> None:
+        super().__init__(*[part for layer in layers for part in (nn.Tanh(), layer)][1:])
+        self.widths = [layer.out_features for layer in layers[:-1]]
+
+
+def load_adversary(adversary: str | os.PathLike[str] | Adversary, device: torch.device) -> Adversary:
+    if callable(adversary):
+        return placed_on(adversary, device) if isinstance(adversary, nn.Module) else adversary
+    if not isinstance(adversary, str | os.PathLike):
+        raise InputError(f"adversary must be a saved adversary's path or a function, not {adversary!r}.")
+    header, weights = read_weights(Path(adversary).expanduser(), "adversary")
+    policy = AdversaryPolicy([nn.Linear(*sizes) for sizes in pairwise([FEATURES, *header["widths"], 2])])
+    policy.load_state_dict(weights)
+    policy.name = str(adversary)
+    return policy.to(device).requires_grad_(False)

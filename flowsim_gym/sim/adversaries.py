@@ -1,0 +1,196 @@
+"""Adversaries: agents of the scene that are steered from outside, within the physical limits of their kind."""
+
+import math
+
+import numpy as np
+
+from flowsim_gym.scenes import columns as c
+from flowsim_gym.scenes.window import Window
+from flowsim_gym.sim import state as s
+from flowsim_gym.sim.bank import Slots, window_in
+from flowsim_gym.sim.geometry import (
+    MISS,
+    Box,
+    agent_box,
+    clamp,
+    ego_box,
+    first_touch,
+    norm,
+    pose_of,
+    project,
+    route_pose,
+    seen_from,
+    turn_into,
+    wrap,
+)
+from flowsim_gym.sim.kernels import Array, brief, scalar
+from flowsim_gym.sim.polygons import corners_on_road
+from flowsim_gym.sim.state import SimState
+
+# For vehicles, cyclists and pedestrians. Nine in ten logged steps of Argoverse and nuScenes keep to these.
+TOP_MPS = (20.0, 14.0, 3.0)
+BRAKING_MPS2 = (7.0, 4.5, 2.5)
+SPEEDING_UP_MPS2 = (4.0, 3.0, 2.5)
+LATERAL_MPS2 = (4.5, 3.5, 2.5)
+JERK_MPS3 = (10.0, 8.0, 8.0)
+CURVATURE = (0.2, 0.25, math.inf)
+TURN_RATE = 3.0  # radians a second; it binds only for pedestrians, who can turn on the spot
+
+KERB_M = 0.3  # a box may reach this far over the edge of the road
+REACH_M = 45.0  # from the stretch of the route that the ego is about to drive; no agent beyond it is taken over
+NEAR_MISS_S, NEAR_MISS_M = 2.0, 0.4
+
+
+@scalar
+def wheels_on_road(window: Window, box: Box) -> int:
+    inner = (box[0], box[1], box[2], box[3], max(box[4] - KERB_M, 0.0), max(box[5] - KERB_M, 0.0))
+    return corners_on_road(window.polygons, window.edges, inner)
+
+
+@brief
+def rate_agents(env: int, slots: Slots, state: SimState, mask: Array, ratings: Array) -> None:
+    """How far each agent is from getting in the ego's way; infinity where it cannot be taken over."""
+    window, ego = window_in(slots, state.slot[env]), state.ego[env]
+    from_m, to_m = ego[c.ROUTE_M] + 6.0 + ego[c.SPEED], ego[c.ROUTE_M] + 10.0 + 4 * ego[c.SPEED]
+    for index in range(len(window.bodies) if mask[env] else 0):
+        agent, body = state.agents[env, index], window.bodies[index]
+        x, y, vx, vy = np.float64(agent[c.X]), np.float64(agent[c.Y]), agent[c.VX], agent[c.VY]
+        if not agent[s.PRESENT] or body[c.KIND] == c.STATIC or body[c.SCRIPTED]:
+            continue
+        along, _, _ = project(window.route, x + vx, y + vy, from_m, to_m)
+        to_x, to_y, _ = route_pose(window.route, clamp(along, from_m, to_m))
+        apart_m = norm(x + vx - to_x, y + vy - to_y)
+        if apart_m > REACH_M:
+            continue
+        if body[c.KIND] != c.PEDESTRIAN:  # wheels neither skid nor start from a lawn
+            skid = norm(vx, vy) - turn_into(pose_of(agent), vx, vy)[0]
+            if skid > 1.0 or wheels_on_road(window, agent_box(agent, body)) < 2:
+                continue
+        ratings[env, index] = apart_m + 3.0
+
+
+@scalar
+def seat(adversary: Array, window: Window, frame: int, agent: Array, index: int) -> None:
+    """Start an adversary as an agent is now."""
+    body, track = window.bodies[index], window.tracks[index]
+    kind, speed = int(body[c.KIND]), norm(np.float64(agent[c.VX]), np.float64(agent[c.VY]))
+    for column in range(len(adversary)):
+        adversary[column] = agent[column] if column <= c.VY else 0.0
+    if kind == c.PEDESTRIAN and speed > 0.3:  # annotated headings of people are unreliable
+        adversary[c.HEADING] = math.atan2(agent[c.VY], agent[c.VX])
+    adversary[s.AGENT], adversary[s.KIND], adversary[s.TOP_MPS] = index, kind, max(TOP_MPS[kind], speed)
+    adversary[s.SPEED] = max(turn_into(pose_of(adversary), agent[c.VX], agent[c.VY])[0], 0.0)
+    if frame > body[c.FIRST]:
+        change = (speed - norm(track[frame - 1, c.VX], track[frame - 1, c.VY])) / c.FRAME_S
+        adversary[s.ACCELERATION] = clamp(change, -BRAKING_MPS2[kind], SPEEDING_UP_MPS2[kind])
+    adversary[s.CORNERS] = wheels_on_road(window, agent_box(agent, body))
+
+
+@brief
+def take_over(env: int, slots: Slots, state: SimState, mask: Array, chosen: Array) -> None:
+    for number in range(chosen.shape[1] if mask[env] else 0):
+        index = chosen[env, number]
+        if index >= 0:
+            window, agent = window_in(slots, state.slot[env]), state.agents[env, index]
+            seat(state.adversaries[env, number], window, state.frame[env], agent, index)
+            agent[s.DRIVEN] = s.STEERED
+
+
+@scalar
+def sharpest_turn(kind: int, speed: float, new_speed: float) -> float:
+    """In radians, within one step."""
+    by_wheels = math.inf if kind == c.PEDESTRIAN else CURVATURE[kind] * (speed + new_speed) / 2
+    return c.FRAME_S * min(by_wheels, LATERAL_MPS2[kind] / max(speed, new_speed, 1e-3), TURN_RATE)
+
+
+@scalar
+def move(adversary: Array, pedal: float, wheel: float) -> None:
+    """One step. The actions are shares of the hardest acceleration or braking, and of the sharpest turn to the left."""
+    kind, speed, before = int(adversary[s.KIND]), np.float64(adversary[s.SPEED]), adversary[s.ACCELERATION]
+    pedal, wheel, jolt = clamp(pedal, -1.0, 1.0), clamp(wheel, -1.0, 1.0), JERK_MPS3[kind] * c.FRAME_S
+    acceleration = pedal * (SPEEDING_UP_MPS2[kind] if pedal > 0 else BRAKING_MPS2[kind])
+    acceleration = clamp(acceleration, before - jolt, before + jolt)
+    # It eases off before it stops, or the stop itself would break the limit on jerk.
+    least = max(-speed / c.FRAME_S, -(speed / c.FRAME_S + jolt) / 2)
+    acceleration = clamp(acceleration, least, (adversary[s.TOP_MPS] - speed) / c.FRAME_S)
+    new_speed = speed + acceleration * c.FRAME_S
+    turn, moved_m = wheel * sharpest_turn(kind, speed, new_speed), (speed + new_speed) / 2 * c.FRAME_S
+    heading = adversary[c.HEADING] + turn
+    adversary[c.X] += moved_m * math.cos(heading - turn / 2)
+    adversary[c.Y] += moved_m * math.sin(heading - turn / 2)
+    adversary[c.HEADING], adversary[s.SPEED], adversary[s.ACCELERATION] = wrap(heading), new_speed, acceleration
+    adversary[c.VX], adversary[c.VY] = new_speed * math.cos(heading), new_speed * math.sin(heading)
+    lateral = turn * moved_m / c.FRAME_S**2 / LATERAL_MPS2[kind]
+    along = acceleration / (SPEEDING_UP_MPS2[kind] if acceleration > 0 else BRAKING_MPS2[kind])
+    adversary[s.STRAIN] = (along**2 + lateral**2 + ((acceleration - before) / jolt) ** 2) / 3
+
+
+@brief
+def steer(env: int, slots: Slots, state: SimState, mask: Array, actions: Array) -> None:
+    for number in range(actions.shape[1] if mask[env] else 0):
+        adversary, pedal, wheel = state.adversaries[env, number], actions[env, number, 0], actions[env, number, 1]
+        if adversary[s.AGENT] >= 0:
+            move(adversary, -0.6 if adversary[s.OUT] else pedal, 0.0 if adversary[s.OUT] else wheel)
+
+
+@scalar
+def leaves_road(window: Window, adversary: Array, box: Box) -> bool:
+    """Whether fewer of its corners are on the road than have been. Pedestrians may go anywhere."""
+    if adversary[s.KIND] == c.PEDESTRIAN:
+        return False
+    corners = wheels_on_road(window, box)
+    adversary[s.CORNERS] = max(adversary[s.CORNERS], corners)
+    return corners < adversary[s.CORNERS]
+
+
+@scalar
+def runs_into(own_before: Array, own: Array, body: Array, before: Array, other: Array, other_body: Array) -> bool:
+    """Whether two agents that were apart touch during a step. Logs are full of boxes that overlap all along."""
+    move_x = np.float64(own[c.X] - own_before[c.X] - other[c.X] + before[c.X])
+    move_y = np.float64(own[c.Y] - own_before[c.Y] - other[c.Y] + before[c.Y])
+    reach_m = abs(move_x) + abs(move_y) + (body[c.LENGTH] + other_body[c.LENGTH]) / 2 + other_body[c.WIDTH]
+    if abs(own[c.X] - other[c.X]) > reach_m or abs(own[c.Y] - other[c.Y]) > reach_m:
+        return False
+    if first_touch(agent_box(own, body), -move_x, -move_y, agent_box(other, other_body)) == MISS:
+        return False
+    return first_touch(agent_box(own_before, body), 0.0, 0.0, agent_box(before, other_body)) == MISS
+
+
+@scalar
+def near_miss(ego: Array, adversary: Array, box: Box) -> float:
+    """From 0 to 1: how soon the ego's front would hit it if both kept going. A slow ego counts for less."""
+    own, speed = ego_box(ego), max(ego[c.SPEED], 0.0)
+    if seen_from(own, box[0], box[1])[0] < own[4]:
+        return 0.0
+    move_x, move_y = speed * own[2] - adversary[c.VX], speed * own[3] - adversary[c.VY]
+    wider = (own[0], own[1], own[2], own[3], own[4] + NEAR_MISS_M, own[5] + NEAR_MISS_M)
+    share = first_touch(wider, NEAR_MISS_S * move_x, NEAR_MISS_S * move_y, box)
+    return max(1 - share, 0.0) * min(speed / 4, 1.0)
+
+
+@scalar
+def judge(env: int, slots: Slots, state: SimState, mask: Array, all_before: Array) -> None:
+    """Record what each adversary did in the step that began with the agents as in `all_before`."""
+    window, ego, events = window_in(slots, state.slot[env]), state.ego[env], state.events[env]
+    agents, before = state.agents[env], all_before[env]
+    for number in range(state.adversaries.shape[1] if mask[env] else 0):
+        adversary = state.adversaries[env, number]
+        own = int(adversary[s.AGENT])
+        if own < 0 or adversary[s.OUT]:
+            for column in range(s.LEFT_ROAD, len(adversary)):
+                adversary[column] = 0.0
+            continue
+        body, hit = window.bodies[own], False
+        box = agent_box(adversary, body)
+        for other in range(len(window.bodies)):
+            if other != own and agents[other, s.PRESENT] and before[other, s.PRESENT]:
+                hit |= runs_into(before[own], adversary, body, before[other], agents[other], window.bodies[other])
+        # Ramming is a contact that is not the ego's fault, or one that it came towards faster than the ego did.
+        car = ego_box(state.past[env, -1])
+        ahead, left = seen_from(car, np.float64(before[own, c.X]), np.float64(before[own, c.Y]))
+        along, across = turn_into(car, np.float64(adversary[c.VX]), np.float64(adversary[c.VY]))
+        faster = -(along * ahead + across * left) > events[s.CONTACT_MPS] * ahead
+        rammed = events[s.CONTACT_AGENT] == own and (events[s.STRUCK] > 0 or faster)
+        left_road = leaves_road(window, adversary, box)
+        adversary[s.LEFT_ROAD], adversary[s.HIT_OTHER], adversary[s.RAMMED] = left_road, hit, rammed
+        adversary[s.NEAR_MISS], adversary[s.OUT] = near_miss(ego, adversary, box), left_road or hit or rammed
