@@ -26,7 +26,7 @@ from flowsim_gym.scenes.window import MAX_STEPS
 from flowsim_gym.sim.state import AGENT
 from flowsim_gym.tuning.program import resumed_seed, run_program
 
-GAMES, ROLLOUT_STEPS, WIDTHS = 256, 16, [128, 128]
+ROLLOUT_STEPS, WIDTHS = 16, [128, 128]
 
 
 @dataclass(kw_only=True)
@@ -36,12 +36,14 @@ class Args(grpo.Args):
     out: tyro.conf.Positional[Path]
     """A folder for each round's adversary-N.safetensors and planner-N.safetensors. A killed run goes on."""
     rounds: int = 2
-    warm_up_steps: int = 1_000_000
+    warm_up_steps: int = 250_000
     """The adversary's first, against the logged driver, which needs no latents."""
-    adversary_steps: int = 150_000
+    adversary_steps: int = 100_000
     """In each round."""
     steps: int = 100_000
     """The planner's, in each round."""
+    games: int = 256
+    """That the adversary plays at once."""
     only_adversary: bool = False
     """Stop after the first adversary."""
 
@@ -79,7 +81,7 @@ def train_adversary(args: Args, out: Path, start: Path | None, steps: int, **key
     """From the adversary at `start`, if there is one."""
     ordinary = {"hazards": 0, "adversary": None, "adversaries": 1, "attacked_share": 1}
     ordinary["default_planner"] = gym.spec(args.env_id).kwargs["default_planner"]
-    venv = VecMonitor(AvoidableOnly(AdversaryVecEnv(GAMES, **args.env_keywords() | ordinary | keywords)))
+    venv = VecMonitor(AvoidableOnly(AdversaryVecEnv(args.games, **args.env_keywords() | ordinary | keywords)))
     venv.engine.store.check_trainable(args.allow_test_split)
     network = {"net_arch": WIDTHS, "log_std_init": -1.0 if start else -0.5}
     settings = {"n_steps": ROLLOUT_STEPS, "batch_size": 512, "n_epochs": 5, "gamma": 0.95, "stats_window_size": 1000}
@@ -91,8 +93,8 @@ def train_adversary(args: Args, out: Path, start: Path | None, steps: int, **key
         model.learning_rate = model.lr_schedule = lambda _: (3e-4 if start else 1e-3) * (1 - run.done / steps)
         venv.seed(resumed_seed(args, run))
         while run.done < steps:
-            model.learn(GAMES * ROLLOUT_STEPS, log_interval=None, reset_num_timesteps=False)
-            run.advance(run.done + GAMES * ROLLOUT_STEPS)
+            model.learn(args.games * ROLLOUT_STEPS, log_interval=None, reset_num_timesteps=False)
+            run.advance(run.done + args.games * ROLLOUT_STEPS)
             returns = [episode["r"] for episode in model.ep_info_buffer]
             run.log(run.done, {"return": np.mean(returns), "kept_rate": np.mean(model.ep_success_buffer)})
     save_adversary(model, out, **recipe)

@@ -7,10 +7,12 @@ import numba
 import torch
 from numba import cuda
 
+from flowsim_gym.adversary.manoeuvres import GENES, draft
 from flowsim_gym.env.engine import Engine
 from flowsim_gym.env.settings import Settings
 from flowsim_gym.sim import kernels
 from flowsim_gym.sim.cuda import kernel_of
+from flowsim_gym.sim.state import AGENT
 from flowsim_gym.world.labels import true_segmentation
 
 
@@ -22,7 +24,18 @@ def use_every_kernel(store):
         for _ in range(2):
             engine.step(engine.simulator.expert_plans())
         results += [*engine.simulator.state, engine.state.latent, *engine.state.tallies.values()]
-    return [*results, true_segmentation(engine.simulator, 2)]
+    return [*results, true_segmentation(engine.simulator, 2), *use_adversary_kernels(store)]
+
+
+def use_adversary_kernels(store):
+    engine = Engine(Settings(store, source="copy", device="cpu", adversary=lambda views: views[:, 19:21]), 2)
+    engine.reset([0, 1])
+    sim = engine.simulator.state
+    places = torch.stack([sim.slot, sim.frame, sim.adversaries[:, 0, AGENT].long().clamp(min=0), torch.arange(2)], 1)
+    genes = torch.full((2, GENES), 0.4, dtype=torch.float64)
+    drafts = draft(engine.pool.bank, places, genes, sim.ego[:, None].repeat(1, 5, 1), 4)
+    engine.step(engine.simulator.expert_plans())
+    return [*sim, engine.adversary_views(), *drafts]
 
 
 def replace_loop(run):

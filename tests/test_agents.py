@@ -31,6 +31,7 @@ def program(monkeypatch, capsys, flowsim):
     def run(name, *arguments, **options):
         given = [part for key, value in options.items() for part in (f"--{key.replace('_', '-')}", value)]
         monkeypatch.setattr(sys, "argv", [name, OUT, *map(str, [*arguments, *given])])
+        monkeypatch.syspath_prepend(ROOT / "agents")
         try:
             runpy.run_path(str(ROOT / "agents" / f"{name}.py"), run_name="__main__")
         except SystemExit as stopped:
@@ -123,6 +124,18 @@ def test_full_size_transfuser_heads_are_tuned_and_exported(program, flowsim, che
     before, after = (torch.load(path, mmap=True)["state_dict"] for path in (checkpoints["ltf"], "tuned.ckpt"))
     changed = [key for key in before if not before[key].equal(after[key])]
     assert any("_trajectory_head" in key for key in changed) and not any("_backbone" in key for key in changed)
+
+
+def test_an_adversary_learns_to_cause_avoidable_crashes_and_takes_turns_with_the_planner(program, flowsim, planner):
+    store_of(Path("road"), [road_scene(agent(14, 0, 5), speed=5)], planner)
+    given = {"scenes": "road", "planner": f"{TOYS}:Dawdler", "source": "copy", "hazards": 0, "games": 32, "envs": 4}
+    assert not program("adversary", warm_up_steps=4000, adversary_steps=512, steps=64, **given)
+    files = sorted(path.stem for path in Path(OUT).glob("*.safetensors"))
+    assert files == ["adversary-0", "adversary-1", "adversary-2", "planner-1", "planner-2"]
+    toy = ("--planner", given["planner"], "--source", "copy")
+    report = flowsim("attack", "road", "out", *toy, "--adversary", f"{OUT}/adversary-1.safetensors")
+    assert (report["failures_without_attack"], report["kept"], report["kinds"][0]["kind"]) == (0, 1, "rear_end")
+    assert flowsim("drive", "out", *toy)["failure_rate"] == 1
 
 
 def test_bad_options_and_test_splits_are_refused(program, flowsim):

@@ -64,7 +64,9 @@ def test_example_runs(path, capsys, monkeypatch, tmp_path):
     assert capsys.readouterr().out.strip()
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/env.md", "docs/scoring.md", "docs/edits.md", "docs/agreement.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/env.md", "docs/scoring.md", "docs/edits.md", "docs/agreement.md", "docs/adversaries.md"]
+)
 def test_the_docs_code_runs(page, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)

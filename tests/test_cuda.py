@@ -25,7 +25,7 @@ def test_kernels_in_the_cuda_simulator_agree_with_the_cpu(store):
 
 def test_kernels_compile_for_an_h100(store):
     pytest.importorskip("numba_cuda")
-    assert {"advance", "plan_expert", "write_conditions", "render_sensors", "judge_run"} <= set(
+    assert {"advance", "plan_expert", "write_conditions", "render_sensors", "judge_run", "write_draft"} <= set(
         stand_in("compile", store).split()
     )
 

@@ -1,7 +1,9 @@
 import gymnasium as gym
 import numpy as np
+import psutil
 import pytest
 import torch
+from conftest import CPU, ROOT
 from roads import road_scene, store_of
 from stable_baselines3 import A2C, PPO, SAC
 from stable_baselines3.common.buffers import DictRolloutBuffer
@@ -14,6 +16,7 @@ from toys import Dawdler
 import flowsim_gym
 from flowsim_gym.errors import InputError
 from flowsim_gym.sb3 import FlowSimVecEnv, LatentRolloutBuffer, PlannerPolicy, make_ppo, make_vec_env
+from flowsim_gym.tuning import memory
 
 ID = "FlowSim-NavSim-v0"
 
@@ -99,6 +102,26 @@ def test_the_buffer_gives_the_stock_ones_samples_and_refuses_what_cannot_fit():
     huge = LatentRolloutBuffer(2048, space, actions, "cpu", 2048)
     with pytest.raises(InputError, match=r"would take 85,899\.3 GB.*Lower n_steps"):
         huge.add({"latent": np.broadcast_to(0, (2048, 256, 200, 200))})
+
+
+def test_the_memory_check_heeds_a_limit_on_a_cgroup_above_the_process(tmp_path, monkeypatch):
+    (tmp_path / "job/step").mkdir(parents=True)
+    for name, text in {"own": "0::/job/step\n", "job/step/memory.max": "max\n", "job/memory.max": "max\n"}.items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(memory, "OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(memory, "GROUPS", tmp_path)
+    memory.check_room(1e8, CPU, "8 envs", "--envs")
+    (tmp_path / "job/memory.max").write_text(f"{psutil.Process().memory_info().rss + 50_000_000}\n")
+    with pytest.raises(InputError, match="Lower --envs"):
+        memory.check_room(1e8, CPU, "8 envs", "--envs")
+
+
+def test_the_policy_of_a_planner_from_a_file_is_saved_alone(store, tmp_path):
+    venv = make_vec_env(ID, 2, scenes=store, source="copy", planner=f"{ROOT / 'tests/toys.py'}:Dawdler", device="cpu")
+    policy, obs = make_ppo(venv, n_steps=4, batch_size=8).learn(8).policy, venv.reset()
+    policy.save(tmp_path / "policy.pt")
+    loaded = PlannerPolicy.load(tmp_path / "policy.pt", "cpu")
+    np.testing.assert_array_equal(*(each.predict(obs, deterministic=True)[0] for each in (loaded, policy)))
 
 
 def test_what_would_wreck_the_planner_is_refused(store):

@@ -276,15 +276,10 @@ class Engine:
         self._adopt(self._live().take(rows), seed)
 
     def _live(self) -> Snapshot:
-        task = {"scenes": self.store.identity, "encoder": self.pool.source.folder.name, "reward": self._reward_terms}
-        task["adversaries"] = self.settings.seats
-        return Snapshot(
-            self.simulator.state,
-            self.state,
-            self._plan_key,
-            task
-            | {"traffic": self.settings.traffic, "hazards": self.settings.hazards, "memory": list(self.state.memory)},
-        )
+        task: dict[str, Any] = {name: getattr(self.settings, name) for name in ("traffic", "hazards")}
+        task |= {"scenes": self.store.identity, "encoder": self.pool.source.folder.name, "reward": self._reward_terms}
+        task |= {"adversaries": self.settings.seats, "memory": list(self.state.memory)}
+        return Snapshot(self.simulator.state, self.state, self._plan_key, task)
 
     def _adopt(self, copy: Snapshot, seed: int | None) -> None:
         """The episodes become the copy's. Which ones come after them stays each env's own."""
