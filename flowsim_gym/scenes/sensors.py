@@ -13,9 +13,11 @@ import numpy as np
 from flowsim_gym.scenes.scene import Scene
 
 
-def pack_sensors(files: Mapping[str, Sequence[str]], rig: Mapping[str, Any]) -> np.ndarray:
-    """`Recording.sensors`, from each sensor's file at each frame, and its calibration."""
-    text = json.dumps({"files": files, "rig": rig}, default=lambda array: array.tolist())
+def pack_sensors(
+    files: Mapping[str, Sequence[str]], rig: Mapping[str, Any], readings: Sequence[Mapping[str, Any]] = ()
+) -> np.ndarray:
+    """`Recording.sensors`, from each sensor's file at each frame, its calibration, and what else each frame records."""
+    text = json.dumps({"files": files, "rig": rig, "readings": readings}, default=lambda array: array.tolist())
     return np.frombuffer(zlib.compress(text.encode(), 1), np.uint8)
 
 
@@ -27,6 +29,11 @@ class SensorLog:
         self.scene, self.folder = scene, folder
         self.files: dict[str, list[str]] = record["files"]  # within the folder
         self.rig: dict[str, dict[str, Any]] = record["rig"]
+        self._readings: list[dict[str, Any]] = record.get("readings", [])
+
+    def reading(self, frame: int) -> dict[str, Any]:
+        """A nuScenes keyframe's time, 3D poses and CAN bus, which docs/nuscenes.md lists. Empty for NAVSIM."""
+        return self._readings[max(frame, 0)] if self._readings else {}
 
     def path(self, sensor: str, frame: int) -> Path:
         return self.folder / self.files[sensor][max(frame, 0)]
