@@ -4,14 +4,15 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import safetensors.numpy
 from filelock import FileLock
 
-from flowsim_gym.errors import InputError
+from flowsim_gym.errors import FlowSimError, InputError
 from flowsim_gym.files import dump_header, remove_partials, write_atomically
 from flowsim_gym.progress import progress
 from flowsim_gym.scenes.scene import Scene
@@ -83,6 +84,45 @@ def write_shards(
         contents = _finish(folder, files, failed) | {"keys": _digest(files), "sensor_folder": sensor_folder}
         write_atomically(folder / HEADER, dump_header("store", VERSION, complete=True, **fixed, **contents).encode())
     return Store(path)
+
+
+def attempt_log(log: str, make_shard: Callable[[], bytes]) -> bytes | Skipped:
+    """A log's shard, or what is wrong."""
+    try:
+        return make_shard()
+    except (FlowSimError, OSError) as error:
+        return Skipped(log, str(error))
+    except Exception as error:  # one log's odd geometry must not hold up all the others
+        return Skipped(log, f"It met an unexpected error ({error!r:.300}). Please report this.")
+
+
+def gather_logs(
+    results: Iterable[tuple[int, bytes | Skipped]], wanted: int, logs: int, skip_bad_logs: bool
+) -> Iterator[tuple[int, bytes | Skipped]]:
+    """For `write_shards`: the good shards of those `wanted`, and then one error for all the bad, unless skipped."""
+    bad = {}
+    for shard, result in progress("Converting", "log", results, total=wanted):
+        if isinstance(result, Skipped):
+            bad[shard] = result
+        else:
+            yield shard, result
+    if bad and not skip_bad_logs:
+        raise InputError(_complaint([bad[shard] for shard in sorted(bad)], logs))
+    yield from bad.items()
+
+
+def _complaint(bad: list[Skipped], logs: int) -> str:
+    names = defaultdict(list)
+    for skipped in bad:
+        names[skipped.reason].append(skipped.log)
+    lines = [f"  {', '.join(logs)}: {reason}" for reason, logs in names.items()]
+    return "\n".join(
+        [
+            f"{len(bad)} of {logs} logs could not be converted:",
+            *lines,
+            "The others are done. Put this right and run the command again, or add --skip-bad-logs to do without them.",
+        ]
+    )
 
 
 def _finish(folder: Path, files: list[str], failed: dict[str, Skipped]) -> dict[str, Any]:

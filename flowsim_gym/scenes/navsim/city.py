@@ -14,9 +14,8 @@ import shapely
 from pyproj import Transformer
 
 from flowsim_gym.errors import InputError, MissingError
+from flowsim_gym.scenes.atlas import Atlas
 from flowsim_gym.scenes.roadmap import Lane
-
-TOLERANCE_M = 1e-3  # of the lane outlines and centre lines that are stored
 
 
 @dataclass
@@ -30,16 +29,6 @@ class Block:
     before: list[int] = field(default_factory=list)
 
 
-class Excerpt(NamedTuple):
-    """The part of a city that one scene needs, in the scene's coordinates and with its own lane numbers."""
-
-    number_of: dict[int, int]  # by the city's
-    lanes: list[Lane]
-    areas: np.ndarray  # roadblocks, intersections and car parks, which is what NAVSIM counts as drivable
-    intersections: np.ndarray
-    crossings: list[np.ndarray]
-
-
 class _Layer(NamedTuple):
     ids: list[str]
     shapes: np.ndarray
@@ -50,7 +39,7 @@ class _Layer(NamedTuple):
         return [None if key is None or key != key or key == "" else str(int(key)) for key in self.columns[column]]
 
 
-class City:
+class City(Atlas):
     """Lanes and lane connectors share one numbering, and so do the two kinds of block."""
 
     def __init__(self, path: Path) -> None:
@@ -65,41 +54,13 @@ class City:
         self.entered_from: dict[int, int] = {}  # the lane before each connector
         self._add_lanes(*self._add_blocks())
         self.lengths_m = [float(np.hypot(*np.diff(lane.centre, axis=0).T).sum()) for lane in self.lanes]
-        self.outlines = np.array([lane.outline for lane in self.lanes])
         self.block_tree = shapely.STRtree([block.outline for block in self.blocks])
-        self.lane_tree = shapely.STRtree(self.outlines)
 
         roadblocks = [block.outline for block in self.blocks if not block.connects]
         intersections, car_parks = self._read("intersections").shapes, self._read("carpark_areas").shapes
         has_crosswalks = "crosswalks" in pyogrio.list_layers(path)[:, 0]
-        self._areas = shapely.STRtree([*roadblocks, *intersections, *car_parks])
-        self._intersections = shapely.STRtree(intersections)
-        self._crosswalks = shapely.STRtree(self._read("crosswalks").shapes if has_crosswalks else [])
-
-    def excerpt(self, region: np.ndarray, also: Iterable[int], origin: np.ndarray) -> Excerpt:
-        """What touches the boxes of `region`, and `also` some lanes."""
-
-        def moved(shapes: np.ndarray) -> np.ndarray:
-            return shapely.transform(shapes, lambda points: points - origin)
-
-        def inside(tree: shapely.STRtree) -> np.ndarray:
-            return moved(tree.geometries[np.unique(tree.query(region)[1])])
-
-        def renumbered(lanes: list[int]) -> list[int]:
-            return [number_of[lane] for lane in lanes if lane in number_of]
-
-        number_of = {lane: n for n, lane in enumerate(sorted({*self.lane_tree.query(region)[1].tolist(), *also}))}
-        chosen = [self.lanes[lane] for lane in number_of]
-        outlines = shapely.simplify(moved(self.outlines[list(number_of)]), TOLERANCE_M, preserve_topology=False)
-        lines = [shapely.LineString(lane.centre - origin) for lane in chosen]
-        centres = shapely.simplify(lines, TOLERANCE_M, preserve_topology=False)
-        lanes = [
-            Lane(centre, outline, lane.limit_mps, renumbered(lane.successors), renumbered(lane.neighbours))
-            for lane, centre, outline in zip(chosen, map(shapely.get_coordinates, centres), outlines, strict=True)
-        ]
-        crosswalks = inside(self._crosswalks)
-        crossings = list(map(_long_axis, crosswalks[shapely.area(crosswalks) > 0]))
-        return Excerpt(number_of, lanes, inside(self._areas), inside(self._intersections), crossings)
+        drivable = [*roadblocks, *intersections, *car_parks]  # as NAVSIM counts it
+        super().__init__(self.lanes, drivable, intersections, self._read("crosswalks").shapes if has_crosswalks else [])
 
     def _read(self, name: str, *columns: str) -> _Layer:
         meta, ids, shapes, values = pyogrio.raw.read(self._path, name, columns=columns, return_fids=True, force_2d=True)
@@ -177,10 +138,3 @@ def _read_city(path: Path, written_at: int) -> City:
             return City(path)
     except (RuntimeError, ValueError, LookupError, TypeError, shapely.errors.ShapelyError) as error:
         raise InputError(f"{path} is damaged or is not a nuPlan map ({error!r:.200}). Download it again.") from error
-
-
-def _long_axis(crosswalk: shapely.Geometry) -> np.ndarray:
-    """(2, 2)"""
-    corners = shapely.get_coordinates(shapely.oriented_envelope(crosswalk))
-    middles = (corners[:4] + corners[1:]) / 2
-    return max(middles[::2], middles[1::2], key=lambda ends: np.linalg.norm(ends[1] - ends[0]))

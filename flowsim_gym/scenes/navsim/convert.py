@@ -11,8 +11,7 @@ from pathlib import Path
 import joblib
 import numpy as np
 
-from flowsim_gym.errors import FlowSimError, InputError
-from flowsim_gym.progress import progress
+from flowsim_gym.errors import InputError
 from flowsim_gym.scenes.columns import FRAME_S
 from flowsim_gym.scenes.navsim.city import open_city
 from flowsim_gym.scenes.navsim.filters import SceneFilter, read_filter
@@ -23,7 +22,7 @@ from flowsim_gym.scenes.navsim.stretch import build_scene
 from flowsim_gym.scenes.scene import Scene
 from flowsim_gym.scenes.shard import Skipped, pack_scenes
 from flowsim_gym.scenes.store import Store
-from flowsim_gym.scenes.writing import write_shards
+from flowsim_gym.scenes.writing import attempt_log, gather_logs, write_shards
 
 FASTEST_MPS = 80.0  # a pose that jumps farther than this allows is a break in the log
 LOGS_PER_WORKER = 8  # with fewer, starting a process and reading the maps again costs more than it saves
@@ -53,18 +52,11 @@ def convert_navsim(
     def make_shards(wanted: list[int]) -> Iterator[tuple[int, bytes | Skipped]]:
         jobs = (joblib.delayed(_job)(n, files[n], replace(chosen, logs=None), folders.maps) for n in wanted)
         processes = workers or max(min(joblib.cpu_count(), len(wanted) // LOGS_PER_WORKER), 1)
-        results, bad = joblib.Parallel(processes, return_as="generator_unordered")(jobs), {}
         try:
-            for shard, result in progress("Converting", "log", results, total=len(wanted)):
-                if isinstance(result, bytes):
-                    yield shard, result
-                else:
-                    bad[shard] = Skipped(files[shard].stem, result)
+            results = joblib.Parallel(processes, return_as="generator_unordered")(jobs)
+            yield from gather_logs(results, len(wanted), len(files), skip_bad_logs)
         except BrokenExecutor as error:
             raise InputError("A worker was killed, likely for memory. Run again with fewer --workers.") from error
-        if bad and not skip_bad_logs:
-            raise InputError(_complaint([bad[shard] for shard in sorted(bad)], len(files)))
-        yield from bad.items()
 
     return write_shards(
         path,
@@ -103,25 +95,5 @@ def read_scenes(file: Path, chosen: SceneFilter, maps: dict[str, Path]) -> tuple
     return scenes, [Skipped(name, reason, tokens, not scenes) for reason, tokens in lost.items()]
 
 
-def _job(shard: int, file: Path, chosen: SceneFilter, maps: dict[str, Path]) -> tuple[int, bytes | str]:
-    """The log's shard, or what is wrong."""
-    try:
-        return shard, pack_scenes(*read_scenes(file, chosen, maps))
-    except (FlowSimError, OSError) as error:
-        return shard, str(error)
-    except Exception as error:  # one log's odd geometry must not hold up all the others
-        return shard, f"{file} met an unexpected error ({error!r:.300}). Please report this."
-
-
-def _complaint(bad: list[Skipped], logs: int) -> str:
-    names = defaultdict(list)
-    for skipped in bad:
-        names[skipped.reason].append(skipped.log)
-    lines = [f"  {', '.join(logs)}: {reason}" for reason, logs in names.items()]
-    return "\n".join(
-        [
-            f"{len(bad)} of {logs} logs could not be converted:",
-            *lines,
-            "The others are done. Put this right and run the command again, or add --skip-bad-logs to do without them.",
-        ]
-    )
+def _job(shard: int, file: Path, chosen: SceneFilter, maps: dict[str, Path]) -> tuple[int, bytes | Skipped]:
+    return shard, attempt_log(file.stem, lambda: pack_scenes(*read_scenes(file, chosen, maps)))

@@ -10,6 +10,7 @@ import numpy as np
 
 from flowsim_gym.errors import InputError, MissingError
 from flowsim_gym.scenes import columns as c
+from flowsim_gym.scenes.logged import Boxes
 from flowsim_gym.scenes.polyline import wrap
 from flowsim_gym.scenes.scene import TOKEN_BYTES
 
@@ -17,16 +18,6 @@ LIDAR = "lidar"
 KINDS = {"vehicle": c.VEHICLE, "ego": c.VEHICLE, "bicycle": c.CYCLIST, "pedestrian": c.PEDESTRIAN} | dict.fromkeys(
     ["traffic_cone", "barrier", "czone_sign", "generic_object"], c.STATIC
 )
-
-
-class Boxes(NamedTuple):
-    """Every annotation of a log, in the order of its frames."""
-
-    frame: np.ndarray  # (boxes,)
-    track: np.ndarray  # (boxes,), a number for each track token
-    kind: np.ndarray  # (boxes,)
-    size: np.ndarray  # (boxes, 2)
-    state: np.ndarray  # (boxes, 5): x, y, heading, vx, vy in the map's frame
 
 
 class Log(NamedTuple):

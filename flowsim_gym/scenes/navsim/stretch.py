@@ -8,40 +8,34 @@ import shapely
 
 from flowsim_gym.errors import InputError
 from flowsim_gym.scenes import columns as c
+from flowsim_gym.scenes.atlas import Excerpt, region_around
 from flowsim_gym.scenes.courses import stop_line
+from flowsim_gym.scenes.logged import logged_agents, logged_ego
 from flowsim_gym.scenes.matching import route_under
-from flowsim_gym.scenes.navsim.city import City, Excerpt
-from flowsim_gym.scenes.navsim.logs import Boxes, Log
+from flowsim_gym.scenes.navsim.city import City
+from flowsim_gym.scenes.navsim.logs import Log
 from flowsim_gym.scenes.navsim.routes import Course
-from flowsim_gym.scenes.polyline import interpolate, wrap
-from flowsim_gym.scenes.roadmap import SCORED_REACH_M, build_map, closed
-from flowsim_gym.scenes.route import RUN_ON_M
-from flowsim_gym.scenes.scene import TOKEN_BYTES, Courses, Recording, Scene, assemble_scene, steering_for, track_rows
+from flowsim_gym.scenes.roadmap import build_map, closed
+from flowsim_gym.scenes.scene import TOKEN_BYTES, Courses, Recording, Scene, assemble_scene
 from flowsim_gym.scenes.sensors import pack_sensors
-from flowsim_gym.scenes.window import SCORED_FRAMES
 
 # Polygons that touch leave hairline gaps, which rounding to float32 would widen. Real gaps stay, as in NAVSIM.
 HAIRLINE_M, KERBLESS_SEAM_M = 2e-5, 0.5
-MARGIN_M = 30.0  # for the ego's motion between the frames around which the map is cut
 
 
 def build_scene(name: str, log: Log, frames: slice, courses: Mapping[int, Course], city: City) -> Scene:
     """`courses` has one for each listed frame, by its number in the log."""
     poses, origin = log.poses[frames], log.poses[frames.start, :2].round()
-    reach = np.full((len(poses[::4]) + 1, 1), SCORED_REACH_M + MARGIN_M)
-    reach[-1] += RUN_ON_M
-    centres = np.vstack([poses[::4, :2], poses[-1, :2]])
-    region = shapely.box(*(centres - reach).T, *(centres + reach).T)
-    area = city.excerpt(region, (lane for course in courses.values() for lane in course.line), origin)
+    area = city.excerpt(region_around(poses), (lane for course in courses.values() for lane in course.line), origin)
     drivable = closed(shapely.union_all(area.areas), HAIRLINE_M)
     if drivable.is_empty or not area.lanes:
         raise InputError(f"It is nowhere near the roads of {log.location}. Check that the maps are nuPlan's.")
 
     routes = {ids: _route_lanes(ids, city, area) for ids in set(log.routes[frames])}
     logged = [routes[ids] for ids in log.routes[frames]]
-    ego = _ego(log, frames, origin)
+    ego = logged_ego(log.time_us[frames], poses, log.motion[frames], origin)
     route, route_lanes = route_under(ego[:, :3], area.lanes, preferred=logged[-1])
-    bodies, tracks, sizes = _agents(log.boxes, frames, origin)
+    bodies, tracks, sizes = logged_agents(log.boxes, frames, origin)
     red = _red_connectors(log.reds[frames], city, area)
     lights, light_states = _lights(red, logged, route_lanes, city, area)
     tokens = np.where(np.isin(np.arange(len(log.tokens)), list(courses)), log.tokens, b"")[frames]
@@ -69,38 +63,6 @@ def build_scene(name: str, log: Log, frames: slice, courses: Mapping[int, Course
 def _route_lanes(ids: Collection[str], city: City, area: Excerpt) -> set[int]:
     blocks = [city.blocks[city.block_named[name]] for name in ids if name in city.block_named]
     return {area.number_of[lane] for block in blocks for lane in block.lanes if lane in area.number_of}
-
-
-def _ego(log: Log, frames: slice, origin: np.ndarray) -> np.ndarray:
-    """(frames, 10)"""
-    ego, time_s = np.zeros((frames.stop - frames.start, c.EGO_COLUMNS)), log.time_us[frames]
-    time_s = (time_s - time_s[0]) / 1e6
-    ego[:, :3] = log.poses[frames] - [*origin, 0]
-    ego[:, [c.SPEED, c.SIDE_SPEED, c.ACCELERATION, c.SIDE_ACCELERATION]] = log.motion[frames]
-    if len(ego) > 1:
-        ego[:, c.STEERING] = steering_for(ego[:, c.SPEED], np.gradient(np.unwrap(ego[:, c.HEADING]), time_s))
-    ego[:, c.LATE_S] = time_s - c.FRAME_S * np.arange(len(ego))
-    return ego
-
-
-def _agents(boxes: Boxes, frames: slice, origin: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Bodies, tracks, and each row's size. A gap in a track is filled if one scored window could span it."""
-    rows = np.arange(*np.searchsorted(boxes.frame, [frames.start, frames.stop]))
-    if not len(rows):
-        return np.zeros((0, 5)), np.zeros((0, 6)), np.zeros((0, 2))
-    stride = frames.stop + SCORED_FRAMES + 1  # on this clock, one track's frames lie far from the next one's
-    clock, order = np.unique(boxes.track[rows] * stride + boxes.frame[rows] - frames.start, return_index=True)
-    rows, firsts = rows[order], np.flatnonzero(np.diff(clock, prepend=-stride) > SCORED_FRAMES)
-    counts, state, size = np.diff(firsts, append=len(rows)), boxes.state[rows] - [*origin, 0, 0, 0], boxes.size[rows]
-    lives = np.column_stack([clock[firsts], clock[firsts + counts - 1]]) % stride
-    bodies = np.column_stack([np.add.reduceat(size, firsts) / counts[:, None], boxes.kind[rows[firsts]], lives])
-    agent, frame = track_rows(bodies)
-    wanted = clock[firsts][agent] // stride * stride + frame
-    state[:, c.HEADING] = np.unwrap(state[:, c.HEADING])
-    following = np.searchsorted(clock, wanted)
-    tracks = np.column_stack([interpolate(wanted, clock, state), clock[following] == wanted])
-    tracks[:, c.HEADING] = wrap(tracks[:, c.HEADING])
-    return bodies, tracks, size[following]
 
 
 def _red_connectors(reds: list[list[str]], city: City, area: Excerpt) -> dict[int, np.ndarray]:
