@@ -4,12 +4,16 @@ FRAME_S = 0.5
 
 # The ego is nuPlan's Pacifica. Its pose is that of the rear axle.
 EGO_LENGTH_M, EGO_WIDTH_M, WHEELBASE_M, AXLE_TO_CENTRE_M = 5.176, 2.297, 3.089, 1.461
+# On nuScenes its BODY is the Renault Zoe's, as UniAD's planning metric sizes it, around the same centre.
+# That fits inside the Pacifica, whose size is therefore a safe bound for either.
+ZOE_LENGTH_M, ZOE_WIDTH_M = 4.084, 1.85
+PACIFICA, ZOE = range(2)
 
 # Every pose starts with these three.
 X, Y, HEADING = range(3)
 # The ego. ROUTE_M is how far along the route it is, and LATE_S how long after its due time the frame was recorded.
-SPEED, ACCELERATION, STEERING, ROUTE_M, SIDE_SPEED, SIDE_ACCELERATION, LATE_S = range(3, 10)
-EGO_COLUMNS = 10
+SPEED, ACCELERATION, STEERING, ROUTE_M, SIDE_SPEED, SIDE_ACCELERATION, LATE_S, BODY = range(3, 11)
+EGO_COLUMNS = 11
 # An agent's track, at its box centre. ANNOTATED is 0 where a reader filled a gap.
 # Windows add PATH_M, how far the agent has come along its own path.
 VX, VY, ANNOTATED, PATH_M = range(3, 7)

@@ -67,7 +67,7 @@ class Scene:
     name: str  # the pieces of one log share the part before a "#"
     origin: np.ndarray  # (2,), float64, in the data set's own frame
     look: np.ndarray  # (1,), the seed of how the scene looks to the built-in sensor
-    ego: np.ndarray  # (frames, 10)
+    ego: np.ndarray  # (frames, 11)
     anchors: np.ndarray  # (frames,), bool: an episode may start here
     bodies: np.ndarray  # (agents, 5)
     tracks: np.ndarray  # (rows, 6), the frames FIRST to LAST of each agent in turn
@@ -111,10 +111,11 @@ def with_arc_lengths(line: np.ndarray) -> np.ndarray:
 
 
 def ego_boxes(ego: np.ndarray) -> np.ndarray:
-    """Corners of the ego's box at rear-axle poses (..., 3 or more). (..., 4, 2)"""
+    """Corners of the ego's box at rear-axle poses (..., 3 or more); the Pacifica's if they name no BODY. (..., 4, 2)"""
+    zoe = ego[..., c.BODY, None] == c.ZOE if ego.shape[-1] > c.BODY else False
     centres = ego[..., :3].copy()
     centres[..., :2] += c.AXLE_TO_CENTRE_M * direction(ego[..., c.HEADING])
-    return box_corners(centres, np.array([c.EGO_LENGTH_M, c.EGO_WIDTH_M]))
+    return box_corners(centres, np.where(zoe, [c.ZOE_LENGTH_M, c.ZOE_WIDTH_M], [c.EGO_LENGTH_M, c.EGO_WIDTH_M]))
 
 
 def landmarks(route: np.ndarray, ego: np.ndarray) -> np.ndarray:

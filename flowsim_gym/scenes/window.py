@@ -20,7 +20,7 @@ class Window(NamedTuple):
     """Frames count from the window's first. Arrays on the host; tensors with a leading slot axis in a bank."""
 
     look: Any  # (1,)
-    ego: Any  # (frames, 10)
+    ego: Any  # (frames, 11)
     bodies: Any  # (agents, 7)
     tracks: Any  # (agents, frames, 7)
     lights: Any  # (lights, 4)

@@ -46,8 +46,8 @@ class _Canvas:
         self.pen.polygon(self.pixels(points).ravel().tolist(), fill, outline, OVERSAMPLE)
 
     def finish(self, plan: np.ndarray | None) -> np.ndarray:
-        self.pose = np.zeros(3)
         self.polygon(ego_boxes(self.pose), EGO, INK)
+        self.pose = np.zeros(3)
         if plan is not None:
             self.lines(np.vstack([self.pose, plan])[None], PLAN, 0.3)
             for x, y in self.pixels(plan):

@@ -108,7 +108,7 @@ def _change_filters(device: torch.device) -> Tensor:
 
 
 def extended_comfort(trails: Tensor, previous: Tensor) -> Tensor:
-    """1 where trails (..., 41, 10) feel like those planned 0.5 s before, where the two overlap. (...,)"""
+    """1 where trails (..., 41, 11) feel like those planned 0.5 s before, where the two overlap. (...,)"""
 
     def signals(states: Tensor) -> Tensor:
         magnitude = states[..., c.ACCELERATION].hypot(states[..., c.SIDE_ACCELERATION])

@@ -17,8 +17,8 @@ from flowsim_gym.sim.tracker import SUBSTEP_S, SUBSTEPS
 V1_NC, V1_DDC, V1_TTC, V1_COMFORT, DAC, V2_NC, V2_DDC, V2_TLC, V2_TTC, V2_LK, V2_HC, PROGRESS_M, COLLISION_S = range(13)
 
 # A footprint has a row for each substep: the ego's box, its unsigned speed, and how far it has come off the route.
-X, Y, COS, SIN, SPEED, ASTRAY_V1_M, ASTRAY_V2_M = range(7)
-FOOTPRINT_COLUMNS = 7
+X, Y, COS, SIN, HALF_LENGTH, HALF_WIDTH, SPEED, ASTRAY_V1_M, ASTRAY_V2_M = range(9)
+FOOTPRINT_COLUMNS = 9
 
 AHEAD = math.cos(math.radians(30))
 LOOK_AHEAD, LOOK_EVERY = 9, 3  # substeps
@@ -30,7 +30,7 @@ OFF_CENTRE_M, OFF_CENTRE_STEPS = 0.5, 20
 @inlined
 def _box(footprint: Array, step: int) -> Box:
     row = footprint[step]
-    return row[X], row[Y], row[COS], row[SIN], c.EGO_LENGTH_M / 2, c.EGO_WIDTH_M / 2
+    return row[X], row[Y], row[COS], row[SIN], row[HALF_LENGTH], row[HALF_WIDTH]
 
 
 @scalar

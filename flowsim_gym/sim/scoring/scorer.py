@@ -43,7 +43,7 @@ class Runs(NamedTuple):
     """For each env: its plans, the logged driver's, and then the expert's proposals."""
 
     against: Any  # (envs, runs)
-    trails: Any  # (envs, runs, 41, 10), the ego at each substep
+    trails: Any  # (envs, runs, 41, 11), the ego at each substep
     findings: Any  # (envs, runs, 13)
     work: Any  # (envs, runs, 41, 7): the tracker's reference, and later the footprint
     signals: Any  # (envs, runs, 5, 56), working memory
@@ -52,7 +52,7 @@ class Runs(NamedTuple):
 class Previous(NamedTuple):
     """The plans of 0.5 s ago, for extended comfort."""
 
-    trails: Tensor  # (envs, plans, 41, 10)
+    trails: Tensor  # (envs, plans, 41, 11)
     exists: Tensor  # (envs, plans), bool
 
 
@@ -64,7 +64,7 @@ class Scorer:
         self._filters = torch.from_numpy(comfort.comfort_filters()).to(self.device)
 
     def track(self, plans: Tensor, active: Tensor) -> Tensor:
-        """Drive finite plans (envs, plans, poses, 3) for 4 s, in the `active` envs. (envs, plans, 41, 10)"""
+        """Drive finite plans (envs, plans, poses, 3) for 4 s, in the `active` envs. (envs, plans, 41, 11)"""
         return self._track(plans, active, 0, active)[1].trails
 
     def score(
@@ -186,7 +186,7 @@ def judge_run(item: int, slots: Slots, state: SimState, outlook: Outlook, runs: 
     footprint, found = runs.work[env, run], runs.findings[env, run]
     for step in range(len(trail)):
         row, ego = footprint[step], trail[step]
-        row[r.X], row[r.Y], row[r.COS], row[r.SIN], _, _ = ego_box(ego)
+        row[r.X], row[r.Y], row[r.COS], row[r.SIN], row[r.HALF_LENGTH], row[r.HALF_WIDTH] = ego_box(ego)
         row[r.SPEED] = norm(ego[c.SPEED], ego[c.SIDE_SPEED])
     r.judge_agents(window, footprint, outlook.forecasts[env, against][: outlook.counts[env, against]], found)
     found[r.DAC] = r.stays_on_road(window, footprint)
