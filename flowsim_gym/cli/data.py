@@ -13,6 +13,7 @@ from flowsim_gym.cli.report import show
 
 class DataSet(StrEnum):
     navsim = "navsim"
+    nuscenes = "nuscenes"
     av2 = "av2"
 
 
@@ -31,7 +32,8 @@ def convert(
     ],
     store: NewStore,
     split: Annotated[
-        str | None, Option(help="Such as trainval or test. By default, the name of the logs' folder.")
+        str | None,
+        Option(help="nuscenes: train, val, mini, mini_train or mini_val. Others: by default, the logs' folder's name."),
     ] = None,
     scene_filter: Annotated[
         str | None,
@@ -40,7 +42,7 @@ def convert(
     maps: Annotated[Path | None, Option(help="navsim: nuPlan's maps. By default $NUPLAN_MAPS_ROOT.")] = None,
     workers: Annotated[int | None, Option(min=1, help="navsim: processes. By default, up to one a core.")] = None,
     skip_bad_logs: Annotated[
-        bool, Option("--skip-bad-logs", help="navsim: finish without the logs that cannot be read, and list them.")
+        bool, Option("--skip-bad-logs", help="navsim, nuscenes: finish without the unreadable logs, and list them.")
     ] = False,
     as_json: Json = False,
 ) -> None:
@@ -53,8 +55,15 @@ def convert(
         from flowsim_gym.scenes.navsim.convert import convert_navsim
 
         written = convert_navsim(source, store, split=split, **options)
+    elif options.keys() - {"skip_bad_logs"}:
+        raise typer.BadParameter("--filter, --maps and --workers are for navsim alone.")
+    elif data_set is DataSet.nuscenes:
+        require("nuscenes", "Reading nuScenes", "nuscenes")
+        from flowsim_gym.scenes.nuscenes.convert import convert_nuscenes
+
+        written = convert_nuscenes(source, store, split, **options)
     elif options:
-        raise typer.BadParameter("--filter, --maps, --workers and --skip-bad-logs are for navsim alone.")
+        raise typer.BadParameter("--skip-bad-logs is for navsim and nuscenes.")
     else:
         from flowsim_gym.scenes.av2 import convert_av2
 

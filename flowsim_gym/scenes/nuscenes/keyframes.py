@@ -1,0 +1,119 @@
+"""One nuScenes scene's keyframes as arrays: the ego, the boxes, and the record of its sensors."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from nuscenes import NuScenes
+from scipy.spatial.transform import Rotation
+
+from flowsim_gym.errors import InputError
+from flowsim_gym.scenes import columns as c
+from flowsim_gym.scenes.logged import Boxes
+from flowsim_gym.scenes.nuscenes.can_bus import CanBus
+from flowsim_gym.scenes.polyline import direction
+from flowsim_gym.scenes.scene import TOKEN_BYTES, Recording
+from flowsim_gym.scenes.sensors import pack_sensors
+
+LIDAR = "LIDAR_TOP"  # a keyframe's time, and so its boxes, are the lidar's
+CAMERAS = ("CAM_FRONT", "CAM_FRONT_RIGHT", "CAM_FRONT_LEFT", "CAM_BACK", "CAM_BACK_LEFT", "CAM_BACK_RIGHT")
+# By how a category's name begins; the first match counts.
+KINDS = {
+    "vehicle.bicycle": c.CYCLIST,
+    "vehicle.motorcycle": c.CYCLIST,
+    "vehicle": c.VEHICLE,
+    "human": c.PEDESTRIAN,
+    "animal": c.PEDESTRIAN,
+    "": c.STATIC,
+}
+
+Row = dict[str, Any]
+
+
+class Keyframes(NamedTuple):
+    time_us: np.ndarray  # (frames,)
+    poses: np.ndarray  # (frames, 3), of the rear axle in the map's frame
+    motion: np.ndarray  # (frames, 4): vx, vy, ax, ay
+    boxes: Boxes
+    recording: Recording
+
+
+def read_keyframes(tables: NuScenes, scene: Row, can_bus: CanBus) -> Keyframes:
+    try:
+        samples = [tables.get("sample", scene["first_sample_token"])]
+        while samples[-1]["next"] and len(samples) <= scene["nbr_samples"]:
+            samples.append(tables.get("sample", samples[-1]["next"]))
+        time_us = np.array([sample["timestamp"] for sample in samples], np.int64)
+        if len(samples) != scene["nbr_samples"] or len(samples) < 3:
+            raise ValueError(f"{len(samples)} keyframes are linked, of {scene['nbr_samples']}")
+        if (np.abs(np.diff(time_us) / 1e6 - c.FRAME_S) >= c.FRAME_S * 0.8).any():
+            raise ValueError("its keyframes are not about 0.5 s apart")
+        shots = [
+            {name: tables.get("sample_data", s["data"][name]) for name in (*CAMERAS, LIDAR) if name in s["data"]}
+            for s in samples
+        ]
+        poses = _poses([tables.get("ego_pose", shot[LIDAR]["ego_pose_token"]) for shot in shots])
+        boxes, recording = _boxes(tables, samples), _recording(tables, samples, shots, can_bus)
+    except (ValueError, LookupError, TypeError) as error:
+        raise InputError(
+            f"Its rows in {tables.table_root} are damaged ({error!r:.200}). Download the metadata again."
+        ) from error
+    return Keyframes(time_us, poses, _motion(time_us, poses, can_bus), boxes, recording)
+
+
+def _poses(rows: Sequence[Row]) -> np.ndarray:
+    """The heading is that of the x axis on the ground. (rows, 3)"""
+    values = np.array([[*row["translation"], *row["rotation"]] for row in rows], float)
+    if not np.isfinite(values).all():
+        raise ValueError("a pose holds NaN or infinity")
+    ahead = Rotation.from_quat(values[:, [4, 5, 6, 3]]).apply([1, 0, 0])
+    return np.column_stack([values[:, :2], np.arctan2(ahead[:, 1], ahead[:, 0])])
+
+
+def _motion(time_us: np.ndarray, poses: np.ndarray, can_bus: CanBus) -> np.ndarray:
+    """From the CAN bus at the keyframes that it covers, and else from the poses. (frames, 4)"""
+    time_s = (time_us - time_us[0]) / 1e6
+    speed = (np.gradient(poses[:, :2], time_s, axis=0, edge_order=2) * direction(poses[:, c.HEADING])).sum(1)
+    rates = np.array([speed, np.gradient(speed, time_s), np.gradient(np.unwrap(poses[:, c.HEADING]), time_s)])
+    if can_bus:
+        rates = np.where(can_bus.covers(time_us), can_bus.rates(time_us), rates)
+    speed, acceleration, yaw_rate = rates
+    return np.column_stack([speed, np.zeros_like(speed), acceleration, speed * yaw_rate])
+
+
+def _boxes(tables: NuScenes, samples: list[Row]) -> Boxes:
+    """A cycle that nobody ever rides is static, and static objects have no velocity."""
+    rows = [tables.get("sample_annotation", token) for sample in samples for token in sample["anns"]]
+    frame = np.arange(len(samples)).repeat([len(sample["anns"]) for sample in samples])
+    if not rows:
+        return Boxes(frame, frame, frame, np.zeros((0, 2)), np.zeros((0, 5)))
+    track = np.unique([row["instance_token"] for row in rows], return_inverse=True)[1]
+    kind = np.array([next(k for start, k in KINDS.items() if row["category_name"].startswith(start)) for row in rows])
+    riderless = {row["token"] for row in tables.attribute if row["name"] == "cycle.without_rider"}
+    kind[~np.isin(track, track[[riderless.isdisjoint(row["attribute_tokens"]) for row in rows]])] = c.STATIC
+    velocity = np.nan_to_num([tables.box_velocity(row["token"])[:2] for row in rows]) * (kind != c.STATIC)[:, None]
+    size = np.array([row["size"] for row in rows], float)[:, [1, 0]]  # nuScenes gives the width first
+    return Boxes(frame, track, kind, size, np.hstack([_poses(rows), velocity]))
+
+
+def _recording(tables: NuScenes, samples: list[Row], shots: list[dict[str, Row]], can_bus: CanBus) -> Recording:
+    """`shots` has each keyframe's rows of sample_data, by sensor."""
+
+    def fields(table: str, shot: Row, *more: str) -> Row:
+        return {key: tables.get(table, shot[f"{table}_token"])[key] for key in ("translation", "rotation", *more)}
+
+    files = {
+        name: [shot[name]["filename"] if name in shot else f"samples/{name}/(not in sample_data)" for shot in shots]
+        for name in (*CAMERAS, LIDAR)
+    }
+    rig = {name: fields("calibrated_sensor", row, "camera_intrinsic") for shot in shots for name, row in shot.items()}
+    readings = [
+        {
+            "timestamp": sample["timestamp"],
+            "ego_pose": {name: fields("ego_pose", row, "timestamp") for name, row in shot.items()},
+            "can_bus": can_bus.vector(sample["timestamp"]) if can_bus else None,
+        }
+        for sample, shot in zip(samples, shots, strict=True)
+    ]
+    tokens = np.array([sample["token"] for sample in samples], f"S{TOKEN_BYTES}")[:, None].view(np.uint8)
+    return Recording(tokens, np.zeros(0, np.int32), pack_sensors(files, rig, readings))

@@ -1,0 +1,44 @@
+"""The raster map that comes with every nuScenes download: roads and sidewalks as one mask, without lanes."""
+
+from pathlib import Path
+
+import cv2
+import numpy as np
+import shapely
+from PIL import Image
+
+from flowsim_gym.errors import InputError
+from flowsim_gym.scenes.atlas import Excerpt
+
+PIXEL_M = 0.1
+
+
+class Raster:
+    """It takes a byte a pixel, up to 1.2 GB. Importing the devkit has lifted Pillow's limit on that."""
+
+    def __init__(self, file: Path) -> None:
+        try:
+            with Image.open(file) as self._image:
+                self._image.load()
+            if self._image.mode != "L":
+                raise ValueError(f"its pixels are {self._image.mode}, not grey")
+        except (OSError, ValueError, SyntaxError) as error:
+            raise InputError(f"{file} is damaged ({error!r:.200}). Download the metadata again.") from error
+
+    def excerpt(self, region: np.ndarray, also: object, origin: np.ndarray) -> Excerpt:
+        """As `Atlas.excerpt`: the mask's outline, to within a pixel."""
+        west, south, east, north = (shapely.total_bounds(region) / PIXEL_M).round().astype(int).tolist()
+        height = self._image.height  # the devkit has y = 0 at the middle of the row just below the image
+        mask = np.asarray(self._image.crop((west, height - north, east, height - south)))
+        contours, tree = cv2.findContours(mask, cv2.RETR_CCOMP, cv2.CHAIN_APPROX_SIMPLE)
+        rings: dict[int, list[np.ndarray]] = {}
+        for number, contour in enumerate(contours):  # an outer ring comes before its holes
+            pixels, outer = cv2.approxPolyDP(contour, 1.0, True)[:, 0], tree[0, number, 3]
+            if len(pixels) > 2 and (outer < 0 or outer in rings):
+                ring = (pixels * [1, -1] + [west, north]) * PIXEL_M - origin
+                rings.setdefault(number if outer < 0 else outer, []).append(ring)
+        areas = shapely.make_valid(
+            np.array([shapely.Polygon(outer, holes) for outer, *holes in rings.values()], object)
+        )
+        # A contour runs through the middles of the outermost pixels.
+        return Excerpt({}, [], shapely.buffer(areas, PIXEL_M / 2, join_style="bevel"), np.array([]), [])
