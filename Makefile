@@ -25,4 +25,8 @@ bench: .venv/.core
 
 .venv/.dev: .venv/.core
 	$(BIN)/pip install --quiet --constraint constraints.txt -e ".[dev]"
+# The nuscenes extra would take numpy back to 1.26. The devkit runs on numpy 2, given just what it imports.
+	$(BIN)/pip install --quiet --no-compile --no-deps nuscenes-devkit==1.2.0
+	$(BIN)/pip install --quiet --no-compile --no-warn-conflicts \
+		cachetools descartes opencv-python-headless pyquaternion scikit-learn
 	touch $@

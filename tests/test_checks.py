@@ -1,9 +1,13 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
-from roads import JOINT_X, agent, road_scene, simulate, straight
+from roads import JOINT_X, agent, road_scene, simulate, store_of, straight
 
+from flowsim_gym import score_plans
 from flowsim_gym.scenes import columns as c
+from flowsim_gym.scenes.scene import in_contact
 from flowsim_gym.sim import state as s
 
 EVENTS = {"collision": s.COLLISION, "struck": s.STRUCK, "off_road": s.OFF_ROAD, "ran_red": s.RAN_RED}
@@ -66,3 +70,16 @@ def test_wrong_way_follows_the_direction_of_travel(y, speed, wrong):
 def test_the_command_points_to_the_route_from_where_the_ego_is(y, heading, command):
     status = simulate(road_scene(y=y, heading=heading, frames=2)).state.status[0]
     assert status.tolist() == [*np.eye(4)[command], 10, 0, 0, 0]
+
+
+def test_the_zoe_gets_through_where_the_pacifica_does_not(tmp_path):
+    tight = [road_scene(agent(30, 2.05), name="gap"), road_scene(y=-1.45, name="kerb")]
+    zoes = [replace(scene, name=f"zoe-{scene.name}", ego=scene.ego.copy()) for scene in tight]
+    for scene in zoes:
+        scene.ego[:, c.BODY] = c.ZOE
+    scenes = tight + zoes
+    assert [first_event(scene) for scene in scenes] == ["collision", "off_road", None, None]
+    assert [in_contact(scene.ego, scene.bodies, scene.tracks).any() for scene in scenes[::2]] == [True, False]
+    plans = np.tile(straight(10), (4, 1, 1, 1))
+    scores = score_plans(store_of(tmp_path, scenes), [(number, 2) for number in range(4)], plans)
+    assert (scores["pdms"][:, 0] > 0).tolist() == [False, False, True, True]

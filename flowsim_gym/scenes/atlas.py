@@ -37,7 +37,7 @@ class Atlas:
         self.lane_tree = shapely.STRtree(self.outlines)
         self._areas, self._intersections, self._crosswalks = map(shapely.STRtree, (areas, intersections, crosswalks))
 
-    def excerpt(self, region: np.ndarray, also: Iterable[int], origin: np.ndarray) -> Excerpt:
+    def excerpt(self, region: np.ndarray, origin: np.ndarray, also: Iterable[int] = ()) -> Excerpt:
         """What touches the boxes of `region`, and `also` some lanes."""
 
         def moved(shapes: np.ndarray) -> np.ndarray:

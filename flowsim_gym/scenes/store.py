@@ -66,9 +66,8 @@ class Store(Sequence[Scene]):
         rows = [
             {"log": s.log, "whole": s.whole, "tokens": len(s.anchors) or None, "why": s.reason} for s in self.skipped
         ]
-        return report | {
-            key: table for key, table in [("skipped", rows), ("missing", self.recipe.get("missing"))] if table
-        }
+        tables = {"skipped": rows, "missing": self.recipe.get("missing")}
+        return report | {name: table for name, table in tables.items() if table}
 
     def check_trainable(self, allow_test_split: bool) -> None:
         found = TEST_SPLIT.search(f"{self.recipe.get('filter')} {self.split}")

@@ -26,7 +26,7 @@ HAIRLINE_M, KERBLESS_SEAM_M = 2e-5, 0.5
 def build_scene(name: str, log: Log, frames: slice, courses: Mapping[int, Course], city: City) -> Scene:
     """`courses` has one for each listed frame, by its number in the log."""
     poses, origin = log.poses[frames], log.poses[frames.start, :2].round()
-    area = city.excerpt(region_around(poses), (lane for course in courses.values() for lane in course.line), origin)
+    area = city.excerpt(region_around(poses), origin, (lane for course in courses.values() for lane in course.line))
     drivable = closed(shapely.union_all(area.areas), HAIRLINE_M)
     if drivable.is_empty or not area.lanes:
         raise InputError(f"It is nowhere near the roads of {log.location}. Check that the maps are nuPlan's.")

@@ -69,7 +69,7 @@ def convert_nuscenes(
 
 def build_scene(name: str, log: Keyframes, city: Atlas | Raster) -> Scene:
     origin, region = log.poses[0, :2].round(), region_around(log.poses)
-    area = city.excerpt(region, (), origin)
+    area = city.excerpt(region, origin)
     bounds = shapely.box(*shapely.total_bounds(region) - [*origin, *origin])  # one area can span a whole city
     drivable = closed(shapely.union_all(shapely.intersection(area.areas, bounds)), SEAM_M)
     if drivable.is_empty:
@@ -102,7 +102,7 @@ def _missing(rasters: list[str], silent: list[str]) -> list[dict[str, str]]:
     rows = []
     if rasters:
         effect = (
-            "No lanes or crossings, sidewalks count as road, and the route is the logged path. "
+            "No lanes or crossings, sidewalks may count as road, and the route is the logged path. "
             f"Unpack the map expansion to get {expansion_file(Path(), rasters[0]).as_posix()}, and convert anew."
         )
         rows.append({"what": "map expansion", "for": ", ".join(rasters), "effect": effect})

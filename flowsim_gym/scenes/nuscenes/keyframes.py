@@ -46,8 +46,8 @@ def read_keyframes(tables: NuScenes, scene: Row, can_bus: CanBus) -> Keyframes:
         time_us = np.array([sample["timestamp"] for sample in samples], np.int64)
         if len(samples) != scene["nbr_samples"] or len(samples) < 3:
             raise ValueError(f"{len(samples)} keyframes are linked, of {scene['nbr_samples']}")
-        if (np.abs(np.diff(time_us) / 1e6 - c.FRAME_S) >= c.FRAME_S * 0.8).any():
-            raise ValueError("its keyframes are not about 0.5 s apart")
+        if (np.diff(time_us) <= 0).any():
+            raise ValueError("its keyframes are out of order")
         shots = [
             {name: tables.get("sample_data", s["data"][name]) for name in (*CAMERAS, LIDAR) if name in s["data"]}
             for s in samples

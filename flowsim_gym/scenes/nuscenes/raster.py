@@ -1,4 +1,4 @@
-"""The raster map that comes with every nuScenes download: roads and sidewalks as one mask, without lanes."""
+"""The raster map that comes with every nuScenes download: one mask of where the road is, without lanes."""
 
 from pathlib import Path
 
@@ -25,7 +25,7 @@ class Raster:
         except (OSError, ValueError, SyntaxError) as error:
             raise InputError(f"{file} is damaged ({error!r:.200}). Download the metadata again.") from error
 
-    def excerpt(self, region: np.ndarray, also: object, origin: np.ndarray) -> Excerpt:
+    def excerpt(self, region: np.ndarray, origin: np.ndarray) -> Excerpt:
         """As `Atlas.excerpt`: the mask's outline, to within a pixel."""
         west, south, east, north = (shapely.total_bounds(region) / PIXEL_M).round().astype(int).tolist()
         height = self._image.height  # the devkit has y = 0 at the middle of the row just below the image
@@ -37,8 +37,6 @@ class Raster:
             if len(pixels) > 2 and (outer < 0 or outer in rings):
                 ring = (pixels * [1, -1] + [west, north]) * PIXEL_M - origin
                 rings.setdefault(number if outer < 0 else outer, []).append(ring)
-        areas = shapely.make_valid(
-            np.array([shapely.Polygon(outer, holes) for outer, *holes in rings.values()], object)
-        )
+        areas = [shapely.make_valid(shapely.Polygon(outer, holes)) for outer, *holes in rings.values()]
         # A contour runs through the middles of the outermost pixels.
         return Excerpt({}, [], shapely.buffer(areas, PIXEL_M / 2, join_style="bevel"), np.array([]), [])
