@@ -21,6 +21,7 @@ from pyquaternion import Quaternion
 
 from flowsim_gym.env.settings import Settings
 from flowsim_gym.evaluation.drive import drive
+from flowsim_gym.evaluation.open_loop import score
 from flowsim_gym.planners.checkpoints import load_planner
 from flowsim_gym.planners.encoding import encode_store
 from flowsim_gym.scenes import columns as c
@@ -155,6 +156,13 @@ def test_following_the_log_succeeds(mini):
     settings = Settings(mini, "compact-dense", "copy", device="cpu")
     report = drive(settings, 200, driver="log", scored=False)
     assert report["success_rate"] >= 0.9 and report["scenes_driven"] == len(mini) and report["progress_m"] > 20
+
+
+@pytest.mark.shared
+def test_without_lanes_none_is_shown_and_the_human_is_not_against_the_traffic(mini):
+    assert all((scene.road.marks[:, c.LINE] == c.KERB).all() for scene in mini)
+    scores = {row["name"]: row for row in score(mini, driver="log", device="cpu")["sub_scores"]}
+    assert scores["driving_direction_compliance"]["v1"] == 1
 
 
 @pytest.mark.shared

@@ -6,6 +6,7 @@ from functools import partial
 from itertools import groupby
 from pathlib import Path
 
+import numpy as np
 import shapely
 
 from flowsim_gym.errors import InputError
@@ -18,8 +19,8 @@ from flowsim_gym.scenes.nuscenes.download import Download, open_download
 from flowsim_gym.scenes.nuscenes.expansion import expansion_file, read_expansion
 from flowsim_gym.scenes.nuscenes.keyframes import Keyframes, Row, read_keyframes
 from flowsim_gym.scenes.nuscenes.raster import Raster
-from flowsim_gym.scenes.roadmap import build_map, closed
-from flowsim_gym.scenes.scene import Scene, assemble_scene
+from flowsim_gym.scenes.roadmap import Lane, build_map, closed
+from flowsim_gym.scenes.scene import ROUTE_REACH_M, Scene, assemble_scene
 from flowsim_gym.scenes.shard import Skipped, pack_scenes
 from flowsim_gym.scenes.store import Store
 from flowsim_gym.scenes.writing import attempt_log, gather_logs, write_shards
@@ -78,6 +79,9 @@ def build_scene(name: str, log: Keyframes, city: Atlas | Raster) -> Scene:
     ego[:, c.BODY] = c.ZOE
     bodies, tracks, _ = logged_agents(log.boxes, slice(0, len(ego)), origin)
     route, route_lanes = route_under(ego[:, :3], area.lanes)
+    road = build_map(area.lanes or [_corridor(route)], drivable, area.crossings, area.intersections)
+    if not area.lanes:  # planners must not see the corridor's centre line, which is where the human went
+        road, route_lanes = road._replace(marks=road.marks[road.marks[:, c.LINE] != c.LANE_CENTRE]), {0}
     return assemble_scene(
         name,
         origin=origin,
@@ -86,10 +90,15 @@ def build_scene(name: str, log: Keyframes, city: Atlas | Raster) -> Scene:
         tracks=tracks,
         route=route,
         route_lanes=route_lanes,
-        road=build_map(area.lanes, drivable, area.crossings, area.intersections),
+        road=road,
         drivable=drivable,
         recording=log.recording,
     )
+
+
+def _corridor(route: np.ndarray) -> Lane:
+    """Stands in for lanes, without which NAVSIM's rules would count all motion as against the traffic."""
+    return Lane(route[:, :2], shapely.LineString(route[:, :2]).simplify(0.5).buffer(ROUTE_REACH_M, quad_segs=2))
 
 
 def _shard(download: Download, scene: Row, city: Atlas | Raster) -> bytes:
