@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from flowsim_gym.scenes import columns as c
-from flowsim_gym.sim import checks, expert, tracker, traffic
+from flowsim_gym.sim import adversaries, checks, expert, tracker, traffic
 from flowsim_gym.sim import state as s
 from flowsim_gym.sim.bank import Bank, Slots, grown, window_in
 from flowsim_gym.sim.geometry import (
@@ -31,18 +31,19 @@ class Scratch(NamedTuple):
     """Working memory for kernels, which cannot allocate. Nothing in it outlives a call."""
 
     reference: Any  # (envs, substeps of a plan + 1, 6)
-    trail: Any  # (envs, 6, 10), the ego before and after each substep
+    trail: Any  # (envs, 6, 11), the ego before and after each substep
     others: Any  # (envs, agents + 1, 9), obstacles or hazards
 
 
 class Simulator:
-    """Many egos, each in a window of one bank, with plans of `poses` poses."""
+    """Many egos, each in a window of one bank, with plans of `poses` poses, and `seats` for adversaries."""
 
-    def __init__(self, bank: Bank, envs: int, poses: int = 8, reactive: bool = True) -> None:
-        self.bank, self.envs, self.poses, self.reactive = bank, envs, poses, reactive
+    def __init__(self, bank: Bank, envs: int, poses: int = 8, reactive: bool = True, seats: int = 0) -> None:
+        self.bank, self.envs, self.poses, self.reactive, self.seats = bank, envs, poses, reactive, seats
         self.device = bank.device
-        self.state = s.empty_state(envs, self.device)
+        self.state = s.empty_state(envs, self.device, seats)
         self._all = torch.ones(envs, dtype=torch.bool, device=self.device)
+        self._rows = torch.arange(envs, device=self.device)
         self._plain_styles = self.state.ego.new_tensor(expert.PLAIN_STYLE).repeat(envs, 1)
         self._scratch = Scratch(
             reference=self.state.ego.new_zeros(envs, poses * tracker.SUBSTEPS + 1, tracker.REFERENCE_COLUMNS),
@@ -51,7 +52,7 @@ class Simulator:
         )
 
     def start(self, slot: Tensor, frame: Tensor, mask: Tensor | None = None, ego: Tensor | None = None) -> None:
-        """Put the envs in `mask` at a logged frame, with the ego as logged or as given (envs, 10)."""
+        """Put the envs in `mask` at a logged frame, with the ego as logged or as given (envs, 11)."""
         self._fit_bank()
         mask = self._all if mask is None else mask
         torch.where(mask, slot, self.state.slot, out=self.state.slot)
@@ -60,11 +61,23 @@ class Simulator:
             ego = self.bank.slots.padded.ego[self.state.slot, self.state.frame]
         self.run(start_episode, mask, ego.double().contiguous())
 
-    def step(self, plans: Tensor, mask: Tensor | None = None) -> None:
-        """Drive the envs in `mask` for 0.5 s along finite plans (envs, poses, 3), and fill in `state.events`."""
+    def take_over(self, agents: Tensor, mask: Tensor | None = None) -> None:
+        """Seat adversaries in these agents (envs, seats) of the envs in `mask`. A seat with -1 stays empty."""
+        self.run(adversaries.take_over, self._all if mask is None else mask, agents.contiguous())
+
+    def step(self, plans: Tensor, mask: Tensor | None = None, actions: Tensor | None = None) -> None:
+        """Drive the envs in `mask` for 0.5 s along finite plans (envs, poses, 3), and fill in `state.events`.
+
+        Where there are seats, the adversaries in them need finite `actions` (envs, seats, 2).
+        """
         self._fit_bank()
         mask = self._all if mask is None else mask
+        if actions is not None:
+            before = self.state.agents.clone()
+            self.run(adversaries.steer, mask, actions.detach().float().contiguous())
         self.run(advance, mask, plans.detach().float().contiguous(), self._scratch, self.reactive)
+        if actions is not None:
+            self.run(adversaries.judge, mask, before)
 
     def load(self, state: SimState) -> None:
         """Take over a state, which may be from a simulator whose bank has more or fewer agents."""
@@ -72,15 +85,21 @@ class Simulator:
         agents = self.state.agents.shape
         self.state = state._replace(agents=grown(state.agents, agents)[:, : agents[1]].contiguous())
 
-    def expert_plans(self, styles: Tensor | None = None) -> Tensor:
-        """What the expert would do now, in its plain style or in `styles` (envs, 3). (envs, poses, 3)"""
-        plans = torch.empty(self.envs, self.poses, 3, device=self.device)
-        self.run(expert.plan_expert, self._plain_styles if styles is None else styles, self._scratch.others, plans)
+    def expert_plans(self, styles: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
+        """What the expert would do now in the envs of `mask`, plainly or in `styles` (envs, 3). (envs, poses, 3)"""
+        plans = torch.zeros(self.envs, self.poses, 3, device=self.device)
+        styles, mask = self._plain_styles if styles is None else styles, self._all if mask is None else mask
+        self.run(expert.plan_expert, mask, styles, self._scratch.others, plans)
         return plans
 
     def run(self, kernel: Any, *arguments: Any) -> None:
         """Launch `kernel(env, slots, state, *arguments)` for every env."""
         launch(kernel, self.envs, self.device, self.bank.slots, self.state, *arguments)
+
+    def run_on(self, rows: Tensor | None, kernel: Any, *arguments: Any) -> None:
+        """Launch `kernel(row, rows, slots, state, *arguments)` for some envs, or for all. Its env is `rows[row]`."""
+        rows = self._rows if rows is None else rows
+        launch(kernel, len(rows), self.device, rows, self.bank.slots, self.state, *arguments)
 
     def _fit_bank(self) -> None:
         if (agents := self.bank.max_agents) > self.state.agents.shape[1]:
@@ -125,6 +144,9 @@ def start_episode(env: int, slots: Slots, state: SimState, mask: Array, egos: Ar
                 agents[index, s.PRESENT] = 0.0
     for column in range(state.events.shape[1]):
         state.events[env, column] = 0.0
+    for seat in range(state.adversaries.shape[1]):
+        for column in range(state.adversaries.shape[2]):
+            state.adversaries[env, seat, column] = -1.0 if column == s.AGENT else 0.0
     state.events[env, s.LIMIT_MPS] = window.route[route_row(window.route, ego[c.ROUTE_M]), c.LIMIT]
     logged = window.ego[state.frame[env]]
     on_log = ego[c.X] == logged[c.X] and ego[c.Y] == logged[c.Y]
@@ -150,6 +172,10 @@ def advance(
     off_log, count = traffic.list_obstacles(window.bodies, ego, agents, scratch.others[env])
     obstacles = scratch.others[env][:count]
     traffic.move_agents(window, frame, agents, obstacles, off_log, reactive)
+    for seat in range(state.adversaries.shape[1]):
+        adversary = state.adversaries[env, seat]
+        if adversary[s.AGENT] >= 0:
+            copy_row(adversary, agents[int(adversary[s.AGENT])][: c.VY + 1])
 
     tracker.interpolate_plan(ego, plans[env], reference)
     tracker.fit_profiles(reference)
@@ -166,8 +192,7 @@ def advance(
     moved_m = norm(ego[c.X] - before[c.X], ego[c.Y] - before[c.Y])
     search_m = 2 * moved_m + 3
     along, left, _ = project(window.route, ego[c.X], ego[c.Y], ego[c.ROUTE_M] - search_m, ego[c.ROUTE_M] + search_m)
-    contact = checks.first_contact(window, trail, obstacles, agents)
-    events[s.COLLISION], events[s.STRUCK] = contact == checks.AT_FAULT, contact == checks.NOT_AT_FAULT
+    checks.judge_contact(window, trail, obstacles, agents, events)
     events[s.OFF_ROAD] = off_road
     events[s.RAN_RED] = checks.ran_red(window.lights, window.light_states, frame, before, ego)
     events[s.WRONG_WAY_M] = moved_m if checks.against_lane(window.marks, ego) else 0.0
