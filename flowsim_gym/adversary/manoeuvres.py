@@ -56,7 +56,7 @@ class Drafts(NamedTuple):
 
 
 def draft(bank: Bank, places: Tensor, genes: Tensor, drives: Tensor, last_step: int) -> Drafts:
-    """`places` (drafts, 4) are a slot, a frame, an agent, and which of the ego's `drives` (drives, steps + 1, 10)."""
+    """`places` (drafts, 4) are a slot, a frame, an agent, and which of the ego's `drives` (drives, steps + 1, 11)."""
     drafts = Drafts(
         actions=torch.zeros(len(places), drives.shape[1] - 1, 2, device=bank.device),
         threatens=torch.zeros(len(places), dtype=torch.bool, device=bank.device),

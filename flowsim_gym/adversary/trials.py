@@ -25,7 +25,7 @@ class Played(NamedTuple):
     events: np.ndarray  # (envs, 17), of its last step
     blamed: np.ndarray  # bool: the ego failed beyond doubt, and the adversary committed no foul
     danger: np.ndarray  # from 0 to 1 for a near miss, and above that for a crash
-    ego: Tensor  # (envs, steps + 1, 10)
+    ego: Tensor  # (envs, steps + 1, 11)
     actions: Tensor  # (envs, steps, 2), the adversary's
 
 

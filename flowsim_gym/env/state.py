@@ -22,7 +22,7 @@ class EpisodeState:
     latent: Tensor  # (envs, C, H, W)
     end: Tensor  # (envs,), an index into ENDS
     tallies: Tensors  # (envs,) each: the figures that `info` reports, which are all 0 at a reset
-    trail: Tensor  # (envs, 41, 10), the last plan as tracked, where the reward needs it; else (envs, 0, 0)
+    trail: Tensor  # (envs, 41, 11), the last plan as tracked, where the reward needs it; else (envs, 0, 0)
     memory: Tensors  # the planner's
     next_memory: Tensors  # what the last call of `plan` made of it; the next step keeps that
 

@@ -31,7 +31,7 @@ class Scratch(NamedTuple):
     """Working memory for kernels, which cannot allocate. Nothing in it outlives a call."""
 
     reference: Any  # (envs, substeps of a plan + 1, 6)
-    trail: Any  # (envs, 6, 10), the ego before and after each substep
+    trail: Any  # (envs, 6, 11), the ego before and after each substep
     others: Any  # (envs, agents + 1, 9), obstacles or hazards
 
 
@@ -52,7 +52,7 @@ class Simulator:
         )
 
     def start(self, slot: Tensor, frame: Tensor, mask: Tensor | None = None, ego: Tensor | None = None) -> None:
-        """Put the envs in `mask` at a logged frame, with the ego as logged or as given (envs, 10)."""
+        """Put the envs in `mask` at a logged frame, with the ego as logged or as given (envs, 11)."""
         self._fit_bank()
         mask = self._all if mask is None else mask
         torch.where(mask, slot, self.state.slot, out=self.state.slot)

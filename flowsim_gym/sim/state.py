@@ -43,8 +43,8 @@ class SimState(NamedTuple):
 
     slot: Any  # (envs,), the window's place in the bank
     frame: Any  # (envs,), within the window
-    ego: Any  # (envs, 10), float64
-    past: Any  # (envs, 3, 10), the ego at the three frames before, the oldest first
+    ego: Any  # (envs, 11), float64
+    past: Any  # (envs, 3, 11), the ego at the three frames before, the oldest first
     agents: Any  # (envs, agents, 8)
     status: Any  # (envs, 8): command one-hot (left, straight, right, unknown), vx, vy, ax, ay
     events: Any  # (envs, 17)
