@@ -38,7 +38,7 @@ class Args(grpo.Args):
     rounds: int = 2
     warm_up_steps: int = 250_000
     """The adversary's first, against the logged driver, which needs no latents."""
-    adversary_steps: int = 100_000
+    adversary_steps: int = 150_000
     """In each round."""
     steps: int = 100_000
     """The planner's, in each round."""
@@ -90,7 +90,7 @@ def train_adversary(args: Args, out: Path, start: Path | None, steps: int, **key
         actor_of(model).load_state_dict(load_adversary(start, model.device).state_dict())
     recipe = venv.engine.describe() | {"steps": steps, "seed": args.seed, "device": None}
     with Run(out, recipe, [model.policy, model.policy.optimizer], steps) as run:
-        model.learning_rate = model.lr_schedule = lambda _: (3e-4 if start else 1e-3) * (1 - run.done / steps)
+        model.learning_rate = model.lr_schedule = lambda _: 1e-3 * (1 - run.done / steps)
         venv.seed(resumed_seed(args, run))
         while run.done < steps:
             model.learn(args.games * ROLLOUT_STEPS, log_interval=None, reset_num_timesteps=False)

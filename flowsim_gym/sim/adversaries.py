@@ -17,7 +17,6 @@ from flowsim_gym.sim.geometry import (
     first_touch,
     norm,
     pose_of,
-    project,
     route_pose,
     seen_from,
     turn_into,
@@ -37,7 +36,8 @@ CURVATURE = (0.2, 0.25, math.inf)
 TURN_RATE = 3.0  # radians a second; it binds only for pedestrians, who can turn on the spot
 
 KERB_M = 0.3  # a box may reach this far over the edge of the road
-REACH_M = 45.0  # from the stretch of the route that the ego is about to drive; no agent beyond it is taken over
+REACH_M = 45.0  # an agent that will not come this near the ego is never taken over
+NIMBLENESS = (3.0, 2.0, 1.0)  # how much more of such a distance each kind can make up than a pedestrian
 NEAR_MISS_S, NEAR_MISS_M = 2.0, 0.4
 
 
@@ -51,22 +51,24 @@ def wheels_on_road(window: Window, box: Box) -> int:
 def rate_agents(env: int, slots: Slots, state: SimState, mask: Array, ratings: Array) -> None:
     """How far each agent is from getting in the ego's way; infinity where it cannot be taken over."""
     window, ego = window_in(slots, state.slot[env]), state.ego[env]
-    from_m, to_m = ego[c.ROUTE_M] + 6.0 + ego[c.SPEED], ego[c.ROUTE_M] + 10.0 + 4 * ego[c.SPEED]
     for index in range(len(window.bodies) if mask[env] else 0):
         agent, body = state.agents[env, index], window.bodies[index]
         x, y, vx, vy = np.float64(agent[c.X]), np.float64(agent[c.Y]), agent[c.VX], agent[c.VY]
         if not agent[s.PRESENT] or body[c.KIND] == c.STATIC or body[c.SCRIPTED]:
             continue
-        along, _, _ = project(window.route, x + vx, y + vy, from_m, to_m)
-        to_x, to_y, _ = route_pose(window.route, clamp(along, from_m, to_m))
-        apart_m = norm(x + vx - to_x, y + vy - to_y)
+        apart_m = math.inf
+        for step in range(4, 10):
+            time_s = step * c.FRAME_S
+            to_x, to_y, _ = route_pose(window.route, ego[c.ROUTE_M] + 6.0 + time_s * max(ego[c.SPEED], 3.0))
+            apart_m = min(apart_m, norm(x + time_s * vx - to_x, y + time_s * vy - to_y))
         if apart_m > REACH_M:
             continue
         if body[c.KIND] != c.PEDESTRIAN:  # wheels neither skid nor start from a lawn
             skid = norm(vx, vy) - turn_into(pose_of(agent), vx, vy)[0]
             if skid > 1.0 or wheels_on_road(window, agent_box(agent, body)) < 2:
                 continue
-        ratings[env, index] = apart_m + 3.0
+        behind = seen_from(ego_box(ego), x, y)[0] < 0
+        ratings[env, index] = 3.0 + apart_m / NIMBLENESS[int(body[c.KIND])] + behind * REACH_M
 
 
 @scalar
