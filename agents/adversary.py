@@ -21,7 +21,7 @@ from flowsim_gym.adversary.trials import LEAST_CONTACT_MPS
 from flowsim_gym.env.adversary_policy import load_adversary
 from flowsim_gym.env.anchors import FRAME, SLOT
 from flowsim_gym.planners.run import Run, checkpoint_path
-from flowsim_gym.sb3.adversaries import AdversaryVecEnv, actor_of, save_adversary
+from flowsim_gym.sb3.adversaries import AdversaryVecEnv, adversary_of, save_adversary
 from flowsim_gym.scenes.window import MAX_STEPS
 from flowsim_gym.sim.state import AGENT
 from flowsim_gym.tuning.program import resumed_seed, run_program
@@ -36,9 +36,9 @@ class Args(grpo.Args):
     out: tyro.conf.Positional[Path]
     """A folder for each round's adversary-N.safetensors and planner-N.safetensors. A killed run goes on."""
     rounds: int = 2
-    warm_up_steps: int = 250_000
+    warm_up_steps: int = 800_000
     """The adversary's first, against the logged driver, which needs no latents."""
-    adversary_steps: int = 150_000
+    adversary_steps: int = 120_000
     """In each round."""
     steps: int = 100_000
     """The planner's, in each round."""
@@ -87,10 +87,10 @@ def train_adversary(args: Args, out: Path, start: Path | None, steps: int, **key
     settings = {"n_steps": ROLLOUT_STEPS, "batch_size": 512, "n_epochs": 5, "gamma": 0.95, "stats_window_size": 1000}
     model = PPO("MlpPolicy", venv, policy_kwargs=network, seed=args.seed, device=venv.engine.device, **settings)
     if start:
-        actor_of(model).load_state_dict(load_adversary(start, model.device).state_dict())
+        adversary_of(model).load_state_dict(load_adversary(start, model.device).state_dict())
     recipe = venv.engine.describe() | {"steps": steps, "seed": args.seed, "device": None}
     with Run(out, recipe, [model.policy, model.policy.optimizer], steps) as run:
-        model.learning_rate = model.lr_schedule = lambda _: 1e-3 * (1 - run.done / steps)
+        model.learning_rate = model.lr_schedule = lambda _: (3e-4 if start else 1e-3) * (1 - run.done / steps)
         venv.seed(resumed_seed(args, run))
         while run.done < steps:
             model.learn(args.games * ROLLOUT_STEPS, log_interval=None, reset_num_timesteps=False)

@@ -176,15 +176,20 @@ def test_a_restored_game_goes_on_alike(store):
     assert data_equivalence(first, game.step({FIRST: [0.5, 0.1]}), exact=True)
 
 
-def test_an_sb3_adversary_steers_alike_in_the_gymnasium_env(store, tmp_path):
+def test_an_sb3_adversary_takes_its_best_agent_and_steers_alike_in_the_gymnasium_env(store, tmp_path):
     venv = flowsim_gym.sb3.make_adversary_vec_env(4, scenes=store, adversaries=2, source="copy", ego="log")
     model = PPO("MlpPolicy", venv, n_steps=20, batch_size=40, learning_rate=1e-2, seed=0).learn(160)
     assert venv.num_envs == 8 and len(model.ep_info_buffer) >= 8
     flowsim_gym.sb3.save_adversary(model, tmp_path / "foe.safetensors")
     env = gym.make(ID, scenes=store, adversary=tmp_path / "foe.safetensors").unwrapped
     game = flowsim_gym.parallel_env(scenes=store)
+    crowd = flowsim_gym.parallel_env(scenes=store, adversaries=8)
+    views = np.stack([seen for name, seen in crowd.reset(seed=3)[0].items() if name != "ego"])
     env.reset(seed=3)
-    observations, _ = game.reset(seed=3)
+    chosen = views[model.policy.predict_values(torch.from_numpy(views)).argmax()]
+    assert len(views) > 1 and env.engine.adversary_views()[0, 0].numpy() == pytest.approx(chosen)
+    game.reset(seed=3)
+    observations, _ = game.restore_state(env.save_state())
     for _ in range(3):
         action = model.predict(observations[FIRST], deterministic=True)[0]
         observations = game.step({"ego": game.log_plan(), FIRST: action})[0]

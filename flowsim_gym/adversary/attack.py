@@ -94,8 +94,8 @@ def _search(engine: Engine, budget: Budget, journal: Path, recipe: dict[str, Any
             kept = {case["scene"]: case for case in cases and confirmed(store, cases, settings, budget.seed)}
             seconds = (time.perf_counter() - began) / len(group)
             for hunt in search.hunts:
-                row = {"failed_before": hunt.failed_before, "rollouts": hunt.rollouts, "seconds": seconds}
-                found.append(row | {"case": kept.get(store.names[hunt.scene])})
+                row = {key: getattr(hunt, key) for key in ("failed_before", "keepable_before", "rollouts")}
+                found.append(row | {"seconds": seconds, "case": kept.get(store.names[hunt.scene])})
             write_atomically(journal, dump_header("search", VERSION, recipe=recipe, scenes=found).encode())
             bar.update(len(group))
             bar.set_postfix(kept=sum(bool(row["case"]) for row in found))
@@ -141,6 +141,7 @@ def _report(recipe: dict[str, Any], scenes: list[dict[str, Any]], cases: list[Ca
     return recipe | {
         "scenes": len(scenes),
         "failures_without_attack": len(scenes) - len(attacked),
+        "keepable_without_attack": sum(scene["keepable_before"] for scene in scenes),
         "attacked": len(attacked),
         "kept": len(cases),
         "kept_share": len(cases) / len(attacked) if attacked else None,

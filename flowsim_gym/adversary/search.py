@@ -12,7 +12,7 @@ from flowsim_gym.adversary.kinds import KINDS, kinds_of
 from flowsim_gym.adversary.manoeuvres import GENES, Drafts, draft
 from flowsim_gym.adversary.trials import Played, Trials
 from flowsim_gym.env import anchors as a
-from flowsim_gym.env.seats import choose_agents, ratings_of
+from flowsim_gym.env.seats import ratings_of
 from flowsim_gym.env.state import COLLISION, HORIZON, OFF_ROAD
 from flowsim_gym.errors import InputError, unknown
 from flowsim_gym.scenes import columns as c
@@ -46,12 +46,13 @@ class Budget:
 
 @dataclass
 class Hunt:
-    """The search in one scene. A target is a start and an agent there; a plan is a target and its genes."""
+    """The search in one scene. A target is a start, and an agent there."""
 
     scene: int
     rng: np.random.Generator
     rollouts: int
     failed_before: bool
+    keepable_before: bool
     targets: np.ndarray  # (targets, 2)
     kinds: np.ndarray  # (targets,)
     odds: np.ndarray  # (targets,)
@@ -90,6 +91,9 @@ class Search:
         playing = trials.begin(rows)
         self._ratings = ratings_of(self.engine.simulator, playing).cpu().numpy()
         self._before = trials.planner(playing, trials.steps)
+        before, nobody = self._before, torch.full((len(rows),), -1, device=self.engine.device)
+        wanted = (before.blamed & (before.steps <= trials.last_step))[: len(rows)]
+        self._keepable = trials.expert(rows, nobody, before.actions[: len(rows)], wanted).escaped.cpu().numpy()
         self.hunts = [self._hunt(scene) for scene in np.unique(self._scenes).tolist()]
 
     def run(self) -> None:
@@ -107,8 +111,8 @@ class Search:
             targets.append(np.column_stack([np.full_like(agents, start), agents]))
             kinds.append(kinds_of(bank.get(self.rows[start, a.SLOT]), self.rows[start, a.FRAME], agents))
         found, rng = np.concatenate(targets), np.random.default_rng([self.budget.seed, scene])
-        failed = bool(np.isin(ends, [COLLISION, OFF_ROAD]).any())
-        return Hunt(scene, rng, len(starts), failed, found, np.concatenate(kinds), 1 / self._ratings[tuple(found.T)])
+        before = bool(np.isin(ends, [COLLISION, OFF_ROAD]).any()), bool(self._keepable[starts].any())
+        return Hunt(scene, rng, len(starts), *before, found, np.concatenate(kinds), 1 / self._ratings[tuple(found.T)])
 
     def _left(self, hunt: Hunt) -> int:
         hopeless = hunt.failed_before or not hunt.odds.any() or hunt.barren >= PATIENCE
@@ -160,7 +164,7 @@ class Search:
         """One rollout from each start, with the agent that an env would choose."""
         engine, count = self.engine, len(self.rows)
         playing = self.trials.begin(self.rows, wanted := self._before.end[:count] == HORIZON)
-        agents = choose_agents(engine.simulator, engine.state.draws[:, a.KEY], playing, 1.0)[:count, 0]
+        agents = engine.agents_to_seat(playing, 1.0)[:count, 0]
         played = self.trials.planner(playing, self.trials.last_step, agents)
         blamed = played.blamed[:count] & wanted & (agents >= 0).cpu().numpy()
         escapes = self.trials.expert(self.rows, agents, played.actions[:count], blamed)

@@ -1,4 +1,4 @@
-"""A learned adversary: a small network from observations to actions, and its file."""
+"""A learned adversary, and its file."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -16,14 +16,20 @@ from flowsim_gym.sim.adversary_view import FEATURES
 Adversary = Callable[[Tensor], Tensor]
 
 
-class AdversaryPolicy(nn.Sequential):
-    """Linear layers with tanh between them, as in stable-baselines3's `MlpPolicy`."""
+class AdversaryPolicy(nn.Module):
+    """Two stacks of linear layers with tanh between them, as in stable-baselines3's `MlpPolicy`."""
 
     name = "custom"
 
-    def __init__(self, layers: Sequence[nn.Linear]) -> None:
-        super().__init__(*[part for layer in layers for part in (nn.Tanh(), layer)][1:])
-        self.widths = [layer.out_features for layer in layers[:-1]]
+    def __init__(self, actor: Sequence[nn.Module], critic: Sequence[nn.Module]) -> None:
+        super().__init__()
+        self.actor, self.critic = (
+            nn.Sequential(*[part for layer in layers for part in (nn.Tanh(), layer)][1:]) for layers in (actor, critic)
+        )
+        self.widths = [[layer.out_features for layer in layers] for layers in (actor, critic)]
+
+    def forward(self, views: Tensor) -> Tensor:
+        return self.actor(views)
 
 
 def load_adversary(adversary: str | os.PathLike[str] | Adversary, device: torch.device) -> Adversary:
@@ -32,7 +38,7 @@ def load_adversary(adversary: str | os.PathLike[str] | Adversary, device: torch.
     if not isinstance(adversary, str | os.PathLike):
         raise InputError(f"adversary must be a saved adversary's path or a function, not {adversary!r}.")
     header, weights = read_weights(Path(adversary).expanduser(), "adversary")
-    policy = AdversaryPolicy([nn.Linear(*sizes) for sizes in pairwise([FEATURES, *header["widths"], 2])])
+    policy = AdversaryPolicy(*([nn.Linear(*sizes) for sizes in pairwise([FEATURES, *own])] for own in header["widths"]))
     policy.load_state_dict(weights)
     policy.name = str(adversary)
     return policy.to(device).requires_grad_(False)

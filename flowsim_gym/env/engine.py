@@ -206,8 +206,14 @@ class Engine:
 
     def adversary_views(self) -> Tensor:
         """What the adversaries observe. (envs, seats, 79)"""
-        draws = self.state.draws
-        return views_of(self.simulator, draws[:, a.FRAME] + draws[:, a.HORIZON] - self.simulator.state.frame)
+        draws, sim = self.state.draws, self.simulator.state
+        return views_of(self.simulator, draws[:, a.FRAME] + draws[:, a.HORIZON] - sim.frame, sim)
+
+    @torch.no_grad()
+    def agents_to_seat(self, mask: Tensor, share: float) -> Tensor:
+        """For the episodes of `mask`, which have just begun. (envs, seats)"""
+        _, _, _, horizon, key, _, _ = self.state.draws.T.contiguous()
+        return choose_agents(self.simulator, key, mask, share, horizon, getattr(self.adversary, "critic", None))
 
     @torch.no_grad()
     def adversary_actions(self) -> Tensor | None:
@@ -312,10 +318,10 @@ class Engine:
     @torch.no_grad()
     def _begin(self, mask: Tensor) -> None:
         state = self.state
-        _, slot, frame, _, key, _, _ = state.draws.T.contiguous()
+        _, slot, frame, _, _, _, _ = state.draws.T.contiguous()
         self.simulator.start(slot, frame, mask)
         if self.simulator.seats and self.settings.attacked_share:
-            self.simulator.take_over(choose_agents(self.simulator, key, mask, self.settings.attacked_share), mask)
+            self.simulator.take_over(self.agents_to_seat(mask, self.settings.attacked_share), mask)
         latent = self.pool.latent_at(slot, frame)
         # The stored latent shows the log, so it does not serve where an edit shows.
         if self.store.edited or self.settings.hazards:

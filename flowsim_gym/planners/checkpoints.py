@@ -26,7 +26,8 @@ WEIGHTS = PACKAGE / "weights"
 DEFAULT_PLANNER = "compact-sparse"
 SHIPPED_PLANNERS = (DEFAULT_PLANNER, "compact-dense")
 CUSTOM = "custom"
-NAMED_PLANNERS = (*SHIPPED_PLANNERS, *HUB_PLANNERS)
+TUNED_PLANNER = "compact-sparse-rl"
+NAMED_PLANNERS = (*SHIPPED_PLANNERS, TUNED_PLANNER, *HUB_PLANNERS)
 ARCHITECTURES: dict[str, type[CompactPlanner]] = {kind.architecture: kind for kind in (CompactSparse, CompactDense)}
 
 
@@ -95,7 +96,7 @@ def load_planner(
     if planner not in NAMED_PLANNERS and not names_a_file(planner):
         raise InputError(f"{unknown('planner', planner, NAMED_PLANNERS)} Or give a checkpoint's path, or a Planner.")
     address = HUB_PLANNERS.get(planner, planner) if isinstance(planner, str) else os.fspath(planner)
-    if planner in SHIPPED_PLANNERS:
+    if planner in (*SHIPPED_PLANNERS, TUNED_PLANNER):
         loaded = _read_planner(WEIGHTS / f"{planner}.safetensors")
     elif address.rpartition(":")[0].endswith(".py"):
         loaded = _run_factory(*address.rsplit(":", 1))

@@ -66,15 +66,16 @@ def _joined(by_agent: dict[str, np.ndarray]) -> np.ndarray:
     return np.concatenate(list(by_agent.values()))
 
 
-def actor_of(model: PPO) -> AdversaryPolicy:
+def adversary_of(model: PPO) -> AdversaryPolicy:
     """The deterministic part of an `MlpPolicy` of PPO or A2C, on the same weights."""
     if type(policy := model.policy) is not ActorCriticPolicy or policy.activation_fn is not nn.Tanh:
         raise InputError("Only MlpPolicy of PPO or A2C, with tanh, can be saved. Give any other as a function.")
-    return AdversaryPolicy([*policy.mlp_extractor.policy_net[::2], policy.action_net])  # type: ignore[misc, list-item]
+    hidden: Any = policy.mlp_extractor
+    return AdversaryPolicy([*hidden.policy_net[::2], policy.action_net], [*hidden.value_net[::2], policy.value_net])
 
 
 def save_adversary(model: PPO, path: str | os.PathLike[str], /, **training: Any) -> None:
     """Write a trained adversary as a file that `adversary=` and `--adversary` take."""
     check_free(Path(path).expanduser())
-    actor = actor_of(model)
-    save_weights(path, "adversary", actor.state_dict(), widths=actor.widths, training=training)
+    adversary = adversary_of(model)
+    save_weights(path, "adversary", adversary.state_dict(), widths=adversary.widths, training=training)
