@@ -45,7 +45,7 @@ class TuningArgs:
     """A learned adversary, which takes over an agent."""
     attacked_share: float | None = None
     """Of episodes, where there is an adversary. By default a half."""
-    steps: int = 450_000
+    steps: int = 400_000
     """Of all envs together."""
     batch: int = 128
     learning_rate: float = 5e-4
@@ -53,7 +53,7 @@ class TuningArgs:
     """The size of exploration. By default 1 where plans are scored, and 0.4 on the env's reward."""
     drift_weight: float = 0.01
     """The cost of diverging from the pretrained planner."""
-    progress_weight: float = 0.021
+    progress_weight: float = 0.0182
     """What a metre is worth in a scored plan. More buys progress with safety."""
     allow_test_split: bool = False
     seed: int = 0
