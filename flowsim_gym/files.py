@@ -4,11 +4,14 @@ import errno
 import hashlib
 import json
 import os
+import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib.util import find_spec
 from itertools import chain, count
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import platformdirs
 
@@ -19,11 +22,19 @@ PACKAGE = Path(__file__).parent
 
 def write_atomically(path: Path, content: bytes) -> None:
     """Write `path` so that a reader, or a killed job, sees either all of it or none."""
+    with writing_atomically(path) as file:
+        file.write(content)
+
+
+@contextmanager
+def writing_atomically(path: Path) -> Iterator[BinaryIO]:
+    """The same, for content that comes in parts."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:
-            file.write(content)
+            yield file
+            file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
@@ -77,6 +88,15 @@ def parse_header(text: str | bytes, kind: str, version: int, path: Path) -> dict
             f"{path} has format version {found_version}; this release reads {version}. Upgrade flowsim-gym."
         )
     return header
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise MissingError(f"There is no config file at {path}. Check the path.")
+    try:
+        return tomllib.loads(path.read_text("utf-8-sig"))
+    except ValueError as error:
+        raise InputError(f"{path} is not valid TOML in UTF-8: {error}. Correct it, and save it as UTF-8.") from error
 
 
 def require(extra: str, job: str, *modules: str) -> None:

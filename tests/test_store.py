@@ -1,11 +1,14 @@
 import json
+import shutil
+import tracemalloc
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from roads import agent, road_scene, store_of
 
-from flowsim_gym.errors import InputError, MissingError
+from flowsim_gym.errors import DiskFullError, InputError, MissingError
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes import writing
 from flowsim_gym.scenes.latents import Latents
@@ -105,6 +108,24 @@ def test_latents_may_skip_frames_and_gain_them_later(tmp_path, scenes):
     again = Latents(latents.store, "encoder")
     assert asked == [5] * 5 and again.read(3, 3, 9).ravel().tolist() == [0, 304, 305, 0, 307, 0]
     assert np.flatnonzero(again.encoded[3]).tolist() == [1, 4, 5, 7, 10]
+
+
+def test_large_latents_go_straight_to_a_disk_that_is_known_to_have_room(tmp_path, scenes, capsys, monkeypatch):
+    def encode(scene, frames):
+        for frame in frames:
+            yield frame[None], np.full((1, *shape), frame + 100 * scene, np.float16)
+
+    latents, shape = Latents(store_of(tmp_path, scenes), "encoder"), (5, 250, 200)
+    tracemalloc.start()
+    latents.write(encode, shape, "planner")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    written = sum(file.stat().st_size for file in latents.folder.iterdir())
+    assert "55 frames needs up to 28 MB" in capsys.readouterr().err and 27e6 < written < 28e6 and peak < 4e6
+    assert latents.read(4, 11, 13).mean((1, 2, 3), np.float64).tolist() == [411, 412]
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=20e6))
+    with pytest.raises(DiskFullError, match=r"needs up to 28 MB.*has 20 MB free"):
+        Latents(latents.store, "another").write(pytest.fail, shape, "planner")
 
 
 def test_a_window_of_a_long_log_keeps_only_what_is_near_it():

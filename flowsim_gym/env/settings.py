@@ -2,7 +2,6 @@
 
 import math
 import os
-import tomllib
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
@@ -12,7 +11,8 @@ from typing import Any
 import torch
 
 from flowsim_gym.env.rewards import REWARDS, Reward
-from flowsim_gym.errors import InputError, MissingError, unknown
+from flowsim_gym.errors import InputError, unknown
+from flowsim_gym.files import read_toml
 from flowsim_gym.latent.predictor import Predictor
 from flowsim_gym.latent.protocols import PROTOCOLS
 from flowsim_gym.latent.sources import SOURCES
@@ -125,12 +125,7 @@ def horizon_steps(horizon_s: Any) -> tuple[int, int]:
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        raise MissingError(f"There is no config file at {path}. Check the path.")
-    try:
-        config = tomllib.loads(path.read_text("utf-8-sig"))
-    except ValueError as error:
-        raise InputError(f"{path} is not valid TOML in UTF-8: {error}. Correct it, and save it as UTF-8.") from error
+    config = read_toml(path)
     for key, names in NAMES.items():
         if isinstance(config.get(key), str) and config[key] not in names and not config[key].startswith(HUB):
             config[key] = path.parent / Path(config[key]).expanduser()

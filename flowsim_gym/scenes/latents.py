@@ -1,25 +1,29 @@
 """One encoder's latents for a store. Any of a scene's frames may be left without one."""
 
-from collections.abc import Callable, Iterable, Sequence
+import math
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import safetensors.numpy
 from filelock import FileLock
 
-from flowsim_gym.errors import InputError
+from flowsim_gym.errors import DiskFullError, InputError
 from flowsim_gym.files import dump_header, parse_header, remove_partials, write_atomically
-from flowsim_gym.progress import progress
+from flowsim_gym.progress import progress, say
 from flowsim_gym.scenes.shard import open_arrays
 from flowsim_gym.scenes.store import INDEX, Store
+from flowsim_gym.scenes.streaming import streaming_arrays
 
 VERSION = 1
 HEADER = "latents.json"
 LONGEST_GAP = 16  # frames: what a predictor is trained for by default
+COPIED_BYTES = 50e6  # of the latents that a shard has already, at a time
 
-# Given a scene and some of its frames, yields those that it can encode, in batches, each with their latents.
+# Given a scene and some of its frames, yields those that it can encode, with their latents, in order and in batches.
 Encode: TypeAlias = Callable[[int, np.ndarray], Iterable[tuple[np.ndarray, np.ndarray]]]
 
 
@@ -65,10 +69,15 @@ class Latents:
                 latents[mask[start:stop]] = rows[int(mask[:start].sum()) : int(mask[:stop].sum())]
         return latents
 
+    def find(self, scene: int, frame: int) -> np.ndarray | None:
+        """A frame's latent (1, C, H, W), or None if it has none on disk. This works while the rest are written."""
+        shard, position = self.store.place(scene)
+        return self.read(scene, frame, frame + 1) if frame >= 0 and self._masks(shard)[position][frame] else None
+
     def write(
         self, encode: Encode, shape: Sequence[int], planner: str, offered: Sequence[np.ndarray] | None = None
     ) -> None:
-        """Add latents of this shape, a shard at a time; none is lost or made twice.
+        """Add latents of this shape, straight to disk; none is lost or made twice.
 
         With masks of the `offered` frames, finished shards get those that they lack. Without, they are left alone.
         """
@@ -80,24 +89,57 @@ class Latents:
             if offered is None:
                 offered = [np.full_like(mask, not begun[self.store.place(n)[0]]) for n, mask in enumerate(masks)]
             wanted = [np.flatnonzero(offer & ~mask) for offer, mask in zip(offered, masks, strict=True)]
+            self._check_room(wanted, shape)
             with progress("Encoding", "frame", total=sum(map(len, wanted))) as bar:
                 for shard, scenes in enumerate(self.store.shards):
                     if begun[shard] and not any(len(wanted[scene]) for scene in scenes):
                         continue
-                    arrays: dict[str, np.ndarray] = {}
-                    for position, scene in enumerate(scenes):
-                        batches = [(np.flatnonzero(masks[scene]), self._rows(shard, position, shape))]
-                        for frames, latents in encode(scene, wanted[scene]) if len(wanted[scene]) else ():
-                            batches.append((frames, self._checked(latents, shape, planner, scene)))
-                            masks[scene][frames] = True
-                            bar.update(len(frames))
-                        frames, latents = map(np.concatenate, zip(*batches, strict=True))
-                        arrays |= {str(position): latents[frames.argsort()], f"{position}.encoded": masks[scene]}
-                    write_atomically(self._path(shard), safetensors.numpy.save(arrays))
+                    with streaming_arrays(self._path(shard), 2 * len(scenes)) as add:
+                        for position, scene in enumerate(scenes):
+                            batches = encode(scene, wanted[scene]) if len(wanted[scene]) else ()
+                            checked = ((at, self._checked(new, shape, planner, scene)) for at, new in batches)
+                            add(str(position), self._merged(scene, masks[scene], checked, bar), np.float16, shape)
+                        for position, scene in enumerate(scenes):
+                            add(f"{position}.encoded", [masks[scene]], np.bool_, ())
             write_atomically(self.folder / INDEX, safetensors.numpy.save({"encoded": np.concatenate(masks)}))
             header = dump_header("latents", VERSION, planner=planner, store=self.store.identity)
             write_atomically(self.folder / HEADER, header.encode())
         self.encoded = masks
+
+    def _check_room(self, wanted: list[np.ndarray], shape: Sequence[int]) -> None:
+        """A shard that gains frames is on disk twice until it is whole."""
+        if not (frames := sum(map(len, wanted))):
+            return
+        growing = {self._path(self.store.place(scene)[0]) for scene, some in enumerate(wanted) if len(some)}
+        needed = 2 * frames * math.prod(shape) + max(path.stat().st_size if path.exists() else 0 for path in growing)
+        free = shutil.disk_usage(self.folder).free
+        message = (
+            f"Encoding {frames:,} frames needs up to {_size(needed)} in {self.folder}, which has {_size(free)} free."
+        )
+        if needed > free:
+            raise DiskFullError(f"{message} Make room, move the store to a larger disk, or convert fewer scenes.")
+        say(message)
+
+    def _merged(
+        self, scene: int, mask: np.ndarray, batches: Iterable[tuple[np.ndarray, np.ndarray]], bar: Any
+    ) -> Iterator[np.ndarray]:
+        """A scene's stored latents and its new ones, in the order of their frames. The new ones are added to `mask`."""
+        stored, done = mask.copy(), 0
+
+        def stored_before(stop: int) -> Iterator[np.ndarray]:
+            start, count = done, 1
+            while stored[start:stop].any():
+                rows = self.read(scene, start, end := min(start + count, stop))
+                yield rows[stored[start:end]]
+                start, count = end, math.ceil(COPIED_BYTES / rows[0].nbytes)
+
+        for frames, latents in batches:
+            for frame, latent in zip(frames.tolist(), latents, strict=True):
+                yield from stored_before(frame)
+                yield latent[None]
+                mask[frame], done = True, frame + 1
+            bar.update(len(frames))
+        yield from stored_before(len(mask))
 
     def _checked(self, latents: np.ndarray, shape: Sequence[int], planner: str, scene: int) -> np.ndarray:
         if latents.shape[1:] != tuple(shape):
@@ -114,14 +156,12 @@ class Latents:
         with open_arrays(self._path(shard)) as file:
             return [file.get_tensor(f"{position}.encoded").copy() for position in range(len(scenes))]
 
-    def _rows(self, shard: int, position: int, shape: Sequence[int]) -> np.ndarray:
-        if not (path := self._path(shard)).exists():
-            return np.zeros((0, *shape), np.float16)
-        with open_arrays(path) as file:
-            return file.get_tensor(str(position))
-
     def _path(self, shard: int) -> Path:
         return self.folder / f"{self.store.files[shard]}.safetensors"
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{math.ceil(count / 1e6)} MB"
 
 
 def encoders(store: Store) -> dict[str, str]:
