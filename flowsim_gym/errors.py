@@ -1,5 +1,7 @@
 """The errors that bad input raises. Each message names the cause and the cure."""
 
+from __future__ import annotations
+
 from collections.abc import Collection
 from difflib import get_close_matches
 
@@ -18,6 +20,10 @@ class MissingError(FlowSimError, FileNotFoundError):
 
 class DiskFullError(FlowSimError, OSError):
     """There is no room to write a result."""
+
+
+class WorkerError(FlowSimError, RuntimeError):
+    """A planner in another process raised an error, died or hung."""
 
 
 class MismatchError(InputError):

@@ -34,7 +34,7 @@ def _brief_surveys(monkeypatch):
 def untrained(shape, **given):
     """A predictor, and random arguments for one env."""
     torch.manual_seed(0)
-    planner = SimpleNamespace(latent_shape=shape, latent_reach_m=51.2, fingerprint="any")
+    planner = SimpleNamespace(latent_shape=shape, latent_reach_m=51.2, latent_ahead_m=0.0, fingerprint="any")
     predictor = build_predictor(planner, training_settings(shape, **given))
     pixels, _, agents = predictor.layout
     picture, tokens = torch.rand(1, pixels, pixels, raster.CHANNELS), torch.rand(1, agents, cond.AGENT_FEATURES)

@@ -50,7 +50,7 @@ def train(
     min_gap_s: Annotated[float | None, Option(help="From anchor to target. By default -8: 8 s before it.")] = None,
     max_gap_s: Annotated[float | None, Option(help="By default 8.")] = None,
     salience_weight: Annotated[
-        float | None, Option(help="Of the loss on what moves the plan. By default 3; 0 is off.")
+        float | None, Option(help="Of the loss on what moves the plan. By default 3, or 0 (off) for a worker.")
     ] = None,
     swap_share: Annotated[float | None, Option(help="Of samples get another's anchor. By default 0.2.")] = None,
     validation_share: Annotated[float | None, Option(help="Of the logs are held out. By default 0.05.")] = None,

@@ -23,6 +23,7 @@ from flowsim_gym.latent.sources import open_source
 from flowsim_gym.planners.base import MEMORY, Tensors, placed_on
 from flowsim_gym.planners.checkpoints import load_planner
 from flowsim_gym.planners.encoding import open_latents
+from flowsim_gym.planners.odometry import with_motion
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.window import SCORED_FRAMES
 from flowsim_gym.sim.kernels import choose_device, launch
@@ -164,6 +165,7 @@ class Engine:
         if self.settings.show_memory and state.memory:  # the policy outside cannot move it on
             self.plan(state.latent, self.simulator.state.status)
         previous = self.protocol.remember(self.simulator, state.latent)
+        before = self.simulator.state.ego.clone() if state.memory else self.simulator.state.ego
         self.simulator.step(plans, moving, self.adversary_actions() if actions is None else actions)
         sim = self.simulator.state
 
@@ -181,7 +183,8 @@ class Engine:
             "anchor_distance_m": distance_m.where(moving, state.tallies["anchor_distance_m"]),
         }
         state.latent = latent
-        state.memory = state.next_memory = choose_each(moving, state.next_memory, state.memory)
+        memory = with_motion(state.next_memory, before, sim.ego)
+        state.memory = state.next_memory = choose_each(moving, memory, state.memory)
         self._plan_key = mix(self._plan_key, 1)
         # Last, so that the step is whole even if a user's reward function raises.
         earned = self._terms(step) | {name: scores[name].nan_to_num(1) for name in self._sub_scores}

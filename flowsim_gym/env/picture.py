@@ -29,9 +29,10 @@ def draw_env(engine: Engine, env: int, plans: Tensor | None = None, label: str =
         else "logged"
     )
     plan = decoded["plan"] if plans is None else plans[env].cpu().numpy()
+    grid = engine.planner.latent_reach_m, engine.planner.latent_ahead_m
     panels = {
         f"Scene ({engine.store.origin})": draw_scene(window, frame, ego, sim.agents[env].cpu().numpy(), plan),
-        f"Decoded from the {latent} latent": draw_decoded(decoded),
+        f"Decoded from the {latent} latent": draw_decoded(decoded, *grid),
     }
     scene = engine.store.names[engine.pool.spans[int(state.draws[env, WINDOW]), 0]]
     figures = [f"{steps * c.FRAME_S:.1f} s", f"{abs(ego[c.SPEED]):.1f} m/s"]

@@ -13,6 +13,7 @@ from flowsim_gym.errors import InputError, unknown
 from flowsim_gym.evaluation.episodes import DRIVERS, Episodes, batch_for, play, seeds_of
 from flowsim_gym.evaluation.film import check_video, film
 from flowsim_gym.evaluation.tally import estimate
+from flowsim_gym.planners.checkpoints import load_planner
 from flowsim_gym.scenes.store import Store
 from flowsim_gym.world.generator import open_scenes
 
@@ -45,8 +46,9 @@ def drive(
         raise InputError(f"Give 1 or more episodes and a seed of 0 or more, not {episodes} and {seed}.")
     if video:
         check_video(video)
-    envs = batch_for(episodes)
-    engine = Engine(replace(settings, scenes=store), envs)
+    planner = load_planner(settings.planner)
+    envs = batch_for(episodes, planner.latent_shape)
+    engine = Engine(replace(settings, scenes=store, planner=planner), envs)
     opened = replace(engine.settings, planner=engine.planner)
     rival = against and Engine(against, envs)
     if rival and not np.array_equal(rival.anchors.rows, engine.anchors.rows):

@@ -18,7 +18,7 @@ from flowsim_gym.scenes.store import Store
 from flowsim_gym.sim.baselines import constant_velocity_plans, log_plans
 from flowsim_gym.sim.noise import mix
 
-BATCH = 128
+BATCH, BATCH_VALUES = 128, 2**27  # of latents, which is 13 of UniAD's
 
 Driver = Callable[[Engine], Tensor]
 
@@ -60,9 +60,9 @@ class Episodes(NamedTuple):
         return np.isin(self.end, [COLLISION, OFF_ROAD])
 
 
-def batch_for(episodes: int) -> int:
+def batch_for(episodes: int, latent_shape: tuple[int, ...] = ()) -> int:
     """How many envs play these episodes in equal batches."""
-    return -(-episodes // -(-episodes // BATCH))
+    return -(-episodes // -(-episodes // int(np.clip(BATCH_VALUES // np.prod(latent_shape), 1, BATCH))))
 
 
 def seeds_of(store: Store, numbers: Sequence[int], seed: int) -> list[int]:

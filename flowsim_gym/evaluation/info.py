@@ -43,7 +43,7 @@ def describe(name: str) -> dict[str, Any]:
         "latent_shape": planner.latent_shape,
         "poses": planner.poses,
         "sensors": ", ".join(planner.sensors or ()) or ("built-in" if planner.reads_builtin_sensor else None),
-        "parameters": sum(weight.numel() for weight in planner.parameters()),
+        "parameters": sum(weight.numel() for weight in planner.parameters()) or None,
     }
 
 

@@ -35,7 +35,7 @@ class FlowPredictor(Network):
         latents, cells = [anchor.permute(0, 2, 3, 1), noisy.permute(0, 2, 3, 1)], self.positions[None]
         if self.sizes.aligned:
             latents.append(self.warped(anchor, conditions))
-            cells = cells + resized(self.read_picture(conditions.picture), anchor.shape[2:])
+            cells = cells + resized(self.read_picture(self.picture(conditions)), anchor.shape[2:])
         cells = cells + self.read_latents(torch.cat(latents, -1))
         tokens, context = self.read(anchor, conditions, time)
         for block in self.blocks:

@@ -33,6 +33,7 @@ class Sizes:
     # Whether the picture of the scene, and the anchor warped to match it, are laid on the grid cell by cell.
     # If not, as in the paper, the map and the agents reach it only as tokens, through attention.
     aligned: bool = True
+    latent_ahead_m: float = 0.0
 
 
 def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
@@ -127,7 +128,12 @@ class Network(Predictor):
     def warped(self, anchor: Tensor, conditions: Conditions) -> Tensor:
         """The anchor in the present ego's frame, and how much of each cell it covers. (envs, H, W, C + 1)"""
         covered = functional.pad(anchor, (0, 0, 0, 0, 0, 1), value=1.0)
-        return warp(covered, conditions.ego, self.sizes.latent_reach_m).permute(0, 2, 3, 1)
+        return warp(covered, conditions.ego, self.sizes.latent_reach_m, self.sizes.latent_ahead_m).permute(0, 2, 3, 1)
+
+    def picture(self, conditions: Conditions) -> Tensor:
+        """Drawn around the rear axle, and moved by whole pixels to lie on the latent's grid."""
+        rows = round(self.sizes.latent_ahead_m * self.sizes.pixels / (2 * self.sizes.latent_reach_m))
+        return functional.pad(conditions.picture, (0, 0, 0, 0, -rows, rows)) if rows else conditions.picture
 
 
 def picture_reader(channels: int, width: int) -> nn.Sequential:

@@ -34,20 +34,22 @@ class CopyAnchor(Predictor):
 class WarpAnchor(CopyAnchor):
     name = "warp"
 
-    def __init__(self, reach_m: float) -> None:
+    def __init__(self, reach_m: float, ahead_m: float = 0.0) -> None:
         super().__init__()
-        self.reach_m = reach_m
+        self.reach_m, self.ahead_m = reach_m, ahead_m
 
     def predict(self, anchor: Tensor, conditions: Conditions, noise: Tensor) -> Tensor:
-        return warp(anchor, conditions.ego, self.reach_m)
+        return warp(anchor, conditions.ego, self.reach_m, self.ahead_m)
 
 
-def warp(anchor: Tensor, change: Tensor, reach_m: float) -> Tensor:
+def warp(anchor: Tensor, change: Tensor, reach_m: float, ahead_m: float = 0.0) -> Tensor:
     """A grid moved into the present ego's frame, given that ego's x, y, cos, sin in the anchor's. (envs, C, H, W)
 
-    What the anchor did not cover is zero.
+    The grid's centre is `ahead_m` in front of the rear axle. What the anchor did not cover is zero.
     """
     x, y, cos, sin = change[:, :4].unbind(1)
+    if ahead_m:
+        x, y = x + ahead_m * (cos - 1), y + ahead_m * sin
     # grid_sample wants columns (our y) before rows (our x).
     matrix = torch.stack([cos, sin, y / reach_m, -sin, cos, x / reach_m], 1).view(-1, 2, 3)
     with torch.autocast(anchor.device.type, enabled=False):  # bfloat16 cannot tell the cells of a large grid apart

@@ -47,7 +47,8 @@ class TrainingSettings:
     aligned: bool = True
     min_gap_s: float = -8.0  # from the anchor to the target; below 0, the anchor is the later frame
     max_gap_s: float = 8.0
-    salience_weight: float = 3.0  # of the loss that favours what moves the plan, beside plain L1
+    # Of the loss that favours what moves the plan, beside plain L1. None is 3, or 0 if the planner has no gradient.
+    salience_weight: float | None = None
     swap_share: float = 0.2  # of samples get another's anchor, which teaches that the conditions come first
     validation_share: float = 0.05  # of the logs
     precision: str = "auto"
@@ -62,7 +63,7 @@ class TrainingSettings:
         for name in ("learning_rate", "pool_mb"):
             if not 0 < (value := getattr(self, name)) < math.inf:
                 raise InputError(f"{name} must be a number above 0, not {value!r}.")
-        if not 0 <= self.salience_weight < math.inf:
+        if not 0 <= (self.salience_weight or 0) < math.inf:
             raise InputError(f"salience_weight must be a number of 0 or more, not {self.salience_weight!r}.")
         for name in ("swap_share", "validation_share"):
             if not 0 <= (value := getattr(self, name)) < 1:

@@ -76,7 +76,7 @@ def open_source(source: str | os.PathLike[str] | Predictor, planner: Planner, de
     elif source == "copy":
         predictor = CopyAnchor()
     elif source == "warp":
-        predictor = WarpAnchor(planner.latent_reach_m)
+        predictor = WarpAnchor(planner.latent_reach_m, planner.latent_ahead_m)
     elif source == "flowsim":
         predictor = load_predictor(WEIGHTS / f"compact-{kind_for(planner.latent_shape)}-flowsim.safetensors")
         predictor.name = "flowsim"

@@ -28,13 +28,16 @@ from flowsim_gym.scenes.store import Store
 
 MOST_VALIDATION_LOGS = 256
 SURVEYED_PAIRS, PROBED_PAIRS, VALIDATED_PAIRS = 256, 1024, 1024
+MOST_MEASURED_VALUES = 2**28  # of latents in each of those: 26 of UniAD's, whose heads are slow
+SALIENCE_WEIGHT = 3.0
 
 
 def build_predictor(planner: Planner, settings: TrainingSettings) -> Network:
     """An untrained predictor of `planner`'s latents."""
     longest = max(planner.latent_shape[1:])
     shared = {field.name: getattr(settings, field.name) for field in fields(Sizes) if hasattr(settings, field.name)}
-    sizes = Sizes(planner.latent_shape, planner.latent_reach_m, pixels=max(64, longest), **shared)
+    shared |= {"pixels": max(64, longest), "latent_ahead_m": planner.latent_ahead_m}
+    sizes = Sizes(planner.latent_shape, planner.latent_reach_m, **shared)
     predictor = ARCHITECTURES[settings.architecture](sizes)
     predictor.fingerprint = planner.fingerprint
     return predictor
@@ -52,7 +55,8 @@ def train_predictor(
     predictor = build_predictor(planner, settings).to(device)
     predictor.gaps_s, predictor.max_distance_m = pairs.reach()
     _survey(pairs, predictor, settings.batch)
-    salience = Salience(_gradients(pairs, planner, predictor, settings.batch)) if settings.salience_weight else None
+    weight = SALIENCE_WEIGHT * planner.has_gradient if settings.salience_weight is None else settings.salience_weight
+    salience = Salience(_gradients(pairs, planner, predictor, settings.batch)) if weight else None
     precision = _precision(settings.precision, device)
 
     def losses_at(step: int) -> dict[str, Tensor]:
@@ -65,10 +69,11 @@ def train_predictor(
         error = predicted.float() - target
         losses = {"latent": error.abs().mean()}
         if salience:
-            losses["salient"] = settings.salience_weight * salience.loss(error)
+            losses["salient"] = weight * salience.loss(error)
         return losses
 
-    recipe = asdict(settings) | {"precision": precision, "store": store.identity, "encoder": planner.fingerprint}
+    recipe = asdict(settings) | {"precision": precision, "salience_weight": weight}
+    recipe |= {"store": store.identity, "encoder": planner.fingerprint}
     result = optimise(
         predictor,
         losses_at,
@@ -115,9 +120,14 @@ def _precision(wanted: str, device: torch.device) -> str:
     return "bfloat16" if native else "float32"
 
 
+def _steps(pairs: int, predictor: Network, batch: int) -> range:
+    """The batches that hold this many pairs, or fewer of large latents."""
+    return range(math.ceil(min(pairs, MOST_MEASURED_VALUES / math.prod(predictor.sizes.latent_shape)) / batch))
+
+
 def _survey(pairs: Pairs, predictor: Network, batch: int) -> None:
     """Record each channel's mean and spread."""
-    targets = (pairs.batch(step).target for step in range(-(-SURVEYED_PAIRS // batch)))
+    targets = (pairs.batch(step).target for step in _steps(SURVEYED_PAIRS, predictor, batch))
     variances, means = torch.stack([torch.stack(torch.var_mean(t, (0, 2, 3), correction=0)) for t in targets], 1)
     spread = (variances.mean(0) + means.var(0, correction=0)).sqrt()
     spread = spread.clamp(min=max(0.05 * float(spread.mean()), 1e-6))
@@ -126,7 +136,7 @@ def _survey(pairs: Pairs, predictor: Network, batch: int) -> None:
 
 def _gradients(pairs: Pairs, planner: Planner, predictor: Network, batch_size: int) -> Iterator[Tensor]:
     """Of the plan by the standardised latent."""
-    for step in range(-(-PROBED_PAIRS // batch_size)):
+    for step in _steps(PROBED_PAIRS, predictor, batch_size):
         batch = pairs.batch(step)
         plan = _plan(planner, batch.target.requires_grad_(), batch)
         loss = plan_loss(plan, plan.detach() + torch.randn_like(plan))
@@ -146,7 +156,7 @@ def _validate(predictor: Network, planner: Planner, held_out: Pairs, batch_size:
     if not len(held_out.windows):
         return {}
     errors = []
-    for step in range(-(-VALIDATED_PAIRS // batch_size)):
+    for step in _steps(VALIDATED_PAIRS, predictor, batch_size):
         batch = held_out.batch(step)
         conditions = build_conditions(batch.simulator, batch.anchor, predictor.layout)
         predicted = predictor.predict(batch.anchor.latent, conditions, torch.randn_like(batch.target))

@@ -50,7 +50,7 @@ class UNetPredictor(Network):
         warped = self.warped(anchor, conditions)
         cells, skipped = self.read_anchor(warped), []
         if self.sizes.aligned:
-            cells = cells + resized(self.read_picture(conditions.picture), anchor.shape[2:])
+            cells = cells + resized(self.read_picture(self.picture(conditions)), anchor.shape[2:])
         levels: list[_Level] = list(self.levels)  # type: ignore[arg-type]
         for level in levels:
             skipped.append(cells.relu_())

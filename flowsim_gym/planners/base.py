@@ -1,24 +1,37 @@
-"""The interface between an end-to-end planner and the env."""
+"""The interface between an end-to-end planner and the env. Workers import it, so it needs only Python 3.8 and torch."""
+
+from __future__ import annotations
 
 import copy
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from itertools import chain
-from typing import TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Dict, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from flowsim_gym.errors import InputError
-from flowsim_gym.scenes.scene import Scene
-from flowsim_gym.scenes.sensors import SensorLog
-from flowsim_gym.world.sensor import sense_log
 
-Tensors: TypeAlias = dict[str, Tensor]
+if TYPE_CHECKING:
+    from flowsim_gym.scenes.scene import Scene
+    from flowsim_gym.scenes.sensors import SensorLog
+
+Tensors = Dict[str, Tensor]
 MEMORY = "memory_"  # in an observation, before the name of each part of the planner's state
+ODOMETRY = "odometry"  # the part of a state that `odometry.with_motion` moves on
 Module = TypeVar("Module", bound=nn.Module)
+
+
+class Frame(NamedTuple):
+    """What a planner is given at one moment of a log, as a batch of one."""
+
+    sensors: Tensors
+    status: Tensor
+    odometry: Tensor  # (1, 4): x, y, heading and seconds since the frame before, in the ego's frame then
+    generator: torch.Generator
 
 
 class Planner(nn.Module, ABC):
@@ -26,10 +39,14 @@ class Planner(nn.Module, ABC):
 
     name: str = "custom"
     latent_shape: tuple[int, int, int]  # channels, rows running ahead, columns running to the left
-    latent_reach_m: float = 32.0  # the latent's grid covers this far to each side of the rear axle
+    latent_reach_m: float = 32.0  # the latent's grid covers this far to each side of its centre
+    latent_ahead_m: float = 0.0  # how far that centre is ahead of the rear axle
     poses: int = 8  # in a plan, 0.5 s apart
     reads_builtin_sensor: bool = False  # if so, any store can be encoded, and source="sensor" works
     sensors: Mapping[str, Sequence[int]] | None = None  # the real ones that it reads, at frames 0 (now), -1 and so on
+    # If so, `encode` gets real frames one at a time, in order, with sensors["previous"] and sensors["has_previous"].
+    reads_previous_latent: bool = False
+    has_gradient: bool = True  # of the plan by the latent
 
     @property
     @abstractmethod
@@ -59,12 +76,18 @@ class Planner(nn.Module, ABC):
         outputs, state = self.decode(latent, status, state, generator)
         return outputs["plan"], state
 
+    def uncut(self, frames: Sequence[Frame]) -> list[Tensors] | None:
+        """For `check_planner`: what the model's own forward pass gives on consecutive frames, from a fresh start."""
+        return None
+
     def initial_state(self, batch: int, device: torch.device) -> Tensors:
-        """The memory that each episode starts with."""
+        """The memory that each episode starts with. The env adds the ego's motion to any part called "odometry"."""
         return {}
 
     def encode_log(self, scene: Scene, frames: range, device: torch.device) -> tuple[np.ndarray, Tensor]:
         """Which of `frames` have sensor data, and their latents, for a planner with no `sensors`."""
+        from flowsim_gym.world.sensor import sense_log
+
         if not self.reads_builtin_sensor:
             raise NotImplementedError(
                 f"{type(self).__name__} needs `sensors`, `encode_log`, or `reads_builtin_sensor = True`."

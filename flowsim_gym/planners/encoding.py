@@ -1,5 +1,6 @@
 """Adds a planner's latents to a store, and finds them again."""
 
+import math
 import os
 import shlex
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from flowsim_gym.errors import InputError, MismatchError, MissingError
 from flowsim_gym.planners.base import Planner, Tensors, placed_on
@@ -19,7 +21,7 @@ from flowsim_gym.scenes.sensors import SensorLog
 from flowsim_gym.scenes.store import Store
 from flowsim_gym.world.generator import BUILTIN
 
-BATCH_FRAMES = 64
+BATCH_FRAMES, BATCH_VALUES = 64, 2**25  # of latents, which is 3 of UniAD's
 RECORDED_BATCH = {"cpu": 2, "cuda": 32}  # a CPU is fastest on what fits its cache
 
 Batches = Iterator[tuple[np.ndarray, np.ndarray]]
@@ -41,36 +43,55 @@ def encode_store(
     if isinstance(store, EditedStore):
         return EditedLatents(store, encode_store(store.parent, planner, device, sensors, batch, workers))
     planner, latents = placed_on(planner, device), Latents(store, planner.fingerprint)
+    most = max(BATCH_VALUES // math.prod(planner.latent_shape), 1)
     if planner.sensors is None:
+        if planner.reads_previous_latent:
+            raise InputError(f"Planner {planner.name} reads its previous latent, which needs `sensors`. Name them.")
         latents.write(
-            lambda scene, _: _encode_log(store, scene, planner, device, batch or BATCH_FRAMES),
+            lambda scene, _: _encode_log(store, scene, planner, device, batch or min(BATCH_FRAMES, most)),
             planner.latent_shape,
             planner.name,
         )
         return latents
 
-    folder = _sensor_folder(store, planner, sensors)
-    offered = [_recorded(SensorLog(scene, folder), planner) for scene in progress("Finding sensors", "scene", store)]
+    folder = sensor_folder(store, planner, sensors)
+    offered = [recorded(SensorLog(scene, folder), planner) for scene in progress("Finding sensors", "scene", store)]
     if not any(mask.any() for mask in offered) and not any(latents.folder.glob("*.safetensors")):
-        file = _missing_file(SensorLog(store[0], folder), planner, 0)
+        file = missing_file(SensorLog(store[0], folder), planner, 0)
         raise MissingError(
             f"No frame of {store.label} has all the files that {planner.name} reads; for one, {file} is missing. "
             "Give the folder of the split's sensor files with --sensors."
         )
+    size = 1 if planner.reads_previous_latent else batch or min(RECORDED_BATCH[device.type], most)
     with ThreadPoolExecutor(workers) as readers:
 
         def encode(scene: int, frames: np.ndarray) -> Batches:
-            log, size = SensorLog(store[scene], folder), batch or RECORDED_BATCH[device.type]
+            log = SensorLog(store[scene], folder)
             reading: dict[int, Future[Tensors]] = {}
+            previous: Tensor | np.ndarray | None = None
             for first in range(0, len(frames), size):
                 for frame in set(frames[first : first + 3 * size].tolist()) - reading.keys():
                     reading[frame] = readers.submit(planner.read_sensors, log, frame)
                 read = [reading.pop(frame).result() for frame in frames[first : first + size].tolist()]
-                inputs = {name: torch.stack([each[name] for each in read]).to(device) for name in read[0]}
-                yield frames[first : first + size], planner.encode(inputs).float().cpu().numpy()
+                if planner.reads_previous_latent and (not first or frames[first - 1] != frames[first] - 1):
+                    previous = latents.find(scene, frames[first] - 1)  # from an earlier run, if there is one
+                previous = latent = planner.encode(encoder_inputs(planner, read, previous, device))
+                yield frames[first : first + size], latent.float().cpu().numpy()
 
         latents.write(encode, planner.latent_shape, planner.name, offered)
     return latents
+
+
+def encoder_inputs(
+    planner: Planner, read: list[Tensors], previous: Tensor | np.ndarray | None, device: torch.device
+) -> Tensors:
+    """A batch of what `read_sensors` gave, and the latent of the frame before where the planner reads that."""
+    inputs = {name: torch.stack([each[name] for each in read]).to(device) for name in read[0]}
+    if planner.reads_previous_latent:
+        inputs["has_previous"] = torch.tensor([previous is not None], device=device)
+        previous = torch.zeros(1, *planner.latent_shape) if previous is None else torch.as_tensor(previous)
+        inputs["previous"] = previous.to(device).float()
+    return inputs
 
 
 def describe_gaps(latents: Latents, planner: Planner, sensors: str | os.PathLike[str] | None) -> dict[str, Any]:
@@ -79,9 +100,7 @@ def describe_gaps(latents: Latents, planner: Planner, sensors: str | os.PathLike
     lacking = [(scene, frame) for scene, frame in store.tokens.values() if not latents.encoded[scene][frame]]
     if not lacking or not planner.sensors:
         return {}
-    file = _missing_file(
-        SensorLog(store[lacking[0][0]], _sensor_folder(store, planner, sensors)), planner, lacking[0][1]
-    )
+    file = missing_file(SensorLog(store[lacking[0][0]], sensor_folder(store, planner, sensors)), planner, lacking[0][1])
     return {"tokens_without_sensors": len(lacking), "first_missing_file": str(file)}
 
 
@@ -109,21 +128,21 @@ def _encode_log(store: Store, index: int, planner: Planner, device: torch.device
         yield first + np.flatnonzero(mask), latents.float().cpu().numpy()
 
 
-def _sensor_folder(store: Store, planner: Planner, given: str | os.PathLike[str] | None) -> Path:
+def sensor_folder(store: Store, planner: Planner, given: str | os.PathLike[str] | None) -> Path:
     if store.sensor_folder is None:
         raise InputError(
             f"Planner {planner.name} reads real sensors, and the {store.origin} scenes of {store.label} have none. "
-            "Give a store from `flowsim convert navsim`, or choose a compact planner."
+            "Give a store from `flowsim convert navsim` or `nuscenes`, or choose a compact planner."
         )
     return Path(given or store.sensor_folder).expanduser()
 
 
-def _missing_file(log: SensorLog, planner: Planner, frame: int) -> Path | None:
+def missing_file(log: SensorLog, planner: Planner, frame: int) -> Path | None:
     paths = (log.path(sensor, frame + offset) for sensor, at in (planner.sensors or {}).items() for offset in at)
     return next((path for path in paths if not path.exists()), None)
 
 
-def _recorded(log: SensorLog, planner: Planner) -> np.ndarray:
+def recorded(log: SensorLog, planner: Planner) -> np.ndarray:
     """Whether each frame has every file that the planner reads. (frames,)"""
     frames, sensors = np.arange(len(log.scene.ego))[:, None], planner.sensors or {}
     if lacking := sensors.keys() - log.files.keys():

@@ -1,6 +1,6 @@
 """Any agent of the official `navsim` package as a `Planner`."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from flowsim_gym.errors import InputError
-from flowsim_gym.planners.base import Planner, Tensors, fingerprint_of
+from flowsim_gym.planners.base import Frame, Planner, Tensors, fingerprint_of
 from flowsim_gym.planners.transfuser.planner import TransFuser, backbone_fingerprint
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.navsim.logs import LIDAR
@@ -91,13 +91,22 @@ class NavsimAgent(Planner):
         self, latent: Tensor, status: Tensor, state: Tensors, generator: torch.Generator | None
     ) -> tuple[Tensors, Tensors]:
         with _drawing_from(generator):
-            outputs = self._decode(self.agent, latent, status)
-        outputs = outputs if isinstance(outputs, Mapping) else {"trajectory": outputs}
-        outputs = {ours: outputs[theirs] for theirs, ours in OUTPUTS.items() if theirs in outputs}
-        return outputs | {"plan": outputs["plan"][:, self._stride - 1 :: self._stride]}, state
+            return self._renamed(self._decode(self.agent, latent, status)), state
+
+    def uncut(self, frames: Sequence[Frame]) -> list[Tensors]:
+        outputs = []
+        for frame in frames:
+            with _drawing_from(frame.generator):
+                outputs.append(self._renamed(self.agent(frame.sensors)))
+        return outputs
 
     def official_weights(self) -> Tensors:
         return self.agent.state_dict(prefix="agent.")
+
+    def _renamed(self, outputs: Tensors | Tensor) -> Tensors:
+        outputs = outputs if isinstance(outputs, Mapping) else {"trajectory": outputs}
+        outputs = {ours: outputs[theirs] for theirs, ours in OUTPUTS.items() if theirs in outputs}
+        return outputs | {"plan": outputs["plan"][:, self._stride - 1 :: self._stride]}
 
 
 def _frame(log: SensorLog, frame: int) -> dict[str, Any]:

@@ -1,4 +1,6 @@
-"""Where a scene's real sensor files are, and how its sensors were mounted."""
+"""Where a scene's real sensor files are, and how its sensors were mounted. Workers import this too."""
+
+from __future__ import annotations
 
 import json
 import os
@@ -6,11 +8,12 @@ import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from flowsim_gym.scenes.scene import Scene
+if TYPE_CHECKING:
+    from flowsim_gym.scenes.scene import Scene
 
 
 def pack_sensors(

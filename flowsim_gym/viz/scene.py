@@ -80,8 +80,8 @@ def draw_scene(window: Window, frame: int, ego: np.ndarray, agents: np.ndarray, 
     return canvas.finish(plan)
 
 
-def draw_decoded(outputs: dict[str, np.ndarray]) -> np.ndarray:
-    """What `Planner.decode` gave for one latent, with its maps over ±32 m. (448, 448, 3)"""
+def draw_decoded(outputs: dict[str, np.ndarray], reach_m: float = REACH_M, ahead_m: float = 0.0) -> np.ndarray:
+    """What `Planner.decode` gave for one latent, whose grid has that reach and centre. (448, 448, 3)"""
     segmentation, background = outputs.get("segmentation"), None
     if "drivable" in outputs and "lanes" in outputs:
         road = outputs["drivable"].clip(-1, 1)  # as scores of the first four classes
@@ -89,7 +89,9 @@ def draw_decoded(outputs: dict[str, np.ndarray]) -> np.ndarray:
     if segmentation is not None:
         size, behind = (PANEL_PX, PANEL_PX), max(segmentation.shape[2] - segmentation.shape[1], 0)
         segmentation = np.pad(segmentation, [(0, 0), (behind, 0), (0, 0)])  # TransFuser's map starts at the axle
-        scores = [Image.fromarray(layer[::-1, ::-1]).resize(size, Image.Resampling.BILINEAR) for layer in segmentation]
+        shown = (reach_m + np.array([0, ahead_m]) + [[-REACH_M], [REACH_M]]) * segmentation.shape[2] / (2 * reach_m)
+        view = size, Image.Transform.EXTENT, shown.ravel().tolist(), Image.Resampling.BILINEAR
+        scores = [Image.fromarray(layer[::-1, ::-1]).transform(*view) for layer in segmentation]
         background = Image.fromarray(np.array(CLASS_COLOURS, np.uint8)[np.array(scores).argmax(0)])
     canvas = _Canvas(np.zeros(3), background)
     if "boxes" in outputs:
