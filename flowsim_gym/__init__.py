@@ -12,8 +12,10 @@ if TYPE_CHECKING:
     from flowsim_gym.evaluation.score import score_plans
     from flowsim_gym.latent.predictor import Predictor
     from flowsim_gym.planners.base import Planner
+    from flowsim_gym.planners.checking import check_planner
     from flowsim_gym.planners.checkpoints import load_planner, save_planner
     from flowsim_gym.planners.navsim_agent import NavsimAgent
+    from flowsim_gym.planners.worker.planner import WorkerPlanner
     from flowsim_gym.scenes.edits import SceneEdit, save_edits
     from flowsim_gym.world.generator import open_scenes
 
@@ -22,7 +24,9 @@ __all__ = [
     "Planner",
     "Predictor",
     "SceneEdit",
+    "WorkerPlanner",
     "agreement",
+    "check_planner",
     "load_planner",
     "open_scenes",
     "parallel_env",
@@ -36,7 +40,9 @@ _HOMES = {
     "Planner": "planners.base",
     "Predictor": "latent.predictor",
     "SceneEdit": "scenes.edits",
+    "WorkerPlanner": "planners.worker.planner",
     "agreement": "evaluation.agreement.report",
+    "check_planner": "planners.checking",
     "load_planner": "planners.checkpoints",
     "open_scenes": "world.generator",
     "parallel_env": "env.games",

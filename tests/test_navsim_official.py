@@ -3,6 +3,7 @@
 import inspect
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -12,7 +13,7 @@ import torch
 from conftest import CPU
 from openscene import CAMERAS, LOCATIONS, write_filter, write_sensors
 
-from flowsim_gym import NavsimAgent, load_planner, score_plans
+from flowsim_gym import NavsimAgent, check_planner, load_planner, score_plans
 from flowsim_gym.errors import InputError
 from flowsim_gym.evaluation.open_loop import SHEETS
 from flowsim_gym.planners.encoding import encode_store, open_latents
@@ -196,6 +197,27 @@ def test_an_agent_on_the_backbone_is_cut_with_nothing_stale(recorded, checkpoint
     torch.testing.assert_close(adapted.decode(other, status, {}, None)[0], expected, atol=1e-4, rtol=1e-4)
     export_planner(adapted, tmp_path / "adapted.ckpt")
     assert load_planner(tmp_path / "adapted.ckpt").fingerprint == ours.fingerprint
+
+
+def test_an_agent_passes_the_checker_unless_its_top_down_features_go_stale(recorded, download, checkpoints, tmp_path):
+    from official_data import official_agent
+
+    write_sensors(tmp_path, list(download[1].values())[1][6], cameras=CAMERAS)
+    agent, left = official_agent(checkpoints["transfuser"], False), []
+    report = check_planner(NavsimAgent(agent), recorded.store, recorded.sensors)
+    assert {row["result"] for row in report["checks"]} == {"passed"}
+
+    def encode(agent, features):
+        left[:] = agent._transfuser_model._backbone(features["camera_feature"], features["lidar_feature"])
+        return left[1]
+
+    def decode(agent, latent, status):
+        features = left[0].expand(len(latent), -1, -1, -1), latent, None
+        with mock.patch.object(agent._transfuser_model._backbone, "forward", return_value=features):
+            return agent({"camera_feature": latent, "lidar_feature": latent, "status_feature": status})
+
+    with pytest.raises(InputError, match="nothing stale: segmentation"):
+        check_planner(NavsimAgent(agent, encode, decode), recorded.store, recorded.sensors)
 
 
 def test_any_agent_is_cut_by_two_functions_and_its_noise_is_the_envs(recorded, flowsim):

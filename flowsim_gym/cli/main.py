@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from flowsim_gym.cli import data, training
+from flowsim_gym.cli import check, data, training
 from flowsim_gym.cli.options import (
     PLANNER,
     Count,
@@ -62,6 +62,7 @@ def demo(
 
 for command in (data.generate, data.convert, data.encode, training.imitate, training.train, data.export, data.info):
     app.command()(command)
+app.command()(check.check)
 
 
 @app.command()

@@ -8,7 +8,9 @@ from typer import Argument, Option
 Scenes = Annotated[str, Argument(metavar="STORE", help="A store's path, builtin:train or builtin:test.")]
 NewStore = Annotated[Path, Argument(metavar="STORE", help="The folder to write. An unfinished one is resumed.")]
 NewModel = Annotated[Path, Argument(metavar="OUT", help="The .safetensors file to write. A killed run is resumed.")]
-PlannerName = Annotated[str, Option(help="A shipped planner, transfuser, ltf, a checkpoint, or FILE.py:FUNCTION.")]
+PlannerName = Annotated[
+    str, Option(help="A shipped planner, transfuser, ltf, a checkpoint, FILE.py:FUNCTION, or a worker's .toml file.")
+]
 SourceName = Annotated[str, Option(help="flowsim, warp, copy, sensor, or a predictor's path.")]
 Protocol = Annotated[str | None, Option(help="nearest (the default), anchored or autoregressive.")]
 Traffic = Annotated[str | None, Option(help="reactive (the default) or log.")]

@@ -2,7 +2,6 @@
 
 import copy
 import os
-import runpy
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -18,8 +17,10 @@ from flowsim_gym.planners.base import Planner, Tensors
 from flowsim_gym.planners.compact import CompactPlanner
 from flowsim_gym.planners.compact_dense import CompactDense
 from flowsim_gym.planners.compact_sparse import CompactSparse
+from flowsim_gym.planners.factory import names_a_factory, run_factory
 from flowsim_gym.planners.lightning import HUB, HUB_PLANNERS, download, read_state_dict
 from flowsim_gym.planners.transfuser.planner import TransFuser
+from flowsim_gym.planners.worker.recipe import read_recipe
 
 VERSION = 1
 WEIGHTS = PACKAGE / "weights"
@@ -75,7 +76,7 @@ def save_planner(planner: Planner, path: str | os.PathLike[str], /, **training: 
 def load_planner(
     planner: str | os.PathLike[str] | Planner = DEFAULT_PLANNER, weights: str | os.PathLike[str] | None = None
 ) -> Planner:
-    """A planner by name, a checkpoint by path or hub address, or FILE.py:FUNCTION, frozen.
+    """A planner by name, a checkpoint by path or hub address, FILE.py:FUNCTION, or a worker's TOML file; frozen.
 
     A `Planner` is returned as it is, or as a copy with the fine-tuned `weights` that were saved of it.
     """
@@ -98,8 +99,10 @@ def load_planner(
     address = HUB_PLANNERS.get(planner, planner) if isinstance(planner, str) else os.fspath(planner)
     if planner in (*SHIPPED_PLANNERS, TUNED_PLANNER):
         loaded = _read_planner(WEIGHTS / f"{planner}.safetensors")
-    elif address.rpartition(":")[0].endswith(".py"):
-        loaded = _run_factory(*address.rsplit(":", 1))
+    elif names_a_factory(address):
+        loaded = run_factory(address)
+    elif address.endswith(".toml"):
+        loaded = read_recipe(Path(address).expanduser())
     else:
         loaded = _read_planner(download(address) if address.startswith(HUB) else Path(address).expanduser())
     loaded.name = str(planner)
@@ -127,12 +130,3 @@ def _read_planner(path: Path) -> Planner:
     loaded = ARCHITECTURES[architecture]()
     loaded.load_state_dict(tensors)
     return loaded
-
-
-def _run_factory(file: str, function: str) -> Planner:
-    if not (path := Path(file).expanduser()).is_file():
-        raise MissingError(f"There is no Python file at {path}. Check the path.")
-    make = runpy.run_path(str(path)).get(function)
-    if not callable(make) or not isinstance(made := make(), Planner):
-        raise InputError(f"{path} needs a function {function}() that returns a flowsim_gym.Planner.")
-    return made

@@ -46,7 +46,8 @@ def read_state_dict(path: Path) -> Tensors:
         ) from error
     except (RuntimeError, LookupError, TypeError, AttributeError, EOFError) as error:
         raise InputError(
-            f"{path} is damaged or is not a Lightning checkpoint with a state_dict ({error!r:.200}). Check the path."
+            f"{path} is damaged or is not a Lightning checkpoint, or another with a state_dict ({error!r:.200}). "
+            "Check the path."
         ) from error
     return weights
 

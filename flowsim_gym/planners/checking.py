@@ -1,0 +1,240 @@
+"""Tests, on two consecutive frames, that a planner keeps the promises that the env relies on."""
+
+import math
+import os
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from flowsim_gym.errors import InputError, MissingError
+from flowsim_gym.planners.base import ODOMETRY, Frame, Planner, Tensors, placed_on
+from flowsim_gym.planners.checkpoints import load_planner
+from flowsim_gym.planners.encoding import encoder_inputs, missing_file, recorded, sensor_folder
+from flowsim_gym.planners.odometry import with_motion
+from flowsim_gym.planners.worker.planner import WorkerPlanner
+from flowsim_gym.scenes import columns as c
+from flowsim_gym.scenes.sensors import SensorLog
+from flowsim_gym.scenes.store import Store
+from flowsim_gym.scenes.window import cut_window
+from flowsim_gym.sim.bank import Bank
+from flowsim_gym.sim.kernels import choose_device
+from flowsim_gym.sim.simulator import Simulator
+from flowsim_gym.world.generator import Scenes, open_scenes
+from flowsim_gym.world.sensor import sense_log
+
+TOLERANCES = {"cpu": 1e-4, "cuda": 3e-3}  # a GPU's convolutions keep only 10 bits, and differ with the batch
+A, B = 0, 1
+CURES = {
+    "own forward pass": "`encode` and `decode` together are not the model. Compare them with its forward pass.",
+    "state left alone": "`decode` changes its inputs in place. Clone them first.",
+    "repeatable": "`decode` keeps something between calls, or draws noise. Use `state` and `generator` for those.",
+    "plan alone": "`plan` and `decode` disagree. Make them give the same plan and state.",
+    "encoder repeatable": "`encode` keeps something between calls. See `reads_previous_latent`.",
+    "nothing stale": "`decode` uses something that `encode` left behind. Compute it from the latent instead.",
+    "batch": "One row's outputs depend on another's. Look for statistics, or a reshape, across the batch.",
+    "latent matters": "The plan ignores the latent. Check that `decode` passes it to the heads.",
+}
+
+
+class CheckError(InputError):
+    """A planner failed a check. `report` has them all."""
+
+    report: dict[str, Any]
+
+
+@torch.no_grad()
+def check_planner(
+    planner: str | os.PathLike[str] | Planner,
+    scenes: Scenes = "builtin:test",
+    sensors: str | os.PathLike[str] | None = None,
+    tolerance: float | None = None,
+    device: str | torch.device | None = None,
+) -> dict[str, Any]:
+    """Returns a report, or raises `CheckError`. Differences are shares of a tensor's largest value."""
+    where, store = choose_device(device), open_scenes(scenes)
+    tolerance = TOLERANCES[where.type] if tolerance is None else tolerance
+    if not 0 <= tolerance < 1:
+        raise InputError(f"tolerance must be at least 0 and below 1, not {tolerance!r}.")
+    trial = _Trial(placed_on(load_planner(planner), where), store, sensors, where)
+    rows: list[dict[str, Any]] = []
+    faults = []
+    for name, differences in trial.run():
+        if differences is None:
+            rows.append({"check": name, "result": "does not apply", "difference": None})
+            continue
+        worst = max(differences, key=differences.__getitem__)
+        passed = differences[worst] > 0 if name == "latent matters" else differences[worst] <= tolerance
+        rows.append({"check": name, "result": "passed" if passed else "failed", "difference": differences[worst]})
+        if not passed:
+            faults.append(f"- {name}: {worst} differs by {differences[worst]:.2g} of its largest value. {CURES[name]}")
+    report = {"planner": trial.planner.name, "scenes": store.label, "scene": trial.scene.name, "frame": trial.first}
+    report |= {"device": str(where), "tolerance": tolerance, **trial.costs, "checks": rows}
+    if faults:
+        error = CheckError("\n".join([f"Planner {trial.planner.name} fails on {trial.scene.name}:", *faults]))
+        error.report = report
+        raise error
+    return report
+
+
+class _Trial:
+    def __init__(
+        self, planner: Planner, store: Store, sensors: str | os.PathLike[str] | None, device: torch.device
+    ) -> None:
+        self.planner, self.device, self.costs = planner, device, dict[str, Any]()
+        folder = None if planner.sensors is None else sensor_folder(store, planner, sensors)
+        for self.scene in store:
+            self._log = None if folder is None else SensorLog(self.scene, folder)
+            usable = self._usable()
+            if len(firsts := np.flatnonzero(usable[:-1] & usable[1:])):
+                break
+        else:
+            lacking = self._log and missing_file(self._log, planner, int(usable.argmin()))
+            raise MissingError(
+                f"No two consecutive frames of {store.label} have all that {planner.name} reads"
+                + (f"; for one, {lacking} is missing. Give the files' folder with --sensors." if lacking else ".")
+            )
+        self.first = int(firsts[self.scene.ego[firsts, c.SPEED].argmax()])  # the fastest, so that the two differ
+        simulator = Simulator(Bank(device, [cut_window(self.scene, self.first, self.first + 2, edits=False)]), 2)
+        simulator.start(simulator.state.slot, torch.arange(2, device=device))
+        self._status, self._egos = simulator.state.status.split(1), simulator.state.ego.split(1)
+        self._sensors: dict[int, Tensors] = {}
+
+    def run(self) -> Iterator[tuple[str, dict[str, float] | None]]:
+        """Each check's name, and how far apart each pair of tensors is."""
+        planner, fresh = self.planner, self.planner.initial_state(1, self.device)
+        latent_a = self._encode(A)
+        outputs_a, after_a = self._decode(A, latent_a, fresh)
+        self._check_shapes(outputs_a, after_a, fresh)
+        state, latent_b = self._moved(after_a), self._encode(B, latent_a)
+        given = {"latent": latent_b.clone(), "status": self._status[B].clone()}, _cloned(state)
+        generator = self._generator(B)
+        outputs_b, after_b = planner.decode(given[0]["latent"], given[0]["status"], given[1], generator)
+        result_b, draws = _joined(outputs_b, after_b), not generator.get_state().equal(self._generator(B).get_state())
+        yield (
+            "state left alone",
+            _apart(_joined(*given), _joined({"latent": latent_b, "status": self._status[B]}, state)),
+        )
+        yield "repeatable", _apart(_joined(*self._decode(B, latent_b, state)), result_b)
+        plan, after = self._timed_plan(latent_b, state)
+        yield "plan alone", _apart(_joined({"plan": plan}, after), _joined({"plan": outputs_b["plan"]}, after_b))
+        other = planner.plan(latent_a.clone(), self._status[B].clone(), _cloned(state), self._generator(B))[0]
+        yield "latent matters", None if latent_a.equal(latent_b) else _apart({"plan": other}, {"plan": plan})
+
+        yield "encoder repeatable", _apart({"latent": self._encode(A)}, {"latent": latent_a})
+        yield "nothing stale", _apart(_joined(*self._decode(B, latent_b, state)), result_b)
+
+        both = torch.cat([latent_a, latent_b]), torch.cat(self._status), _stacked(fresh, state), self._generator(A)
+        # Noise differs with a row's place, and a worker does not tell whether it drew any.
+        draws = draws and _apart({"plan": self._reseeded(latent_b, state)}, {"plan": plan})["plan"] > 0
+        singly = _stacked(_joined(outputs_a, after_a), result_b)
+        yield "batch", None if draws else _apart(_joined(*planner.decode(*both)), singly)
+
+        still = {ODOMETRY: torch.zeros(1, 4, device=self.device)}
+        moves = still[ODOMETRY], self._moved(still)[ODOMETRY]
+        own = self._sensors and planner.uncut(
+            [Frame(self._sensors[at], self._status[at], moves[at], self._generator(at)) for at in (A, B)]
+        )
+        if own and (len(own) != 2 or any("plan" not in each or each.keys() - outputs_a.keys() for each in own)):
+            raise InputError("`uncut` must give a dict for each frame, with a plan and no output that `decode` lacks.")
+        yield "own forward pass", _apart(_stacked(outputs_a, outputs_b), _stacked(*own)) if own else None
+
+    def _usable(self) -> np.ndarray:
+        if self._log:
+            return recorded(self._log, self.planner)
+        if self.planner.reads_builtin_sensor:
+            return np.ones(len(self.scene.ego), bool)
+        return self.planner.encode_log(self.scene, range(len(self.scene.ego)), self.device)[0]
+
+    def _encode(self, at: int, previous: Tensor | None = None) -> Tensor:
+        planner, frames = self.planner, range(self.first + at, self.first + at + 1)
+        if self._log:
+            read = planner.read_sensors(self._log, frames.start)
+            self._sensors[at] = encoder_inputs(planner, [read], previous, self.device)
+        elif planner.reads_builtin_sensor:
+            self._sensors[at] = {"bev": sense_log(self.scene, frames, self.device)}
+        if self._sensors:
+            latent = planner.encode(_cloned(self._sensors[at]))
+        else:
+            latent = planner.encode_log(self.scene, frames, self.device)[1]
+        if latent.shape != (1, *planner.latent_shape):
+            raise InputError(
+                f"{planner.name} made a batch of one latent with the shape {tuple(latent.shape)}, but its latent_shape "
+                f"is {planner.latent_shape}. Make the two agree."
+            )
+        return latent.float().clone()
+
+    def _decode(self, at: int, latent: Tensor, state: Tensors) -> tuple[Tensors, Tensors]:
+        outputs, state = self.planner.decode(
+            latent.clone(), self._status[at].clone(), _cloned(state), self._generator(at)
+        )
+        return _cloned(outputs), _cloned(state)
+
+    def _timed_plan(self, latent: Tensor, state: Tensors) -> tuple[Tensor, Tensors]:
+        given = latent.clone(), self._status[B].clone(), _cloned(state), self._generator(B)
+        process = self.planner.process if isinstance(self.planner, WorkerPlanner) else None
+        start, computed_s = time.perf_counter(), process.computed_s if process else 0.0
+        plan, state = self.planner.plan(*given)
+        plan.cpu()  # waits for a GPU
+        self.costs["plan_s"] = time.perf_counter() - start
+        if process:
+            added = self.costs["plan_s"] / (process.computed_s - computed_s) - 1
+            self.costs |= {"worker": process.versions, "worker_added_share": added}
+        return plan, state
+
+    def _reseeded(self, latent: Tensor, state: Tensors) -> Tensor:
+        return self.planner.plan(latent.clone(), self._status[B].clone(), _cloned(state), self._generator(A))[0]
+
+    def _generator(self, at: int) -> torch.Generator:
+        return torch.Generator(self.device).manual_seed(at)
+
+    def _moved(self, state: Tensors) -> Tensors:
+        late_s = self.scene.ego[self.first : self.first + 2, c.LATE_S].tolist()
+        return with_motion(state, self._egos[A], self._egos[B], c.FRAME_S + late_s[B] - late_s[A])
+
+    def _check_shapes(self, outputs: Tensors, state: Tensors, fresh: Tensors) -> None:
+        name, wanted = self.planner.name, (1, self.planner.poses, 3)
+        if "plan" not in outputs or outputs["plan"].shape != wanted:
+            found = tuple(outputs["plan"].shape) if "plan" in outputs else "none"
+            raise InputError(f'{name} must decode a "plan" of shape {wanted}, not {found}. Check its `poses`.')
+        if "boxes" in outputs and "box_logits" not in outputs:
+            raise InputError(f'{name} decodes "boxes" but no "box_logits". Add them: above 0 for a box that is there.')
+        layouts = [{key: (tuple(part.shape), part.dtype) for key, part in each.items()} for each in (state, fresh)]
+        if layouts[0] != layouts[1] or any(part.shape[:1] != (1,) for part in fresh.values()):
+            raise InputError(
+                f"{name}'s state is {layouts[0]} after `decode` and {layouts[1]} at the start. "
+                "Keep its names, shapes and types the same, with the batch first, and pad what varies."
+            )
+        if ODOMETRY in fresh and (fresh[ODOMETRY].shape != (1, 4) or not fresh[ODOMETRY].is_floating_point()):
+            raise InputError(f"{name}'s {ODOMETRY} must be floats of shape (batch, 4): x, y, heading and seconds.")
+        for key, values in outputs.items():
+            if not values.isfinite().all():
+                raise InputError(f"{name} decodes NaN or infinity in {key!r}. Check its weights.")
+
+
+def _cloned(tensors: Tensors) -> Tensors:
+    return {name: tensor.clone() for name, tensor in tensors.items()}
+
+
+def _joined(outputs: Tensors, state: Tensors) -> Tensors:
+    return _cloned(outputs | {f"state[{name!r}]": part for name, part in state.items()})
+
+
+def _stacked(first: Tensors, second: Tensors) -> Tensors:
+    return {name: torch.cat([first[name], second[name]]) for name in first}
+
+
+def _apart(found: Tensors, expected: Tensors) -> dict[str, float]:
+    """Infinite for NaN, or for shapes that differ."""
+
+    def share(ours: Tensor | None, theirs: Tensor) -> float:
+        if ours is None or ours.shape != theirs.shape:
+            return math.inf
+        if ours.equal(theirs):
+            return 0.0
+        return float(((ours.double() - theirs.double()).abs().max() / theirs.double().abs().max()).nan_to_num(math.inf))
+
+    return {name: share(found.get(name), tensor) for name, tensor in expected.items()}

@@ -1,0 +1,24 @@
+"""A user's planner, named as FILE.py:FUNCTION. Workers import this too."""
+
+from __future__ import annotations
+
+import runpy
+from pathlib import Path
+from typing import Any
+
+from flowsim_gym.errors import InputError, MissingError
+from flowsim_gym.planners.base import Planner
+
+
+def names_a_factory(address: str) -> bool:
+    return address.rpartition(":")[0].endswith(".py")
+
+
+def run_factory(address: str, /, **arguments: Any) -> Planner:
+    file, function = address.rsplit(":", 1)
+    if not (path := Path(file).expanduser()).is_file():
+        raise MissingError(f"There is no Python file at {path}. Check the path.")
+    make = runpy.run_path(str(path)).get(function)
+    if not callable(make) or not isinstance(made := make(**arguments), Planner):
+        raise InputError(f"{path} needs a function {function}() that returns a flowsim_gym.Planner.")
+    return made

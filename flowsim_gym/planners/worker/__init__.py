@@ -1,0 +1,1 @@
+"""Planners that run in another Python environment."""
