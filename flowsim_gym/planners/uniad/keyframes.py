@@ -1,0 +1,40 @@
+"""What UniAD's encoder is told of a nuScenes keyframe besides its images."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from flowsim_gym.scenes.sensors import SensorLog
+
+CAMERAS = ("CAM_FRONT", "CAM_FRONT_RIGHT", "CAM_FRONT_LEFT", "CAM_BACK", "CAM_BACK_LEFT", "CAM_BACK_RIGHT")
+LIDAR = "LIDAR_TOP"
+
+
+def projections(log: SensorLog, frame: int) -> np.ndarray:
+    """From the lidar's frame to each camera's pixels, with the ego where it was as that camera fired. (6, 4, 4)"""
+    poses = log.reading(frame)["ego_pose"]
+    placed = {name: _matrix(poses[name]) @ _matrix(log.rig[name]) for name in (*CAMERAS, LIDAR)}
+    lenses = np.tile(np.eye(4), (len(CAMERAS), 1, 1))
+    lenses[:, :3, :3] = [log.rig[name]["camera_intrinsic"] for name in CAMERAS]
+    return lenses @ np.linalg.inv([placed[name] for name in CAMERAS]) @ placed[LIDAR]
+
+
+def can_bus(log: SensorLog, frame: int) -> np.ndarray:
+    """Position, orientation, the bus's acceleration, turn rates and velocity, and yaw in radians and degrees. (18,)"""
+    reading = log.reading(frame)
+    pose, signals = reading["ego_pose"][LIDAR], reading["can_bus"] or [0.0] * 18
+    rotation = _matrix(pose)
+    yaw = math.atan2(rotation[1, 0], rotation[0, 0]) % math.tau
+    return np.array([*pose["translation"], *pose["rotation"], *signals[7:16], yaw, math.degrees(yaw)])
+
+
+def _matrix(pose: dict[str, Any]) -> np.ndarray:
+    real, *axis = np.array(pose["rotation"]) / np.linalg.norm(pose["rotation"])
+    cross, matrix = np.cross(np.eye(3), axis), np.eye(4)
+    matrix[:3, :3] += 2 * cross @ (real * np.eye(3) + cross)
+    matrix[:3, 3] = pose["translation"]
+    return matrix
