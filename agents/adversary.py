@@ -20,13 +20,15 @@ from flowsim_gym.adversary.escape import AFTERMATH, BRAKING, Expert
 from flowsim_gym.adversary.trials import LEAST_CONTACT_MPS
 from flowsim_gym.env.adversary_policy import load_adversary
 from flowsim_gym.env.anchors import FRAME, SLOT
-from flowsim_gym.planners.run import Run, checkpoint_path
+from flowsim_gym.files import dump_header, parse_header, write_atomically
+from flowsim_gym.planners.run import Run, check_recipe, checkpoint_path
 from flowsim_gym.sb3.adversaries import AdversaryVecEnv, adversary_of, save_adversary
 from flowsim_gym.scenes.window import MAX_STEPS
 from flowsim_gym.sim.state import AGENT
 from flowsim_gym.tuning.program import resumed_seed, run_program
 
 ROLLOUT_STEPS, WIDTHS = 16, [128, 128]
+KEPT_OPTIONS = ("env_id", "config", "scenes", "planner", "weights", "source", "adversary", "seed")  # by every round
 
 
 @dataclass(kw_only=True)
@@ -37,7 +39,7 @@ class Args(grpo.Args):
     """A folder for each round's adversary-N.safetensors and planner-N.safetensors. A killed run goes on."""
     rounds: int = 2
     warm_up_steps: int = 800_000
-    """The adversary's first, against the logged driver, which needs no latents."""
+    """The adversary's first, against the logged driver, which needs no predictor."""
     adversary_steps: int = 120_000
     """In each round."""
     steps: int = 100_000
@@ -49,7 +51,7 @@ class Args(grpo.Args):
 
 
 class AvoidableOnly(VecEnvWrapper):
-    """Takes back the pay for a failure that `flowsim attack` would not keep, or the adversary learns to ambush."""
+    """Takes back the pay for a nudge and for a crash that the expert does not escape, or the adversary learns to ambush."""
 
     def reset(self) -> Any:
         engine = self.engine
@@ -103,10 +105,13 @@ def train_adversary(args: Args, out: Path, start: Path | None, steps: int, **key
 
 
 def train(args: Args) -> None:
-    folder = args.out.expanduser()
+    folder, options = args.out.expanduser(), {name: getattr(args, name) for name in KEPT_OPTIONS}
+    if (record := folder / "options.json").exists():
+        check_recipe(record, parse_header(record.read_bytes(), "duel", 1, record), options)
     adversary = Path(args.adversary) if args.adversary else folder / "adversary-0.safetensors"
     if not args.adversary and not adversary.exists():
         train_adversary(args, adversary, None, args.warm_up_steps, ego="log", source="copy")
+    write_atomically(record, dump_header("duel", 1, **options).encode())
     for number in range(1, args.rounds + 1):
         before, adversary = adversary, folder / f"adversary-{number}.safetensors"
         if not adversary.exists():

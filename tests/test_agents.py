@@ -132,10 +132,11 @@ def test_an_adversary_learns_to_cause_avoidable_crashes_and_takes_turns_with_the
     assert not program("adversary", warm_up_steps=4000, adversary_steps=512, steps=64, **given)
     files = sorted(path.stem for path in Path(OUT).glob("*.safetensors"))
     assert files == ["adversary-0", "adversary-1", "adversary-2", "planner-1", "planner-2"]
-    toy = ("--planner", given["planner"], "--source", "copy")
+    toy = ("--planner", given["planner"])
     report = flowsim("attack", "road", "out", *toy, "--adversary", f"{OUT}/adversary-1.safetensors")
     assert (report["failures_without_attack"], report["kept"], report["kinds"][0]["kind"]) == (0, 1, "rear_end")
     assert flowsim("drive", "out", *toy)["failure_rate"] == 1
+    assert "other settings: {'seed': 0}" in program("adversary", seed=1, **given)
 
 
 def test_bad_options_and_test_splits_are_refused(program, flowsim):

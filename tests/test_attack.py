@@ -15,6 +15,7 @@ from flowsim_gym.adversary.kinds import KINDS, kinds_of
 from flowsim_gym.adversary.search import Budget
 from flowsim_gym.env.settings import Settings
 from flowsim_gym.scenes import columns as c
+from flowsim_gym.scenes.latents import Latents
 from flowsim_gym.scenes.polyline import box_corners
 from flowsim_gym.scenes.scene import ego_boxes
 from flowsim_gym.scenes.window import cut_window
@@ -44,6 +45,7 @@ def test_drive_replays_every_failure_and_every_escape(attacked, flowsim):
     assert (planner["episodes"], planner["scenes_driven"], planner["seed"]) == (len(cases), len(cases), 3)
     assert planner["failure_rate"] == expert["success_rate"] == 1
     assert flowsim("drive", out, "--source", "sensor")["failure_rate"] >= 0.5
+    assert "cover at most 6 s" in flowsim("drive", out, "--horizon-s", 8)
 
 
 def test_the_env_plays_a_case_as_it_was_recorded(attacked):
@@ -121,12 +123,26 @@ def test_an_added_agent_in_a_long_log_is_attacked_under_its_own_number(flowsim, 
     assert (replayed["traffic"], replayed["failure_rate"]) == ("log", 1)
 
 
+def test_a_lone_encoded_anchor_keeps_the_room_that_its_store_gave_it(flowsim, planner):
+    scenes = [road_scene(name="whole"), road_scene(agent(38, -3.2, kind=c.PEDESTRIAN), name="lone")]
+    whole = Latents(store_of(Path("whole"), scenes, planner), planner.fingerprint)
+    Latents(store_of(Path("part"), scenes), planner.fingerprint).write(
+        lambda scene, frames: [(frames, whole.read(scene, 0, 25)[frames])],
+        planner.latent_shape,
+        planner.name,
+        [np.ones(25, bool), np.arange(25) == 0],
+    )
+    assert flowsim("attack", "part", "out")["kept"] == 1
+    assert flowsim("drive", "out")["failure_rate"] == 1
+
+
 def test_an_attack_that_keeps_nothing_writes_nothing(flowsim, planner):
     store_of(Path("empty"), [road_scene()], planner)
     report = flowsim("attack", "empty", "out", "--video", "out.mp4")
     assert (report["attacked"], report["kept"], report["out"]) == (1, 0, None) and not list(Path().glob("out*"))
     for options, message in [
         (("--source", "sensor"), "predicted latents"),
+        (("--source", "copy"), "would hide the adversary"),
         (("--horizon-s", 2), "3.5 s or more"),
         (("--search", "randm"), "Did you mean 'random'"),
         (("--rollouts", 4), "Give more --rollouts"),

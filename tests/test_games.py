@@ -218,3 +218,6 @@ def test_bad_input_is_refused_and_nothing_moves(store):
             flowsim_gym.parallel_env(scenes=store, **keywords)
     with pytest.raises(InputError, match="use parallel_env"):
         gym.make(ID, scenes=store, adversaries=1)
+    env = gym.make(ID, scenes=store, adversary=lambda views: views[:, :2] * torch.nan).unwrapped
+    with pytest.raises(InputError, match="adversary's actions hold NaN"):
+        env.step(env.plan(env.reset(seed=0)[0]))

@@ -137,9 +137,3 @@ def test_a_window_of_a_long_log_keeps_only_what_is_near_it():
         window.route[window.ego[:, c.ROUTE_M].round().astype(int), c.X], window.ego[:, c.X], atol=1e-3
     )
     assert len(window.marks) < 0.7 * len(scene.road.marks)
-
-
-def test_a_store_that_names_no_body_has_the_pacifica(tmp_path):
-    scene = road_scene()
-    (read,) = store_of(tmp_path, [replace(scene, ego=scene.ego[:, : c.BODY])])
-    np.testing.assert_array_equal(read.ego, scene.ego, strict=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 from flowsim_gym.adversary.cases import Case, confirmed, store_of
 from flowsim_gym.adversary.escape import AFTERMATH
@@ -16,6 +17,7 @@ from flowsim_gym.env import anchors as a
 from flowsim_gym.env.engine import Engine
 from flowsim_gym.env.settings import Settings, horizon_steps
 from flowsim_gym.errors import InputError
+from flowsim_gym.evaluation.episodes import BATCH_VALUES
 from flowsim_gym.evaluation.film import check_video, film
 from flowsim_gym.files import check_free, dump_header, parse_header, write_atomically
 from flowsim_gym.planners.base import fingerprint_of
@@ -30,7 +32,6 @@ from flowsim_gym.world.generator import open_scenes
 
 VERSION, CASES = 1, "attack.json"
 ENVS = {"cpu": 256, "cuda": 4096}
-LATENT_BYTES = 1e9  # of one batch
 LEAST_STEPS = AFTERMATH + 4
 LEAST_DRIVEN_M = 8.0  # an ego that stands cannot be at fault
 
@@ -38,8 +39,11 @@ LEAST_DRIVEN_M = 8.0  # an ego that stands cannot be at fault
 def attack(settings: Settings, out: Path, budget: Budget, video: Path | None = None, filmed: int = 6) -> dict[str, Any]:
     """Write the kept scenes to the store `out`, and return the report. `out.resume` holds what is found till then."""
     fewest, most = horizon_steps(settings.horizon_s)
-    if settings.source == "sensor":
-        raise InputError("An attack must work on predicted latents, which is all that real data has. Give a predictor.")
+    if settings.source in ("sensor", "copy", "warp"):
+        raise InputError(
+            "An attack works on predicted latents: real data has no true ones off the log, and copied or warped ones "
+            "would hide the adversary from the planner. Give a predictor as the source."
+        )
     if not LEAST_STEPS <= fewest == most:
         raise InputError(f"An attack needs one horizon of {LEAST_STEPS * c.FRAME_S} s or more. Give a longer one.")
     if not (journal := checkpoint_path(out)).exists():
@@ -50,7 +54,10 @@ def attack(settings: Settings, out: Path, budget: Budget, video: Path | None = N
     settings, store = replace(engine.settings, planner=engine.planner), engine.store
     recipe = {"store" if key == "scenes" else key: value for key, value in engine.describe().items()}
     recipe |= {"horizon_s": settings.horizon_s} | asdict(budget)
-    identities = {"store": store.identity, "weights": fingerprint_of(engine.planner), "device": None}
+    recipe |= {"search": "none"} if engine.adversary is not None else {}
+    networks = (engine.planner, getattr(engine.source, "predictor", None), engine.adversary)
+    weights = [fingerprint_of(network) for network in networks if isinstance(network, nn.Module)]
+    identities = {"store": store.identity, "weights": weights, "device": None}
     scenes = _search(engine, budget, journal, recipe | identities)
 
     cases = [scene["case"] for scene in scenes if scene["case"]]
@@ -58,19 +65,19 @@ def attack(settings: Settings, out: Path, budget: Budget, video: Path | None = N
     if cases:
         kept = save_view(out, store_of(store, cases, settings, budget.seed))
         write_atomically(out / CASES, dump_header("attack", VERSION, report=report, cases=cases).encode())
-    journal.unlink()
     if video and cases:
         kinds = [case["kind"] for case in cases]
         shown = sorted(range(len(cases)), key=lambda number: kinds[:number].count(kinds[number]))[:filmed]
         replay = replace(settings, scenes=kept, adversary=None, adversaries=None)
         film(replay, video, shown, budget.seed, drivers=("planner", "expert"))
+    journal.unlink()
     return report | {"out": str(out) if cases else None} | ({"video": str(video)} if video and cases else {})
 
 
 def _open_engine(settings: Settings, budget: Budget) -> Engine:
     """With one seat, which the search fills itself."""
     store, planner = open_scenes(settings.scenes), load_planner(settings.planner)
-    most = min(ENVS[choose_device(settings.device).type], LATENT_BYTES / (4 * np.prod(planner.latent_shape)))
+    most = min(ENVS[choose_device(settings.device).type], BATCH_VALUES // np.prod(planner.latent_shape))
     envs = max(int(min(most, 4 * FEWEST * min(budget.scenes or len(store), len(store)))), budget.starts, FEWEST)
     return Engine(replace(settings, scenes=store, planner=planner, adversaries=1, attacked_share=0), envs)
 

@@ -1,12 +1,14 @@
 """Turns what the search found into edited scenes, and measures how sure each failure is."""
 
 from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from flowsim_gym.adversary.escape import AFTERMATH
 from flowsim_gym.env.engine import Engine
 from flowsim_gym.env.settings import Settings
 from flowsim_gym.evaluation.episodes import play
@@ -48,7 +50,8 @@ def confirmed(store: Store, cases: list[Case], settings: Settings, seed: int) ->
     for number, (case, rate) in enumerate(zip(cases, rates.reshape(NOISE_SEEDS, -1).mean(0), strict=True)):
         last_chance = seen[max(len(again.plans[number]) - 2, 0)]
         case |= {"failure_rate": float(rate), "detected": None if last_chance is None else bool(last_chance[number])}
-    return [case for case, failed in zip(cases, again.failed, strict=True) if failed]
+    in_time = [(len(plans) + AFTERMATH) < places.shape[1] for plans in again.plans]
+    return list(compress(cases, again.failed & in_time))
 
 
 @torch.no_grad()

@@ -37,10 +37,9 @@ class Expert:
         for number in range(actions.shape[1]):
             if (moving := safe & (number < steps)).any():
                 simulator.step(simulator.expert_plans(mask=moving), moving, actions[:, number, None])
-                step = read_step(state, {})[0]
-                harm = (
-                    step.collision | step.struck | step.off_road | step.strayed | (state.adversaries[:, 0, s.OUT] > 0)
-                )
+                step, at_map_edge = read_step(state, {})
+                harm = step.collision | step.struck | step.off_road | step.strayed | at_map_edge
+                harm |= state.adversaries[:, 0, s.OUT] > 0
                 safe = safe & ~(harm & moving)
             ego.append(state.ego[:, :3].clone())
             script.append(state.adversaries[:, 0, : c.VY + 1].clone())

@@ -107,8 +107,9 @@ def _hits_someone(window: Window, frame: int, index: int, before: Array, adversa
     for other in range(len(window.bodies)):
         track, its = window.tracks[other], window.bodies[other]
         exists = other != index and its[c.FIRST] <= frame < its[c.LAST] and not its[c.HIDDEN]
-        if exists and adversaries.runs_into(before, adversary, body, track[frame], track[frame + 1], its):
-            return seen_from(own, np.float64(track[frame, c.X]), np.float64(track[frame, c.Y]))[0] > 0
+        ahead = exists and seen_from(own, np.float64(track[frame, c.X]), np.float64(track[frame, c.Y]))[0] > 0
+        if ahead and adversaries.runs_into(before, adversary, body, track[frame], track[frame + 1], its):
+            return True
     return False
 
 

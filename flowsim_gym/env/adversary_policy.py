@@ -38,6 +38,8 @@ def load_adversary(adversary: str | os.PathLike[str] | Adversary, device: torch.
     if not isinstance(adversary, str | os.PathLike):
         raise InputError(f"adversary must be a saved adversary's path or a function, not {adversary!r}.")
     header, weights = read_weights(Path(adversary).expanduser(), "adversary")
+    if not all(weight.isfinite().all() for weight in weights.values()):
+        raise InputError(f"{adversary} holds NaN or infinity, so its training diverged. Train it again.")
     policy = AdversaryPolicy(*([nn.Linear(*sizes) for sizes in pairwise([FEATURES, *own])] for own in header["widths"]))
     policy.load_state_dict(weights)
     policy.name = str(adversary)

@@ -43,11 +43,12 @@ class Anchors:
         self.failure_rates = torch.zeros(len(pool.spans), HISTORY_FRAMES + WINDOW_ANCHORS, device=pool.device)
         self._in_play = torch.zeros_like(self.failure_rates)
         first_windows = np.searchsorted(pool.spans[:, 0], np.arange(len(self.store)))
-        parts = []
+        replay, parts = self.store.recipe.get("replay"), []
+        most = round(replay["settings"]["horizon_s"] / FRAME_S) if replay else MAX_STEPS  # its scripts end there
         for scene, (first, encoded) in enumerate(zip(first_windows, pool.source.encoded, strict=True)):
             frames = np.flatnonzero(self.store.anchors[scene] & encoded)
             window, covered = first + frames // WINDOW_ANCHORS, pool.source.covered_steps(scene)[frames]
-            room = np.minimum(covered, len(encoded) - 1 - margin - frames).clip(0, MAX_STEPS)
+            room = np.minimum(covered, len(encoded) - 1 - margin - frames).clip(0, most)
             parts.append(np.column_stack([window, 0 * window, frames - pool.spans[window, 1], room]))
         rows = np.concatenate(parts)
         self.rows = rows[np.argsort(-rows[:, ROOM], kind="stable")]

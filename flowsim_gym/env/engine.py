@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from flowsim_gym.env import anchors as a
-from flowsim_gym.env.adversary_policy import load_adversary
+from flowsim_gym.env.adversary_policy import AdversaryPolicy, load_adversary
 from flowsim_gym.env.rewards import PLAN_REWARDS, REWARDS, Step, read_step
 from flowsim_gym.env.seats import choose_agents, views_of
 from flowsim_gym.env.settings import Settings, horizon_steps
@@ -216,7 +216,8 @@ class Engine:
     def agents_to_seat(self, mask: Tensor, share: float) -> Tensor:
         """For the episodes of `mask`, which have just begun. (envs, seats)"""
         _, _, _, horizon, key, _, _ = self.state.draws.T.contiguous()
-        return choose_agents(self.simulator, key, mask, share, horizon, getattr(self.adversary, "critic", None))
+        critic = self.adversary.critic if isinstance(self.adversary, AdversaryPolicy) else None
+        return choose_agents(self.simulator, key, mask, share, horizon, critic)
 
     @torch.no_grad()
     def adversary_actions(self) -> Tensor | None:
@@ -226,6 +227,8 @@ class Engine:
         views = self.adversary_views().flatten(0, 1)
         if not isinstance(actions := self.adversary(views), Tensor) or actions.shape != (len(views), 2):
             raise InputError("An adversary must turn a tensor of observations (batch, 79) into actions (batch, 2).")
+        if actions.is_cpu and not actions.isfinite().all():  # on a GPU, looking would wait for it
+            raise InputError("The adversary's actions hold NaN or infinity, so the env did not move. Check it.")
         return actions.nan_to_num().view(self.envs, -1, 2)
 
     @torch.no_grad()

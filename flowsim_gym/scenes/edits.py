@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
@@ -11,7 +11,7 @@ import numpy as np
 
 from flowsim_gym.errors import InputError, unknown
 from flowsim_gym.scenes import columns as c
-from flowsim_gym.scenes.latents import Latents, encoders
+from flowsim_gym.scenes.latents import COPIED_BYTES, Latents, encoders
 from flowsim_gym.scenes.polyline import direction, interpolate
 from flowsim_gym.scenes.scene import Overlay, Scene, in_contact, track_rows
 from flowsim_gym.scenes.shard import index_of, pack_scenes
@@ -241,12 +241,18 @@ class EditedLatents(Latents):
     def encoded(self) -> list[np.ndarray]:
         return [self._parent.encoded[index] for index in self._indices]
 
+    @cached_property
+    def longest_gap(self) -> int:
+        return self._parent.longest_gap
+
     def read(self, scene: int, start: int, stop: int) -> np.ndarray:
         return self._parent.read(self._indices[scene], start, stop)
 
-    def copy(self, scene: int, frames: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
-        """These frames' latents, as `Latents.write` takes them."""
-        return [(frames, self.read(scene, 0, frames[-1] + 1)[frames])]
+    def copy(self, scene: int, frames: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """These frames' latents, as `Latents.write` takes them, a few at a time."""
+        count = int(COPIED_BYTES / self.read(scene, 0, 1).nbytes) + 1
+        for part in np.split(frames, np.flatnonzero(np.diff(frames // count)) + 1):
+            yield part, self.read(scene, part[0], part[-1] + 1)[part - part[0]]
 
 
 def save_edits(path: str | os.PathLike[str], edits: SceneEdit | Iterable[SceneEdit]) -> Store:
@@ -259,7 +265,8 @@ def save_view(path: str | os.PathLike[str], view: EditedStore) -> Store:
     store = write_store(path, view.names, lambda at: [view[i] for i in at], **header)
     for fingerprint, planner in encoders(view.parent).items():
         latents = EditedLatents(view, Latents(view.parent, fingerprint))
-        Latents(store, fingerprint).write(latents.copy, latents.read(0, 0, 0).shape[1:], planner, latents.encoded)
+        shape = latents.read(0, 0, 0).shape[1:]
+        Latents(store, fingerprint).write(latents.copy, shape, planner, latents.encoded, latents.longest_gap)
     return store
 
 

@@ -47,9 +47,11 @@ class Latents:
 
     @cached_property
     def longest_gap(self) -> int:
-        """The most frames between two encoded ones that training on this store would pair."""
+        """The most frames between two encoded ones that training on this store, or on its parent, would pair."""
         spaced = np.concatenate([part for mask in self.encoded for part in (mask, np.zeros(LONGEST_GAP, bool))])
-        return next((gap for gap in range(LONGEST_GAP, 0, -1) if (spaced[gap:] & spaced[:-gap]).any()), 0)
+        own = next((gap for gap in range(LONGEST_GAP, 0, -1) if (spaced[gap:] & spaced[:-gap]).any()), 0)
+        path = self.folder / HEADER
+        return max(own, parse_header(path.read_bytes(), "latents", VERSION, path).get("parent_gap", 0))
 
     def covered_steps(self, scene: int) -> np.ndarray:
         """How many steps the log goes on after each frame, with a latent never over `longest_gap` old. (frames,)"""
@@ -75,11 +77,17 @@ class Latents:
         return self.read(scene, frame, frame + 1) if frame >= 0 and self._masks(shard)[position][frame] else None
 
     def write(
-        self, encode: Encode, shape: Sequence[int], planner: str, offered: Sequence[np.ndarray] | None = None
+        self,
+        encode: Encode,
+        shape: Sequence[int],
+        planner: str,
+        offered: Sequence[np.ndarray] | None = None,
+        parent_gap: int = 0,
     ) -> None:
         """Add latents of this shape, straight to disk; none is lost or made twice.
 
         With masks of the `offered` frames, finished shards get those that they lack. Without, they are left alone.
+        Copies are given the `longest_gap` of the store that they come from.
         """
         self.folder.mkdir(parents=True, exist_ok=True)
         with FileLock(self.folder / ".lock"):
@@ -102,7 +110,7 @@ class Latents:
                         for position, scene in enumerate(scenes):
                             add(f"{position}.encoded", [masks[scene]], np.bool_, ())
             write_atomically(self.folder / INDEX, safetensors.numpy.save({"encoded": np.concatenate(masks)}))
-            header = dump_header("latents", VERSION, planner=planner, store=self.store.identity)
+            header = dump_header("latents", VERSION, planner=planner, store=self.store.identity, parent_gap=parent_gap)
             write_atomically(self.folder / HEADER, header.encode())
         self.encoded = masks
 

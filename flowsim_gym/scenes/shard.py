@@ -13,7 +13,6 @@ import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
 from flowsim_gym.errors import InputError
-from flowsim_gym.scenes.columns import EGO_COLUMNS
 from flowsim_gym.scenes.roadmap import RoadMap
 from flowsim_gym.scenes.scene import Courses, Overlay, Recording, Scene
 from flowsim_gym.scenes.window import cut_window, window_spans
@@ -109,10 +108,7 @@ def read_scene(path: Path, position: int, name: str) -> Scene:
 
         held = PARTS.keys() & {key.partition(".")[0] for key in file.keys()}  # noqa: SIM118
         parts = {part: PARTS[part](*(read(f"{part}.{key}") for key in PARTS[part]._fields)) for part in held}
-        arrays = {key: read(key) for key in SCENE_ARRAYS}
-        if lacking := EGO_COLUMNS - arrays["ego"].shape[1]:  # a store from before BODY has the Pacifica
-            arrays["ego"] = np.pad(arrays["ego"], [(0, 0), (0, lacking)])
-        return Scene(name, **parts, **arrays)
+        return Scene(name, **parts, **{key: read(key) for key in SCENE_ARRAYS})
 
 
 def read_contents(path: Path) -> tuple[list[str], list[Skipped]]:

@@ -130,7 +130,7 @@ class _Probe:
         distance_m = self._seen(agents[..., :3]).norm(dim=-1).where(agents[..., PRESENT] > 0, math.inf)
         padding = torch.arange(agents.shape[1], device=ego.device) >= bodies.clamp_(min=1)[:, None]
         row = distance_m.masked_fill(padding, -1).argmax(1)
-        self.windows.bodies[stage.slot, row] = pose.new_tensor([*size, kind, 0, 0, -1, 0])
+        self.windows.bodies[stage.slot, row] = pose.new_tensor([*size, kind, 0, 0, -1, 0, 0])
         velocity = _offsets(pose, ego[:, c.SPEED] * self._spread(1, ego).abs(), 0)
         agents[stage.slot, row, : PRESENT + 1] = torch.cat([pose, velocity, torch.ones_like(pose[:, :1])], 1)
         yield self._detections("inserted", self._seen(pose[:, None])[:, 0], free)
