@@ -51,7 +51,7 @@ class Args(grpo.Args):
 
 
 class AvoidableOnly(VecEnvWrapper):
-    """Takes back the pay for a nudge and for a crash that the expert does not escape, or the adversary learns to ambush."""
+    """Takes back the pay for a nudge, and for a crash that the expert cannot escape. Else it learns to ambush."""
 
     def reset(self) -> Any:
         engine = self.engine
