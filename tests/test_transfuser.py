@@ -99,7 +99,7 @@ def test_a_checkpoint_of_the_wrong_kind_says_what_it_is(checkpoints, flowsim):
         "such as bev_proj.0.weight": {
             "state_dict": heads | {"agent._transfuser_model.bev_proj.0.weight": torch.ones(2)}
         },
-        "not a Lightning checkpoint": {"weight": torch.ones(2)},
+        "not a Lightning checkpoint": {"epoch": 3},
         "which was not run": {"state_dict": {}, "hyper_parameters": Touch()},
     }
     for message, content in cases.items():

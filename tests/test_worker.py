@@ -4,6 +4,7 @@ import copy
 import os
 import pickle
 import re
+import signal
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -25,6 +26,8 @@ from flowsim_gym.latent.recipes import training_settings
 from flowsim_gym.latent.training import train_predictor
 from flowsim_gym.planners.checking import CheckError
 from flowsim_gym.planners.encoding import encode_store
+from flowsim_gym.planners.factory import run_factory
+from flowsim_gym.planners.lightning import read_state_dict
 from flowsim_gym.planners.worker import process
 from flowsim_gym.scenes.polyline import relative_poses
 from flowsim_gym.scenes.sensors import pack_sensors
@@ -72,7 +75,7 @@ def test_a_worker_encodes_what_this_process_does(pair):
     assert (there.latent_shape, there.latent_reach_m, there.latent_ahead_m, there.poses) == ((4, 6, 5), 20, 1, 6)
     np.testing.assert_allclose(theirs.read(1, 0, FRAMES), ours.read(1, 0, FRAMES), **CLOSE)
     report = check_planner(there, theirs.store)
-    assert [row["check"] for row in report["checks"] if row["result"] != "passed"] == ["batch"]  # it draws noise
+    assert [row["check"] for row in report["checks"] if row["result"] != "passed"] == ["encoder batch", "batch"]
 
 
 def test_a_worker_drives_resets_and_forks_as_this_process_does(pair):
@@ -124,6 +127,7 @@ def test_a_recurrent_encoder_goes_on_from_stored_latents_and_starts_anew_after_a
     latents = encode_store(filmed(tmp_path, absent=[7]), planner, CPU).read(0, 0, FRAMES)
     np.testing.assert_allclose(latents[:7], whole[:7], atol=2e-3)
     assert not latents[7].any() and np.abs(latents[8] - whole[8]).max() > 0.1
+    np.testing.assert_allclose(encode_store(filmed(tmp_path), planner, CPU).read(0, 0, FRAMES), whole, atol=2e-3)
 
 
 def test_a_worker_that_fails_dies_or_hangs_says_where_and_is_started_anew(capfd, monkeypatch):
@@ -147,6 +151,9 @@ def test_a_worker_that_fails_dies_or_hangs_says_where_and_is_started_anew(capfd,
     with pytest.raises(WorkerError, match=r"(?s)no answer for 0.2 s in `decode`.*in misbehave"):
         call(3)
     assert not psutil.pid_exists(first["pid"]) and not psutil.pid_exists(second)
+    os.kill(idle := call(0)["pid"], signal.SIGKILL)
+    os.waitid(os.P_PID, idle, os.WEXITED | os.WNOWAIT)
+    assert call(0)["pid"] != idle
     planner = pickle.loads(pickle.dumps(planner))
     with pytest.raises(WorkerError, match=r"SIGKILL.*out of memory"):
         call(4)
@@ -158,6 +165,7 @@ def test_a_worker_that_fails_dies_or_hangs_says_where_and_is_started_anew(capfd,
     [
         ('scenes = "train"', "not a worker's file"),
         ('python = "no/python"\nplanner = "uniad"', "There is no Python at"),
+        ('python = "~nobody_here/python"\nplanner = "uniad"', "There is no Python at"),
         ('python = "{}"\nplanner = "unidad"', "Did you mean 'uniad'"),
         ('python = "{}"\nplanner = "uniad"\ncheckpont = "x"', "Did you mean 'checkpoint'"),
         ('python = "{}"\nplanner = "uniad"\ncheckpoint = "worker.toml"', "is damaged or is not"),
@@ -174,6 +182,22 @@ def test_a_bad_worker_file_says_what_to_do(tmp_path, text, message):
     (tmp_path / "torch.py").write_text("raise ImportError('no torch here')")
     with pytest.raises(FlowSimError, match=message):
         load_planner(tmp_path / "worker.toml")
+
+
+def test_a_planners_file_imports_its_neighbours_and_names_arguments_that_it_lacks(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "its_model.py").write_text("from guests import Tracker")
+    (tmp_path / "mine.py").write_text("from its_model import Tracker")
+    assert load_planner(f"{tmp_path}/mine.py:Tracker").poses == 6
+    with pytest.raises(InputError, match=r"mine\.py:FUNCTION"):
+        load_planner(tmp_path / "mine.py")
+    with pytest.raises(InputError, match=r"'device'.*go above \[arguments\]"):
+        run_factory(f"{tmp_path}/mine.py:Tracker", device="cpu")
+
+
+def test_a_bare_state_dict_in_torchs_old_format_is_read(tmp_path):
+    torch.save(weights := guests.Tracker().state_dict(), tmp_path / "old.pth", _use_new_zipfile_serialization=False)
+    torch.testing.assert_close(read_state_dict(tmp_path / "old.pth"), weights)
 
 
 def test_a_checkpoints_code_is_not_run(tmp_path):
@@ -244,7 +268,18 @@ class Hasty(guests.Tracker):
         return self.decode(latent, status, state, generator)[0]["plan"], state
 
 
+class Levelling(guests.Tracker):
+    reads_previous_latent = False
+
+    def encode(self, sensors):
+        return sensors["image"][:, [0, 1, 2, 0]] - sensors["image"].mean()
+
+    def uncut(self, frames):
+        return None
+
+
 FAULTS = {
+    Levelling: ["encoder batch"],
     Stale: ["nothing stale", "batch"],
     Misread: ["own forward pass"],
     Forgetful: ["own forward pass"],
@@ -266,14 +301,24 @@ def test_the_checker_names_each_fault(pair, kind):
 
 def test_the_checker_passes_sound_planners_and_refuses_wrong_shapes(pair, flowsim):
     store, planner = pair[0][1].store, guests.Tracker()
-    assert {row["result"] for row in check_planner(planner, store)["checks"]} == {"passed"}
+    checks = check_planner(planner, store)["checks"]
+    assert [row["check"] for row in checks if row["result"] != "passed"] == ["encoder batch"]  # it is recurrent
     for name in ("compact-sparse", "compact-dense"):
         results = [row["result"] for row in flowsim("check", store.path, "--planner", name)["checks"]]
-        assert results == ["passed"] * 7 + ["does not apply"]
+        assert results == ["passed"] * 8 + ["does not apply"]
     for name, value in {"poses": 8, "latent_shape": (4, 6, 6)}.items():
         wrong = type("Wrong", (guests.Tracker,), {name: value, "encode": lambda *_: torch.zeros(1, 4, 6, 5)})
         with pytest.raises(InputError, match=name):
             check_planner(wrong(), store)
+    plan = {"plan": torch.zeros(1, 6, 3)}
+    for message, members in {
+        "cannot name a folder": {"fingerprint": "lab/resnet"},
+        "too large": {"encode": lambda *_: torch.full((1, 4, 6, 5), 1e6)},
+        "two dicts": {"decode": lambda *_: plan},
+        "'lanes' of shape": {"decode": lambda *given: (plan | {"lanes": torch.zeros(1, 1, 4, 4)}, given[3])},
+    }.items():
+        with pytest.raises(InputError, match=message):
+            check_planner(type("Wrong", (guests.Tracker,), members)(), store)
     with pytest.raises(FlowSimError, match=r"b0\.npy is missing"):
         check_planner(planner, store, sensors="nowhere")
 

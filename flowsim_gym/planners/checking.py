@@ -17,6 +17,7 @@ from flowsim_gym.planners.encoding import encoder_inputs, missing_file, recorded
 from flowsim_gym.planners.odometry import with_motion
 from flowsim_gym.planners.worker.planner import WorkerPlanner
 from flowsim_gym.scenes import columns as c
+from flowsim_gym.scenes.latents import Latents
 from flowsim_gym.scenes.sensors import SensorLog
 from flowsim_gym.scenes.store import Store
 from flowsim_gym.scenes.window import cut_window
@@ -34,6 +35,7 @@ CURES = {
     "repeatable": "`decode` keeps something between calls, or draws noise. Use `state` and `generator` for those.",
     "plan alone": "`plan` and `decode` disagree. Make them give the same plan and state.",
     "encoder repeatable": "`encode` keeps something between calls. See `reads_previous_latent`.",
+    "encoder batch": "One frame's latent depends on another's. Look for statistics across the batch.",
     "nothing stale": "`decode` uses something that `encode` left behind. Compute it from the latent instead.",
     "batch": "One row's outputs depend on another's. Look for statistics, or a reshape, across the batch.",
     "latent matters": "The plan ignores the latent. Check that `decode` passes it to the heads.",
@@ -60,6 +62,7 @@ def check_planner(
     if not 0 <= tolerance < 1:
         raise InputError(f"tolerance must be at least 0 and below 1, not {tolerance!r}.")
     trial = _Trial(placed_on(load_planner(planner), where), store, sensors, where)
+    Latents(store, trial.planner.fingerprint)  # which refuses one that cannot name a folder
     rows: list[dict[str, Any]] = []
     faults = []
     for name, differences in trial.run():
@@ -124,10 +127,15 @@ class _Trial:
         other = planner.plan(latent_a.clone(), self._status[B].clone(), _cloned(state), self._generator(B))[0]
         yield "latent matters", None if latent_a.equal(latent_b) else _apart({"plan": other}, {"plan": plan})
 
+        together = None
+        if self._sensors and not planner.reads_previous_latent:
+            together = planner.encode(_stacked(self._sensors[A], self._sensors[B])).float().clone()
+        pair = {"latent": torch.cat([latent_a, latent_b])}
+        yield "encoder batch", None if together is None else _apart({"latent": together}, pair)
         yield "encoder repeatable", _apart({"latent": self._encode(A)}, {"latent": latent_a})
         yield "nothing stale", _apart(_joined(*self._decode(B, latent_b, state)), result_b)
 
-        both = torch.cat([latent_a, latent_b]), torch.cat(self._status), _stacked(fresh, state), self._generator(A)
+        both = pair["latent"], torch.cat(self._status), _stacked(fresh, state), self._generator(A)
         # Noise differs with a row's place, and a worker does not tell whether it drew any.
         draws = draws and _apart({"plan": self._reseeded(latent_b, state)}, {"plan": plan})["plan"] > 0
         singly = _stacked(_joined(outputs_a, after_a), result_b)
@@ -165,13 +173,15 @@ class _Trial:
                 f"{planner.name} made a batch of one latent with the shape {tuple(latent.shape)}, but its latent_shape "
                 f"is {planner.latent_shape}. Make the two agree."
             )
+        if not (latent.abs() <= torch.finfo(torch.float16).max).all():
+            raise InputError(f"{planner.name} made NaN, or latents too large for a store's float16. Scale them down.")
         return latent.float().clone()
 
     def _decode(self, at: int, latent: Tensor, state: Tensors) -> tuple[Tensors, Tensors]:
-        outputs, state = self.planner.decode(
-            latent.clone(), self._status[at].clone(), _cloned(state), self._generator(at)
-        )
-        return _cloned(outputs), _cloned(state)
+        result = self.planner.decode(latent.clone(), self._status[at].clone(), _cloned(state), self._generator(at))
+        if not isinstance(result, tuple | list) or [isinstance(part, dict) for part in result] != [True, True]:
+            raise InputError(f"{self.planner.name}'s `decode` must return two dicts: its outputs, and the next state.")
+        return _cloned(result[0]), _cloned(result[1])
 
     def _timed_plan(self, latent: Tensor, state: Tensors) -> tuple[Tensor, Tensors]:
         given = latent.clone(), self._status[B].clone(), _cloned(state), self._generator(B)
@@ -202,6 +212,19 @@ class _Trial:
             raise InputError(f'{name} must decode a "plan" of shape {wanted}, not {found}. Check its `poses`.')
         if "boxes" in outputs and "box_logits" not in outputs:
             raise InputError(f'{name} decodes "boxes" but no "box_logits". Add them: above 0 for a box that is there.')
+        boxes = outputs["boxes"].shape[1:2] if "boxes" in outputs else ()
+        heads: dict[str, tuple[int | None, ...]] = {
+            "boxes": (1, *boxes, 5),
+            "box_logits": (1, *boxes),
+            "motion": (1, *boxes, None, 2),
+        }
+        heads |= {"segmentation": (1, None, None, None), "lanes": (1, None, None), "drivable": (1, None, None)}
+        for key in heads.keys() & outputs.keys():
+            shape = tuple(outputs[key].shape)
+            if len(shape) != len(heads[key]) or any(
+                n not in (None, own) for n, own in zip(heads[key], shape, strict=True)
+            ):
+                raise InputError(f"{name} decodes {key!r} of shape {shape}. Make it {heads[key]}, where None is any.")
         layouts = [{key: (tuple(part.shape), part.dtype) for key, part in each.items()} for each in (state, fresh)]
         if layouts[0] != layouts[1] or any(part.shape[:1] != (1,) for part in fresh.values()):
             raise InputError(

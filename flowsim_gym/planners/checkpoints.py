@@ -101,7 +101,9 @@ def load_planner(
         loaded = _read_planner(WEIGHTS / f"{planner}.safetensors")
     elif names_a_factory(address):
         loaded = run_factory(address)
-    elif address.endswith(".toml"):
+    elif address.endswith(".py"):
+        raise InputError(f"Name the function or class in {address} that makes the planner, as {address}:FUNCTION.")
+    elif address.lower().endswith(".toml"):
         loaded = read_recipe(Path(address).expanduser())
     else:
         loaded = _read_planner(download(address) if address.startswith(HUB) else Path(address).expanduser())

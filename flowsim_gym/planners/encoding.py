@@ -3,8 +3,9 @@
 import math
 import os
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from flowsim_gym.planners.base import Planner, Tensors, placed_on
 from flowsim_gym.progress import progress
 from flowsim_gym.scenes.edits import EditedLatents, EditedStore
 from flowsim_gym.scenes.latents import Latents, encoders
-from flowsim_gym.scenes.sensors import SensorLog
+from flowsim_gym.scenes.sensors import SensorLog, names_in
 from flowsim_gym.scenes.store import Store
 from flowsim_gym.world.generator import BUILTIN
 
@@ -55,7 +56,10 @@ def encode_store(
         return latents
 
     folder = sensor_folder(store, planner, sensors)
-    offered = [recorded(SensorLog(scene, folder), planner) for scene in progress("Finding sensors", "scene", store)]
+    listing = lru_cache(32)(names_in)  # nuScenes' logs share their folders
+    offered = [
+        recorded(SensorLog(log, folder), planner, listing) for log in progress("Finding sensors", "scene", store)
+    ]
     if not any(mask.any() for mask in offered) and not any(latents.folder.glob("*.safetensors")):
         file = missing_file(SensorLog(store[0], folder), planner, 0)
         raise MissingError(
@@ -78,7 +82,7 @@ def encode_store(
                 previous = latent = planner.encode(encoder_inputs(planner, read, previous, device))
                 yield frames[first : first + size], latent.float().cpu().numpy()
 
-        latents.write(encode, planner.latent_shape, planner.name, offered)
+        latents.write(encode, planner.latent_shape, planner.name, offered, chained=planner.reads_previous_latent)
     return latents
 
 
@@ -142,10 +146,10 @@ def missing_file(log: SensorLog, planner: Planner, frame: int) -> Path | None:
     return next((path for path in paths if not path.exists()), None)
 
 
-def recorded(log: SensorLog, planner: Planner) -> np.ndarray:
+def recorded(log: SensorLog, planner: Planner, listing: Callable[[Path], set[str]] = names_in) -> np.ndarray:
     """Whether each frame has every file that the planner reads. (frames,)"""
     frames, sensors = np.arange(len(log.scene.ego))[:, None], planner.sensors or {}
     if lacking := sensors.keys() - log.files.keys():
         raise InputError(f"Planner {planner.name} reads {min(lacking)}, but the log has only {', '.join(log.files)}.")
-    present = [log.present(name)[(frames + offsets).clip(0)] for name, offsets in sensors.items()]
+    present = [log.present(name, listing)[(frames + offsets).clip(0)] for name, offsets in sensors.items()]
     return np.all(np.hstack([frames >= 0, *present]), 1)

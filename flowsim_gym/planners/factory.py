@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import runpy
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,17 @@ def run_factory(address: str, /, **arguments: Any) -> Planner:
     file, function = address.rsplit(":", 1)
     if not (path := Path(file).expanduser()).is_file():
         raise MissingError(f"There is no Python file at {path}. Check the path.")
+    if (folder := str(path.absolute().parent)) not in sys.path and Path(__file__).parent not in path.parents:
+        sys.path.append(folder)  # for the user's modules beside it
     make = runpy.run_path(str(path)).get(function)
+    if callable(make):
+        try:
+            inspect.signature(make).bind(**arguments)
+        except TypeError as error:
+            raise InputError(
+                f"{function}() in {path} does not fit its arguments: {error}. "
+                "In a worker's file, its own keys such as `device` go above [arguments]."
+            ) from error
     if not callable(make) or not isinstance(made := make(**arguments), Planner):
         raise InputError(f"{path} needs a function {function}() that returns a flowsim_gym.Planner.")
     return made

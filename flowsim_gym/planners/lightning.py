@@ -3,6 +3,7 @@
 import io
 import os
 import pickle
+import zipfile
 from pathlib import Path
 
 import torch
@@ -35,10 +36,16 @@ def download(address: str) -> Path:
 def read_state_dict(path: Path) -> Tensors:
     """Mapped, not read, so the optimiser's state beside it costs nothing."""
     try:
-        weights = torch.load(path, map_location="cpu", weights_only=True, mmap=True)["state_dict"]
+        saved = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        weights = saved.get("state_dict", saved)
         if not all(isinstance(name, str) and torch.is_tensor(tensor) for name, tensor in weights.items()):
             raise TypeError("its state_dict holds more than tensors")
     except pickle.UnpicklingError as error:
+        if not zipfile.is_zipfile(path):
+            raise InputError(
+                f"{path} is damaged or is not a checkpoint, or is in torch's old format and names code, which was "
+                "not run. Check the path; if you trust the file, load it yourself and save its state_dict alone."
+            ) from error
         named = ", ".join(torch.serialization.get_unsafe_globals_in_checkpoint(path)) or "objects of its own"
         raise InputError(
             f"{path} names code ({named}), which was not run. If you trust the file, load it yourself and save "

@@ -1,6 +1,7 @@
 """One encoder's latents for a store. Any of a scene's frames may be left without one."""
 
 import math
+import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
@@ -31,6 +32,10 @@ class Latents:
     """The latents that the encoder with this fingerprint made, or is to make, of a store's frames."""
 
     def __init__(self, store: Store, fingerprint: str) -> None:
+        if not isinstance(fingerprint, str) or not re.fullmatch(r"\w[\w.+=@ -]{0,99}", fingerprint):
+            raise InputError(
+                f"The planner's fingerprint {fingerprint!r} cannot name a folder. Use letters, digits, _, - and dots."
+            )
         self.store = store
         self.folder = store.path / "latents" / fingerprint
 
@@ -83,11 +88,13 @@ class Latents:
         planner: str,
         offered: Sequence[np.ndarray] | None = None,
         parent_gap: int = 0,
+        chained: bool = False,
     ) -> None:
-        """Add latents of this shape, straight to disk; none is lost or made twice.
+        """Add latents of this shape, straight to disk; none is lost.
 
         With masks of the `offered` frames, finished shards get those that they lack. Without, they are left alone.
-        Copies are given the `longest_gap` of the store that they come from.
+        Copies are given the `longest_gap` of the store that they come from. `chained` latents each depend on the one
+        before, so those that follow a new one are made again.
         """
         self.folder.mkdir(parents=True, exist_ok=True)
         with FileLock(self.folder / ".lock"):
@@ -96,7 +103,7 @@ class Latents:
             begun = [self._path(shard).exists() for shard in range(len(self.store.shards))]
             if offered is None:
                 offered = [np.full_like(mask, not begun[self.store.place(n)[0]]) for n, mask in enumerate(masks)]
-            wanted = [np.flatnonzero(offer & ~mask) for offer, mask in zip(offered, masks, strict=True)]
+            wanted = [_wanted(offer, mask, chained) for offer, mask in zip(offered, masks, strict=True)]
             self._check_room(wanted, shape)
             with progress("Encoding", "frame", total=sum(map(len, wanted))) as bar:
                 for shard, scenes in enumerate(self.store.shards):
@@ -166,6 +173,12 @@ class Latents:
 
     def _path(self, shard: int) -> Path:
         return self.folder / f"{self.store.files[shard]}.safetensors"
+
+
+def _wanted(offered: np.ndarray, stored: np.ndarray, chained: bool) -> np.ndarray:
+    frames, new = np.arange(len(offered)), offered & ~stored
+    last_new, last_gap = (np.maximum.accumulate(np.where(mask, frames, -1)) for mask in (new, ~offered))
+    return np.flatnonzero(last_new > last_gap if chained else new)
 
 
 def _size(count: int) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,6 +15,10 @@ import numpy as np
 if TYPE_CHECKING:
     from flowsim_gym.scenes.scene import Scene
 
+# nuScenes' sensors. A keyframe's time, and so its boxes, are the lidar's.
+CAMERAS = ("CAM_FRONT", "CAM_FRONT_RIGHT", "CAM_FRONT_LEFT", "CAM_BACK", "CAM_BACK_LEFT", "CAM_BACK_RIGHT")
+LIDAR = "LIDAR_TOP"
+
 
 def pack_sensors(
     files: Mapping[str, Sequence[str]], rig: Mapping[str, Any], readings: Sequence[Mapping[str, Any]] = ()
@@ -22,6 +26,12 @@ def pack_sensors(
     """`Recording.sensors`, from each sensor's file at each frame, its calibration, and what else each frame records."""
     text = json.dumps({"files": files, "rig": rig, "readings": readings}, default=lambda array: array.tolist())
     return np.frombuffer(zlib.compress(text.encode(), 1), np.uint8)
+
+
+def names_in(folder: Path) -> set[str]:
+    with suppress(FileNotFoundError, NotADirectoryError):
+        return set(os.listdir(folder))  # noqa: PTH208
+    return set()
 
 
 class SensorLog:
@@ -41,10 +51,8 @@ class SensorLog:
     def path(self, sensor: str, frame: int) -> Path:
         return self.folder / self.files[sensor][max(frame, 0)]
 
-    def present(self, sensor: str) -> np.ndarray:
+    def present(self, sensor: str, listing: Callable[[Path], set[str]] = names_in) -> np.ndarray:
         """Whether each frame's file is on disk. Folders are listed, which network disks do far faster. (frames,)"""
-        places, listings = [file.rpartition("/")[::2] for file in self.files[sensor]], {}
-        for folder in {folder for folder, _ in places}:
-            with suppress(FileNotFoundError, NotADirectoryError):
-                listings[folder] = set(os.listdir(self.folder / folder))  # noqa: PTH208
-        return np.array([name in listings.get(folder, ()) for folder, name in places])
+        places = [file.rpartition("/")[::2] for file in self.files[sensor]]
+        listings = {folder: listing(self.folder / folder) for folder in {folder for folder, _ in places}}
+        return np.array([name in listings[folder] for folder, name in places])

@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from flowsim_gym.scenes.sensors import SensorLog
-
-CAMERAS = ("CAM_FRONT", "CAM_FRONT_RIGHT", "CAM_FRONT_LEFT", "CAM_BACK", "CAM_BACK_LEFT", "CAM_BACK_RIGHT")
-LIDAR = "LIDAR_TOP"
+from flowsim_gym.scenes.sensors import CAMERAS, LIDAR, SensorLog
 
 
 def projections(log: SensorLog, frame: int) -> np.ndarray:

@@ -17,6 +17,7 @@ from flowsim_gym.planners.base import Frame, Planner, Tensors, fingerprint_of
 from flowsim_gym.planners.uniad import frames as convert
 from flowsim_gym.planners.uniad import keyframes, tracks
 from flowsim_gym.planners.uniad.attention import read_levels_as_cuda_does
+from flowsim_gym.unpickling import ArraysOnly, ForeignCodeError
 
 if TYPE_CHECKING:
     from flowsim_gym.scenes.sensors import SensorLog
@@ -219,6 +220,7 @@ def _build(config: Path, anchors: str | None, weights: Tensors) -> tuple[Any, di
     anchors_file = Path(anchors or settings.model.motion_head.anchor_info_path).expanduser().absolute()
     if not anchors_file.is_file():
         raise MissingError(f"UniAD's motion anchors are not at {anchors_file}. Its docs/DATA_PREP.md has the link.")
+    _check_anchors(anchors_file)
     settings.model.motion_head.anchor_info_path, settings.model.train_cfg = str(anchors_file), None
     model = build_model(settings.model)
     model.occ_head.pan_eval = False  # labels the occupancy's instances, which only UniAD's metrics read
@@ -230,6 +232,15 @@ def _build(config: Path, anchors: str | None, weights: Tensors) -> tuple[Any, di
             )
     model.load_state_dict(weights, strict=False)
     return model, dict(settings.img_norm_cfg)
+
+
+def _check_anchors(path: Path) -> None:
+    """UniAD unpickles them, which is safe once they are known to name nothing but arrays."""
+    try:
+        with path.open("rb") as file:
+            ArraysOnly(file).load()
+    except ForeignCodeError as error:
+        raise InputError(f"{path} names the code {error}, which was not run. Download UniAD's anchors again.") from None
 
 
 def _stacked(rows: Sequence[Tensors]) -> Tensors:

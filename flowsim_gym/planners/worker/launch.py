@@ -14,7 +14,7 @@ def _end_with_host() -> None:
     """The host never writes to standard input, and closes it only by ending."""
     with contextlib.suppress(OSError):
         os.read(_lifeline, 1)
-    os._exit(1)
+    os.killpg(0, signal.SIGKILL)  # it leads a session of its own, so this also ends what it has started
 
 
 if __name__ == "__main__":

@@ -56,7 +56,7 @@ class WorkerPlanner(Planner):
         super().__init__()
         if not isinstance(timeout_s, int | float) or not 0 < timeout_s <= math.inf:
             raise InputError(f"timeout_s must be a number of seconds above 0, not {timeout_s!r}.")
-        if not (found := shutil.which(Path(python).expanduser())):
+        if not (found := shutil.which(expanded(python))):
             raise MissingError(
                 f"There is no Python at {python}. In the planner's environment, `which python` prints the path to give."
             )
@@ -72,7 +72,7 @@ class WorkerPlanner(Planner):
         except RuntimeError as error:
             raise InputError(f"A worker's device is cpu, cuda or cuda:N, not {device!r}.") from error
         factory = ADAPTERS.get(planner) or str(_absolute(planner))
-        variables = {name: str(value) for name, value in (environment or {}).items()}
+        variables = {name: os.path.expandvars(expanded(value)) for name, value in (environment or {}).items()}
         self._link = _Link(_absolute(found), folder, variables, timeout_s, factory, dict(arguments or {}), weights)
         described = self._link.start()
         vars(self).update(described["traits"])
@@ -143,6 +143,8 @@ class _Link:
     lock: Any = field(default_factory=threading.RLock)
 
     def start(self) -> dict[str, Any]:
+        if self.process:
+            self.process.stop()
         weights = {"weights": read_state_dict(self.checkpoint)} if self.checkpoint else {}
         process = Process(self.python, self.folder, self.environment, self.timeout_s)
         try:
@@ -170,9 +172,14 @@ class _Link:
         return _Link, tuple(value for name, value in vars(self).items() if name not in ("process", "lock"))
 
 
+def expanded(text: object) -> str:
+    """Unlike pathlib, it leaves a mistyped ~name alone, so that the error is of a missing file."""
+    return os.path.expanduser(str(text))  # noqa: PTH111
+
+
 def _absolute(path: PathLike) -> Path:
     """Links are kept, because a virtual environment's Python is one."""
-    return Path(path).expanduser().absolute()
+    return Path(expanded(path)).absolute()
 
 
 def _seed_from(generator: torch.Generator | None) -> int | None:

@@ -58,8 +58,8 @@ class Process:
 
     @property
     def usable(self) -> bool:
-        """Not once stopped, nor in a fork of the program that started it."""
-        return self.stop.alive and self._owner == os.getpid()
+        """Not once stopped or dead, nor in a fork of the program that started it."""
+        return self.stop.alive and self._owner == os.getpid() and self._child.poll() is None
 
     def call(self, method: str, *arguments: Any, device: torch.device | None, reply_on: torch.device | str) -> Any:
         """The worker computes on `device`. With none, it is given CPU tensors and stays where it is."""

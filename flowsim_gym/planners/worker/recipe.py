@@ -7,7 +7,7 @@ from typing import Any
 from flowsim_gym.errors import InputError, unknown
 from flowsim_gym.files import read_toml
 from flowsim_gym.planners.factory import names_a_factory
-from flowsim_gym.planners.worker.planner import WorkerPlanner
+from flowsim_gym.planners.worker.planner import WorkerPlanner, expanded
 
 TEXTS = dict.fromkeys(("python", "planner", "folder", "checkpoint", "device"), (str, "text in quotes"))
 KINDS = TEXTS | {
@@ -32,5 +32,5 @@ def read_recipe(path: Path) -> WorkerPlanner:
     paths = {"python": os.sep in recipe["python"], "planner": names_a_factory(recipe["planner"])}
     for key in ("python", "planner", "folder", "checkpoint"):
         if key in recipe and paths.get(key, True):
-            recipe[key] = str(path.absolute().parent / Path(recipe[key]).expanduser())
+            recipe[key] = str(path.absolute().parent / expanded(recipe[key]))
     return WorkerPlanner(**recipe)

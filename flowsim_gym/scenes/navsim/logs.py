@@ -1,8 +1,5 @@
 """An OpenScene log pickle as arrays. It is read without running any code that it names."""
 
-import codecs
-import pickle
-from collections import OrderedDict
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +10,7 @@ from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.logged import Boxes
 from flowsim_gym.scenes.polyline import wrap
 from flowsim_gym.scenes.scene import TOKEN_BYTES
+from flowsim_gym.unpickling import ArraysOnly, ForeignCodeError
 
 LIDAR = "lidar"
 KINDS = {"vehicle": c.VEHICLE, "ego": c.VEHICLE, "bicycle": c.CYCLIST, "pedestrian": c.PEDESTRIAN} | dict.fromkeys(
@@ -40,9 +38,9 @@ def read_log(path: Path) -> Log | None:
         raise MissingError(f"{path} is missing. Download it.")
     with path.open("rb") as file:
         try:
-            frames = _ArraysOnly(file).load()
+            frames = ArraysOnly(file).load()
             return None if frames == [] else _arrays(frames)
-        except _ForeignCodeError as error:
+        except ForeignCodeError as error:
             raise InputError(
                 f"{path} names the code {error}, which was not run: a log holds only lists, dicts and NumPy arrays. "
                 "Download it from OpenScene."
@@ -51,27 +49,6 @@ def read_log(path: Path) -> Log | None:
             raise InputError(
                 f"{path} is cut short, damaged or not an annotated OpenScene log ({error!r:.200}). Download it again."
             ) from error
-
-
-class _ForeignCodeError(Exception):
-    pass
-
-
-class _ArraysOnly(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        array = np.zeros(1)
-        allowed: dict[str, Any] = {
-            "numpy.dtype": np.dtype,
-            "numpy.ndarray": None,  # only ever an argument of `_reconstruct`; calling it could forge pointers
-            "numpy.core.multiarray._reconstruct": lambda *_: np.empty(0),
-            "numpy.core.multiarray.scalar": array[0].__reduce__()[0],
-            "numpy.core.numeric._frombuffer": array.__reduce_ex__(5)[0],
-            "_codecs.encode": lambda text, _: codecs.latin_1_encode(text)[0],
-            "collections.OrderedDict": OrderedDict,
-        }
-        if (key := f"{module}.{name}".replace("numpy._core.", "numpy.core.")) not in allowed:
-            raise _ForeignCodeError(f"{module}.{name}"[:200])
-        return allowed[key]
 
 
 def _arrays(frames: list[dict[str, Any]]) -> Log:

@@ -13,10 +13,8 @@ from flowsim_gym.scenes.logged import Boxes
 from flowsim_gym.scenes.nuscenes.can_bus import CanBus
 from flowsim_gym.scenes.polyline import direction
 from flowsim_gym.scenes.scene import TOKEN_BYTES, Recording
-from flowsim_gym.scenes.sensors import pack_sensors
+from flowsim_gym.scenes.sensors import CAMERAS, LIDAR, pack_sensors
 
-LIDAR = "LIDAR_TOP"  # a keyframe's time, and so its boxes, are the lidar's
-CAMERAS = ("CAM_FRONT", "CAM_FRONT_RIGHT", "CAM_FRONT_LEFT", "CAM_BACK", "CAM_BACK_LEFT", "CAM_BACK_RIGHT")
 # By how a category's name begins; the first match counts.
 KINDS = {
     "vehicle.bicycle": c.CYCLIST,
