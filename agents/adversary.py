@@ -42,8 +42,10 @@ class Args(grpo.Args):
     """The adversary's first, against the logged driver, which needs no predictor."""
     adversary_steps: int = 120_000
     """In each round."""
-    steps: int = 100_000
+    steps: int = 150_000
     """The planner's, in each round."""
+    hazards: float | None = 4.0
+    progress_weight: float = 0.021
     games: int = 256
     """That the adversary plays at once."""
     only_adversary: bool = False
