@@ -35,7 +35,7 @@ def use_adversary_kernels(store):
     genes = torch.full((2, GENES), 0.4, dtype=torch.float64)
     drafts = draft(engine.pool.bank, places, genes, sim.ego[:, None].repeat(1, 5, 1), 4)
     engine.step(engine.simulator.expert_plans())
-    return [*sim, engine.adversary_views(), *drafts]
+    return [*sim, engine.seats.views(engine.state.draws), *drafts]
 
 
 def replace_loop(run):

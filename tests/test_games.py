@@ -187,7 +187,7 @@ def test_an_sb3_adversary_takes_its_best_agent_and_steers_alike_in_the_gymnasium
     views = np.stack([seen for name, seen in crowd.reset(seed=3)[0].items() if name != "ego"])
     env.reset(seed=3)
     chosen = views[model.policy.predict_values(torch.from_numpy(views)).argmax()]
-    assert len(views) > 1 and env.engine.adversary_views()[0, 0].numpy() == pytest.approx(chosen)
+    assert len(views) > 1 and env.engine.seats.views(env.engine.state.draws)[0, 0].numpy() == pytest.approx(chosen)
     game.reset(seed=3)
     observations, _ = game.restore_state(env.save_state())
     for _ in range(3):

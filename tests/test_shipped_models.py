@@ -10,7 +10,7 @@ from conftest import ROOT
 from flowsim_gym import agreement
 from flowsim_gym.env.settings import Settings
 from flowsim_gym.evaluation.drive import drive
-from flowsim_gym.planners.checkpoints import SHIPPED_PLANNERS, WEIGHTS
+from flowsim_gym.planners.checkpoints import SHIPPED_PLANNERS, TUNED_PLANNER, WEIGHTS
 
 
 @pytest.fixture(scope="module", params=SHIPPED_PLANNERS)
@@ -30,6 +30,14 @@ def test_the_planner_drives_from_the_predicted_latent(shipped):
     assert planner["success_at_pace_rate"] >= 0.75
     assert planner["failure_rate"] <= steady["failure_rate"] / 2
     assert blind["failure_rate_95"][0] > 2 * planner["failure_rate_95"][1]
+
+
+def test_the_tuned_planner_is_safer_on_true_latents_and_keeps_the_pace():
+    before = Settings("builtin:test", source="sensor", horizon_s=8.0)
+    report = drive(replace(before, planner=TUNED_PLANNER), 512, against=before, scored=False)
+    rows = {row["measure"]: row for row in report["comparison"]}
+    assert rows["failure_rate"]["planner"] < 0.8 * rows["failure_rate"]["against"]
+    assert rows["progress_m"]["planner"] > 0.95 * rows["progress_m"]["against"]
 
 
 def test_on_the_log_predicted_plans_are_far_closer_than_warped_or_copied_ones(report):

@@ -12,7 +12,6 @@ from flowsim_gym.adversary.kinds import KINDS, kinds_of
 from flowsim_gym.adversary.manoeuvres import GENES, Drafts, draft
 from flowsim_gym.adversary.trials import Played, Trials
 from flowsim_gym.env import anchors as a
-from flowsim_gym.env.seats import ratings_of
 from flowsim_gym.env.state import COLLISION, HORIZON, OFF_ROAD
 from flowsim_gym.errors import InputError, unknown
 from flowsim_gym.scenes import columns as c
@@ -89,7 +88,7 @@ class Search:
         self.engine, self._guided = trials.engine, budget.search == "guided"
         self._scenes, self._frames = self.engine.anchors.locate(rows)
         playing = trials.begin(rows)
-        self._ratings = ratings_of(self.engine.simulator, playing).cpu().numpy()
+        self._ratings = self.engine.seats.ratings(playing).cpu().numpy()
         self._before = trials.planner(playing, trials.steps)
         before, nobody = self._before, torch.full((len(rows),), -1, device=self.engine.device)
         wanted = (before.blamed & (before.steps <= trials.last_step))[: len(rows)]
@@ -164,7 +163,7 @@ class Search:
         """One rollout from each start, with the agent that an env would choose."""
         engine, count = self.engine, len(self.rows)
         playing = self.trials.begin(self.rows, wanted := self._before.end[:count] == HORIZON)
-        agents = engine.agents_to_seat(playing, 1.0)[:count, 0]
+        agents = engine.seats.choose(engine.state.draws, playing, 1.0)[:count, 0]
         played = self.trials.planner(playing, self.trials.last_step, agents)
         blamed = played.blamed[:count] & wanted & (agents >= 0).cpu().numpy()
         escapes = self.trials.expert(self.rows, agents, played.actions[:count], blamed)

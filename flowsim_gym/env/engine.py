@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from flowsim_gym.env import anchors as a
-from flowsim_gym.env.adversary_policy import AdversaryPolicy, load_adversary
+from flowsim_gym.env.adversary_policy import load_adversary
 from flowsim_gym.env.rewards import PLAN_REWARDS, REWARDS, Step, read_step
-from flowsim_gym.env.seats import choose_agents, views_of
+from flowsim_gym.env.seats import Seats
 from flowsim_gym.env.settings import Settings, horizon_steps
 from flowsim_gym.env.state import COLLISION, HORIZON, OFF_ROAD, RUNNING, EpisodeState, Snapshot, choose, choose_each
 from flowsim_gym.errors import InputError, MismatchError, unknown
@@ -64,6 +64,7 @@ class Engine:
         reactive = settings.traffic == "reactive"
         self.simulator = Simulator(self.pool.bank, envs, self.planner.poses, reactive, settings.seats)
         self.adversary = None if settings.adversary is None else load_adversary(settings.adversary, device)
+        self.seats = Seats(self.simulator, self.adversary)
         self._horizon = horizon_steps(settings.horizon_s)
         self._reward: Any = REWARDS[settings.reward] if isinstance(settings.reward, str) else settings.reward
         self._scored, self._scorer = settings.reward in list(PLAN_REWARDS), Scorer(self.simulator)
@@ -166,7 +167,7 @@ class Engine:
             self.plan(state.latent, self.simulator.state.status)
         previous = self.protocol.remember(self.simulator, state.latent)
         before = self.simulator.state.ego.clone() if state.memory else self.simulator.state.ego
-        self.simulator.step(plans, moving, self.adversary_actions() if actions is None else actions)
+        self.simulator.step(plans, moving, self.seats.actions(state.draws) if actions is None else actions)
         sim = self.simulator.state
 
         anchor, distance_m, untrained = self.protocol.choose(self.pool, self.simulator, reset_frame, previous)
@@ -206,30 +207,6 @@ class Engine:
             return self.plan(state.latent, status)
         plans = self.plan(state.latent[rows], status[rows])
         return plans.new_zeros(self.envs, *plans.shape[1:]).index_copy_(0, rows, plans)
-
-    def adversary_views(self) -> Tensor:
-        """What the adversaries observe. (envs, seats, 79)"""
-        draws, sim = self.state.draws, self.simulator.state
-        return views_of(self.simulator, draws[:, a.FRAME] + draws[:, a.HORIZON] - sim.frame, sim)
-
-    @torch.no_grad()
-    def agents_to_seat(self, mask: Tensor, share: float) -> Tensor:
-        """For the episodes of `mask`, which have just begun. (envs, seats)"""
-        _, _, _, horizon, key, _, _ = self.state.draws.T.contiguous()
-        critic = self.adversary.critic if isinstance(self.adversary, AdversaryPolicy) else None
-        return choose_agents(self.simulator, key, mask, share, horizon, critic)
-
-    @torch.no_grad()
-    def adversary_actions(self) -> Tensor | None:
-        """Those of the settings' policy, if there are adversaries. (envs, seats, 2)"""
-        if not self.simulator.seats or self.adversary is None:
-            return None
-        views = self.adversary_views().flatten(0, 1)
-        if not isinstance(actions := self.adversary(views), Tensor) or actions.shape != (len(views), 2):
-            raise InputError("An adversary must turn a tensor of observations (batch, 79) into actions (batch, 2).")
-        if actions.is_cpu and not actions.isfinite().all():  # on a GPU, looking would wait for it
-            raise InputError("The adversary's actions hold NaN or infinity, so the env did not move. Check it.")
-        return actions.nan_to_num().view(self.envs, -1, 2)
 
     @torch.no_grad()
     def score(self, plans: Tensor, reference_m: Tensor | None = None) -> Tensors:
@@ -327,7 +304,7 @@ class Engine:
         _, slot, frame, _, _, _, _ = state.draws.T.contiguous()
         self.simulator.start(slot, frame, mask)
         if self.simulator.seats and self.settings.attacked_share:
-            self.simulator.take_over(self.agents_to_seat(mask, self.settings.attacked_share), mask)
+            self.simulator.take_over(self.seats.choose(state.draws, mask, self.settings.attacked_share), mask)
         latent = self.pool.latent_at(slot, frame)
         # The stored latent shows the log, so it does not serve where an edit shows.
         if self.store.edited or self.settings.hazards:

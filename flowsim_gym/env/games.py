@@ -95,7 +95,7 @@ class Game(Face):
         outcomes = {EGO: ego} if EGO in self.possible_agents else {}
         if not self._adversaries:
             return outcomes
-        playing, views = self._playing(), self.engine.adversary_views()
+        playing, views = self._playing(), self.engine.seats.views(self.engine.state.draws)
         played = torch.zeros_like(playing) if played is None else played
         terms = {f"reward_{name}": term * played for name, term in adversary_terms(self.engine.simulator.state).items()}
         terminated = played & (ego.terminated[:, None] | (seats[..., s.OUT] > 0))
