@@ -1,5 +1,6 @@
 """`flowsim attack`: searches a store a group of scenes at a time, and writes what it keeps as a store."""
 
+import math
 import time
 from collections import Counter
 from dataclasses import asdict, replace
@@ -77,8 +78,8 @@ def attack(settings: Settings, out: Path, budget: Budget, video: Path | None = N
 def _open_engine(settings: Settings, budget: Budget) -> Engine:
     """With one seat, which the search fills itself."""
     store, planner = open_scenes(settings.scenes), load_planner(settings.planner)
-    most = min(ENVS[choose_device(settings.device).type], BATCH_VALUES // np.prod(planner.latent_shape))
-    envs = max(int(min(most, 4 * FEWEST * min(budget.scenes or len(store), len(store)))), budget.starts, FEWEST)
+    most = min(ENVS[choose_device(settings.device).type], BATCH_VALUES // math.prod(planner.latent_shape))
+    envs = max(min(most, 4 * FEWEST * min(budget.scenes or len(store), len(store))), budget.starts, FEWEST)
     return Engine(replace(settings, scenes=store, planner=planner, adversaries=1, attacked_share=0), envs)
 
 
