@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -22,10 +23,8 @@ FEWEST, MOST = 4, 16  # rollouts of one scene in a round
 DRAFTS = 48  # for each rollout, of which those that threaten are played
 ELITES, MUTATION = 4, 0.1
 PATIENCE = 6  # rounds without a threatening draft
-USUAL_SHARE, VARIETY_ROLLOUTS = (
-    0.35,
-    48,
-)  # after a crash of a kind that has more, the search looks this long for another
+# After a crash of a kind that has more than its usual share, the search looks this long for another.
+USUAL_SHARE, VARIETY_ROLLOUTS = 0.35, 48
 
 
 @dataclass(frozen=True)
@@ -103,12 +102,12 @@ class Search:
 
     def _hunt(self, scene: int) -> Hunt:
         starts = np.flatnonzero(self._scenes == scene)
-        ends, bank = self._before.end[starts], self.engine.pool.bank
+        ends, window_in = self._before.end[starts], cache(self.engine.pool.bank.get)  # starts share windows
         targets, kinds = [np.zeros((0, 2), int)], [np.zeros(0, int)]
         for start in starts[ends == HORIZON]:
             agents = np.flatnonzero(np.isfinite(self._ratings[start]))
             targets.append(np.column_stack([np.full_like(agents, start), agents]))
-            kinds.append(kinds_of(bank.get(self.rows[start, a.SLOT]), self.rows[start, a.FRAME], agents))
+            kinds.append(kinds_of(window_in(self.rows[start, a.SLOT]), self.rows[start, a.FRAME], agents))
         found, rng = np.concatenate(targets), np.random.default_rng([self.budget.seed, scene])
         before = bool(np.isin(ends, [COLLISION, OFF_ROAD]).any()), bool(self._keepable[starts].any())
         return Hunt(scene, rng, len(starts), *before, found, np.concatenate(kinds), 1 / self._ratings[tuple(found.T)])

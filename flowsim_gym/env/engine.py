@@ -171,7 +171,7 @@ class Engine:
         sim = self.simulator.state
 
         anchor, distance_m, untrained = self.protocol.choose(self.pool, self.simulator, reset_frame, previous)
-        latent = self._observe(anchor, moving, state.latent)
+        state.latent = self._observe(anchor, moving, state.latent)
 
         step, at_map_edge = read_step(sim, scores)
         out_of_range = step.strayed | at_map_edge | untrained
@@ -183,7 +183,6 @@ class Engine:
             "progress_m": state.tallies["progress_m"] + step.progress_m * moving,
             "anchor_distance_m": distance_m.where(moving, state.tallies["anchor_distance_m"]),
         }
-        state.latent = latent
         memory = with_motion(state.next_memory, before, sim.ego)
         state.memory = state.next_memory = choose_each(moving, memory, state.memory)
         self._plan_key = mix(self._plan_key, 1)

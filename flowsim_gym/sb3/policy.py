@@ -15,6 +15,7 @@ from torch.optim import RMSprop
 from flowsim_gym.errors import InputError
 from flowsim_gym.planners.base import Planner, Tensors, placed_on
 from flowsim_gym.planners.checkpoints import load_planner
+from flowsim_gym.planners.factory import names_a_factory
 from flowsim_gym.planners.muon import Muon
 from flowsim_gym.sb3.buffer import LatentRolloutBuffer
 from flowsim_gym.tuning.policy import GENTLE_NOISE, PlanPolicy
@@ -95,7 +96,7 @@ class PlannerPolicy(BasePolicy):
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         given = dict(self._given)
-        if ".py:" in (name := self.actor.pretrained.name):  # pickle cannot find a class that was defined there
+        if names_a_factory(name := self.actor.pretrained.name):  # pickle cannot find a class that was defined there
             given["planner"] = name
         return super()._get_constructor_parameters() | given | {"lr_schedule": self._dummy_schedule}
 
