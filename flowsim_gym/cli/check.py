@@ -1,9 +1,9 @@
-"""The command that checks a planner."""
+"""The commands that describe and check things."""
 
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from flowsim_gym.cli.options import PLANNER, Device, Json, PlannerName, Scenes
 from flowsim_gym.cli.report import show
@@ -23,3 +23,12 @@ def check(
     from flowsim_gym.planners.checking import check_planner
 
     show(check_planner(planner, store, sensors, tolerance, device), as_json)
+
+
+def info(
+    name: Annotated[str, Argument(metavar="PATH", help="A store, a planner or a predictor.")], as_json: Json = False
+) -> None:
+    """Describe a store or a model."""
+    from flowsim_gym.evaluation.info import describe
+
+    show(describe(name), as_json)

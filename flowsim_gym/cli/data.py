@@ -1,4 +1,4 @@
-"""The commands that write and describe stores and checkpoints."""
+"""The commands that write stores and checkpoints."""
 
 from enum import StrEnum
 from pathlib import Path
@@ -106,12 +106,3 @@ def export(
 
     export_planner(loaded := load_planner(planner), out)
     show({"planner": planner, "encoder": loaded.fingerprint, "checkpoint": str(out)}, as_json)
-
-
-def info(
-    name: Annotated[str, Argument(metavar="PATH", help="A store, a planner or a predictor.")], as_json: Json = False
-) -> None:
-    """Describe a store or a model."""
-    from flowsim_gym.evaluation.info import describe
-
-    show(describe(name), as_json)

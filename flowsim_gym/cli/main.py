@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from flowsim_gym.cli import check, data, training
+from flowsim_gym.cli import bench, check, data, training
 from flowsim_gym.cli.options import (
     PLANNER,
     Count,
@@ -60,7 +60,7 @@ def demo(
     show(report | {"video": str(video)}, as_json)
 
 
-for command in (data.generate, data.convert, data.encode, training.imitate, training.train, data.export, data.info):
+for command in (data.generate, data.convert, data.encode, training.imitate, training.train, data.export, check.info):
     app.command()(command)
 app.command()(check.check)
 
@@ -182,23 +182,7 @@ def score(
     show(open_loop.score(store, planner, driver, csv and csv.expanduser(), metric, device), as_json)
 
 
-@app.command()
-def bench(
-    store: Scenes = "builtin:train",
-    planner: PlannerName = PLANNER,
-    source: SourceName = "flowsim",
-    envs: Annotated[
-        list[int] | None, Option(min=1, help="A batch size; repeat for more. By default 64 and 512.")
-    ] = None,
-    seconds: Annotated[float, Option(help="For each case.")] = 5.0,
-    device: Device = None,
-    as_json: Json = False,
-) -> None:
-    """Time the single env, the vector envs and score_plans, and highway-env where it is installed."""
-    from flowsim_gym.evaluation import bench as timing
-
-    chosen = given(batches=envs or None, seconds=seconds, scenes=store, planner=planner, source=source, device=device)
-    show(timing.bench(**chosen), as_json)
+app.command()(bench.bench)
 
 
 def main() -> None:
