@@ -1,10 +1,14 @@
 """Progress bars, on standard error."""
 
 import sys
-from collections.abc import Iterable
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from tqdm import tqdm
+
+TICK_S = 0.5
 
 
 def say(message: str) -> None:
@@ -15,3 +19,26 @@ def say(message: str) -> None:
 def progress(title: str, unit: str, items: Iterable[Any] | None = None, **options: Any) -> Any:
     """A bar that vanishes when it is done, and that writes seldom where it goes to a log."""
     return tqdm(items, title, unit=unit, leave=False, mininterval=0.2 if sys.stderr.isatty() else 5, **options)
+
+
+@contextmanager
+def waiting(title: str, after_s: float = 0.0) -> Iterator[None]:
+    """For work that cannot count its steps, once it has taken `after_s`: a clock on a terminal, or a line in a log."""
+    done = threading.Event()
+
+    def keep_time() -> None:
+        if after_s and done.wait(after_s):
+            return
+        if not sys.stderr.isatty():
+            say(title)
+            return
+        with progress(title, "", bar_format="{desc} [{elapsed}]") as clock:
+            while not done.wait(TICK_S):
+                clock.refresh()
+
+    (thread := threading.Thread(target=keep_time, daemon=True)).start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
