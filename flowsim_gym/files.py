@@ -4,6 +4,7 @@ import errno
 import hashlib
 import json
 import os
+import tempfile
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -106,8 +107,16 @@ def require(extra: str, job: str, *modules: str) -> None:
 
 
 def cache_folder() -> Path:
-    """Where built-in scenes are kept: `$FLOWSIM_CACHE`, else the user's cache folder."""
-    return Path(os.environ.get("FLOWSIM_CACHE") or platformdirs.user_cache_dir("flowsim-gym")).expanduser()
+    """Where kernels and built-in scenes are kept: `$FLOWSIM_CACHE`, else the user's cache folder."""
+    try:
+        folder = Path(os.environ.get("FLOWSIM_CACHE") or platformdirs.user_cache_dir("flowsim-gym")).expanduser()
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except (OSError, RuntimeError) as error:  # the second where there is no home folder
+        raise InputError(
+            f"There is nowhere to keep kernels and built-in scenes ({error}). Set FLOWSIM_CACHE to a writable folder."
+        ) from error
+    return folder
 
 
 @cache

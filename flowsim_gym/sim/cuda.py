@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from numba import cuda
 
-from flowsim_gym.sim.kernels import announce_compiling, cache_name
+from flowsim_gym.sim.compiling import jit_cached
 
 BLOCK = 64
 
@@ -30,8 +30,7 @@ def kernel_of(body: Callable[..., None]) -> Any:
         if item < items:
             body(item, *arguments)
 
-    kernel.__qualname__ = cache_name(body, "cuda")
-    return cuda.jit(kernel, cache=True)
+    return jit_cached(cuda.jit, kernel, body, "cuda")
 
 
 @lru_cache(4096)
@@ -48,9 +47,7 @@ def launch(
     body: Callable[..., None], items: int, device: torch.device, convert: Callable[..., tuple[Any, ...]]
 ) -> None:
     """On torch's present stream. `convert(to_array)` gives the arguments."""
-    if not (kernel := kernel_of(body)).overloads:
-        announce_compiling(kernel, body)
     with cuda.gpus[device.index]:
         stream = cuda.external_stream(torch.cuda.current_stream(device).cuda_stream)
         arrays = convert(lambda tensor: _view(tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype))
-        kernel[math.ceil(items / BLOCK), BLOCK, stream](items, arrays)
+        kernel_of(body)[math.ceil(items / BLOCK), BLOCK, stream](items, arrays)

@@ -1,21 +1,17 @@
 """Runs one scalar Python function per batch item, compiled by Numba for CPU threads or CUDA, on tensors' memory."""
 
-import inspect
 import re
-import sys
 from collections.abc import Callable
 from functools import cache, partial
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 import numba
 import torch
 from numba.extending import register_jitable
-from tqdm import tqdm
 
 from flowsim_gym.errors import InputError
-from flowsim_gym.files import source_digest
+from flowsim_gym.sim.compiling import jit_cached
 from flowsim_gym.sim.threads import share
 
 Array: TypeAlias = Any  # inside a kernel: a NumPy array or a CUDA device array
@@ -55,7 +51,6 @@ def launch(body: Callable[..., None], items: int, device: torch.device, *argumen
 def _launch_cpu(body: Callable[..., None], items: int, arguments: tuple[Any, ...]) -> None:
     loop, arrays = cpu_loop(body), _convert(arguments, torch.Tensor.numpy)
     if not loop.overloads:
-        announce_compiling(loop, body)
         loop(0, 0, 1, arrays)  # compiles on this thread, where Ctrl-C can stop it
     parts = max(1, min(torch.get_num_threads(), items // getattr(body, "items_per_thread", ITEMS_PER_THREAD)))
     share(lambda part: loop(part, items, parts, arrays), parts)
@@ -77,17 +72,6 @@ def choose_device(device: str | torch.device | None = None) -> torch.device:
     return torch.empty(0, device=device).device
 
 
-def cache_name(body: Callable[..., None], target: str) -> str:
-    """Numba's cache watches only the file of the outermost function, so its name has to change with what it calls."""
-    return f"{body.__name__}_{target}_{source_digest('scenes', 'sim', Path(inspect.getfile(body)).parent)}"
-
-
-def announce_compiling(compiled: Any, body: Callable[..., None]) -> None:
-    """Say so, unless `compiled` is in the cache on disk."""
-    if not any(Path(compiled.stats.cache_path).glob(f"*{compiled.py_func.__qualname__}*")):
-        tqdm.write(f"Compiling {body.__name__} (first use only)", file=sys.stderr)
-
-
 @cache
 def cpu_loop(body: Callable[..., None]) -> Any:
     """`body` in a compiled loop that releases the GIL, cached on disk."""
@@ -96,8 +80,7 @@ def cpu_loop(body: Callable[..., None]) -> Any:
         for item in range(first, items, stride):
             body(item, *arguments)
 
-    loop.__qualname__ = cache_name(body, "cpu")
-    return numba.njit(nogil=True, cache=True, no_cfunc_wrapper=True, **OPTIONS)(loop)
+    return jit_cached(partial(numba.njit, nogil=True, no_cfunc_wrapper=True, **OPTIONS), loop, body, "cpu")
 
 
 def _cuda_works() -> bool:
