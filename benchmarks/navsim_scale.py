@@ -108,11 +108,11 @@ def ms_each(work, items):
 
 def write_large(small, path):
     """Each of the town's logs many times over, with latents for the anchors and their three frames of history."""
-    packed = [pack_scenes([replace(scene, name="????")]) for scene in small]
+    scenes = list(small)
     kinds = np.random.default_rng(0).permutation(np.repeat(range(len(LOGS)), list(LOGS.values())))
 
     def make_shards(wanted):
-        return ((n, packed[kinds[n]].replace(b"????", b"%04d" % n, 1)) for n in wanted)
+        return ((n, pack_scenes([replace(scenes[kinds[n]], name=f"{n:04d}")])) for n in wanted)
 
     store = write_shards(path, range(len(kinds)), make_shards, origin="navsim", split="trainval", recipe={})
     named = store.by_scene(store.summary.named)

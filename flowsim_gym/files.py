@@ -1,4 +1,4 @@
-"""Atomic writes, versioned headers, optional packages and the cache folder."""
+"""Atomic writes, versioned headers, checksums, optional packages and the cache folder."""
 
 import errno
 import hashlib
@@ -6,7 +6,8 @@ import json
 import os
 import tempfile
 import tomllib
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from importlib.util import find_spec
@@ -15,6 +16,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import platformdirs
+import psutil
 
 from flowsim_gym.errors import DiskFullError, InputError, MissingError
 
@@ -27,17 +29,31 @@ def write_atomically(path: Path, content: bytes) -> None:
         file.write(content)
 
 
+def write_new(path: Path, content: bytes) -> None:
+    """The same for a result, which never replaces a file, even one that appeared while it was being made."""
+    with writing_atomically(path, replace=False) as file:
+        file.write(content)
+
+
 @contextmanager
-def writing_atomically(path: Path) -> Iterator[BinaryIO]:
-    """The same, for content that comes in parts."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+def writing_atomically(path: Path, replace: bool = True) -> Iterator[BinaryIO]:
+    """The same, for content that comes in parts. What killed writers of this path left behind is deleted."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    stem = f".flowsim-{zlib.crc32(os.fsencode(path.name)):08x}"
+    for left in path.parent.glob(f"{stem}.*.partial"):
+        if not psutil.pid_exists(int(left.suffixes[0][1:])):
+            left.unlink(missing_ok=True)
+    partial = path.with_name(f"{stem}.{os.getpid()}.partial")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.unlink(missing_ok=True)  # a killed writer with our number may have left it linked to its result
         with partial.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        if replace:
+            partial.replace(path)
+        else:
+            _claim(partial, path)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
@@ -49,15 +65,23 @@ def writing_atomically(path: Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
+def _claim(partial: Path, path: Path) -> None:
+    try:
+        path.hardlink_to(partial)  # which, unlike renaming, fails if the name is taken
+    except OSError:  # it is, or the file system has no links
+        check_free(path)
+        partial.replace(path)
+
+
 def remove_partials(folder: Path) -> None:
     """Delete what killed writers left in a folder. The caller holds its lock."""
-    for partial in folder.glob(".*.partial"):
+    for partial in folder.glob(".flowsim-*.partial"):
         partial.unlink()
 
 
 def check_free(path: Path) -> None:
     """Refuse to replace a file, or to write where we may not, before any work is done."""
-    if path.exists():
+    if os.path.lexists(path):
         raise InputError(f"{path} already exists. Choose another path, or delete it first.")
     path.parent.mkdir(parents=True, exist_ok=True)
     if not os.access(path.parent, os.W_OK):
@@ -67,28 +91,44 @@ def check_free(path: Path) -> None:
 def free_path(path: Path) -> Path:
     """`path`, or the first of name-2, name-3 and so on that does not exist."""
     candidates = chain([path], (path.with_stem(f"{path.stem}-{number}") for number in count(2)))
-    return next(candidate for candidate in candidates if not candidate.exists())
+    return next(candidate for candidate in candidates if not os.path.lexists(candidate))
+
+
+def checksum(arrays: Mapping[str, Any]) -> int:
+    """The CRC-32 of NumPy arrays, with their names, types and shapes."""
+    crc = 0
+    for name, array in sorted(arrays.items()):
+        crc = zlib.crc32(array.ravel(), zlib.crc32(f"{name} {array.dtype.str} {array.shape}".encode(), crc))
+    return crc
 
 
 def dump_header(kind: str, version: int, **fields: Any) -> str:
-    """The JSON that describes a stored thing."""
-    return json.dumps({"format": f"flowsim-{kind}", "version": version, **fields})
+    """The JSON that describes a stored thing, with a checksum of its own."""
+    header = {"format": f"flowsim-{kind}", "version": version, **fields}
+    return json.dumps(header | {"checksum": _header_checksum(header)})
 
 
 def parse_header(text: str | bytes, kind: str, version: int, path: Path) -> dict[str, Any]:
-    """Read what `dump_header` wrote, refusing other kinds of thing and newer versions."""
+    """Read what `dump_header` wrote, refusing other kinds of thing, newer versions and any change."""
+    damaged = InputError(f"{path} is damaged or is not a flowsim {kind}. Check the path, or make it again.")
     try:
         header = json.loads(text)
-        found, found_version = header["format"], int(header["version"])
-    except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{path} is damaged or is not a flowsim {kind}. Check the path, or make it again.") from error
+        found, newer = header["format"], header["version"] > version
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise damaged from error
+    if not newer and header.pop("checksum", None) != _header_checksum(header):
+        raise damaged
     if found != f"flowsim-{kind}":
         raise InputError(f"{path} is a {found}, but a flowsim-{kind} is needed here.")
-    if found_version > version:
+    if newer:
         raise InputError(
-            f"{path} has format version {found_version}; this release reads {version}. Upgrade flowsim-gym."
+            f"{path} has format version {header['version']}; this release reads {version}. Upgrade flowsim-gym."
         )
     return header
+
+
+def _header_checksum(header: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(header).encode())
 
 
 def read_toml(path: Path) -> dict[str, Any]:

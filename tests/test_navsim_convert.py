@@ -109,6 +109,7 @@ def test_in_closed_loop_the_command_is_the_one_logged_at_that_place(town, town_s
 
 def test_a_stop_line_shows_the_light_of_the_way_that_the_route_takes(town, frames):
     frames = copy.deepcopy(town[1]["long"][:80])
+    shutil.rmtree(LOGS)  # they have some of the same frames
     city = City(Path(f"root/maps/{LOCATIONS[0]}/9.1/map.gpkg"))
     route = frames[0]["roadblock_ids"]
     taken = {city.block_named[block] for block in route}
@@ -117,7 +118,7 @@ def test_a_stop_line_shows_the_light_of_the_way_that_the_route_takes(town, frame
         for frame in frames:
             frame["roadblock_ids"], frame["traffic_lights"] = route, [(lane, True) for lane in red]
         write_log(Path("root"), frames, name="b")
-        scene = convert_navsim("root", f"store {on_route}")[1]
+        scene = convert_navsim("root", f"store {on_route}")[0]
         driven = [np.hypot(*(scene.ego[:, :2] - light[:2]).T).min() < 2.1 for light in scene.lights]
         assert any(driven) and set(scene.light_states[driven].ravel()) == {c.RED * on_route}
 

@@ -3,6 +3,7 @@
 import csv
 import io
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,12 +14,13 @@ from torch import Tensor
 
 from flowsim_gym.errors import InputError, unknown
 from flowsim_gym.evaluation.score import score_plans
-from flowsim_gym.files import check_free, write_atomically
+from flowsim_gym.files import check_free, write_new
 from flowsim_gym.planners.base import Planner, fresh_start, placed_on
 from flowsim_gym.planners.checkpoints import DEFAULT_PLANNER, load_planner
 from flowsim_gym.planners.encoding import open_latents
 from flowsim_gym.progress import progress
 from flowsim_gym.scenes import columns as c
+from flowsim_gym.scenes.shard import token_names
 from flowsim_gym.scenes.store import Store
 from flowsim_gym.scenes.window import SCORED_FRAMES, WINDOW_ANCHORS, cut_window
 from flowsim_gym.sim.bank import Bank
@@ -104,7 +106,8 @@ def score(
         raise InputError(f"No anchor of {store.label} has a latent and 5 s of log after it, so none can be scored.")
 
     scores = _score_all(store, drive, scored, where)
-    names = [*store.tokens, *(token for skip in store.skipped for token in skip.anchors)] or _frame_names(store, listed)
+    lost = [token for skip in store.skipped for token in skip.anchors]
+    names = token_names(store.summary) + lost or _frame_names(store, listed)
     values = {key: np.full(len(names), np.nan) for key in SCORES}
     for key in SCORES:
         values[key][np.flatnonzero(scored[listed])] = scores[key]
@@ -115,7 +118,8 @@ def score(
     if driver == "log" and store.recipe.get("filter") in PUBLISHED_HUMAN_PDMS:
         report["published_pdms"] = PUBLISHED_HUMAN_PDMS[store.recipe["filter"]]
     if csv_path:
-        write_atomically(csv_path, _csv(SHEETS[metric], names, values, means, not report["not_scored"]).encode())
+        text = _csv(SHEETS[metric], names, values, means, not report["not_scored"])
+        write_new(csv_path, text.encode("ascii" if text.isascii() else "utf-8-sig"))  # Excel needs the mark for accents
         report["csv"] = str(csv_path)
     by_name = [{theirs: means[ours] for ours, theirs in sheet.columns.items()} for sheet in SHEETS.values()]
     parts = [name for name in by_name[1] | by_name[0] if name != "score"]
@@ -181,7 +185,12 @@ def _csv(
     writer, valid = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC), np.isfinite(table[:, -1]).tolist()
     writer.writerow(["", "token", "valid", *sheet.columns.values()])
     for number, (name, row) in enumerate(zip(names, table.tolist(), strict=True)):
-        formula = name.lstrip()[:1] in tuple("=+-@")
-        writer.writerow([number, "'" * formula + name, valid[number], *(None if np.isnan(x) else x for x in row)])
+        writer.writerow([number, _as_text(name), valid[number], *(None if np.isnan(x) else x for x in row)])
     writer.writerow([len(names), sheet.last_row, whole, *(means[key] for key in sheet.columns)])
     return text.getvalue()
+
+
+def _as_text(name: str) -> str:
+    """With an apostrophe wherever a spreadsheet could begin a formula; some split rows at semicolons, quoted or not."""
+    printable = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in name)
+    return re.sub(r'(^|;)(?=[ "]*[-=+@])', r"\1'", printable)

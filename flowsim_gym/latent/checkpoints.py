@@ -9,8 +9,9 @@ from flowsim_gym.errors import InputError
 from flowsim_gym.latent.flow import FlowPredictor
 from flowsim_gym.latent.network import Network, Sizes
 from flowsim_gym.latent.unet import UNetPredictor
-from flowsim_gym.planners.checkpoints import read_weights, save_weights
+from flowsim_gym.planners.checkpoints import put_weights, read_weights, save_weights
 
+LARGEST_SIZE = 8192
 ARCHITECTURES: dict[str, Any] = {kind.architecture: kind for kind in (FlowPredictor, UNetPredictor)}
 
 
@@ -32,8 +33,29 @@ def load_predictor(path: str | os.PathLike[str]) -> Network:
     header, tensors = read_weights(Path(path).expanduser(), "predictor")
     if header["architecture"] not in ARCHITECTURES:
         raise InputError(f"{path} holds a {header['architecture']!r} predictor, which this release lacks. Upgrade it.")
-    predictor = ARCHITECTURES[header["architecture"]](Sizes(**header["sizes"]))
-    predictor.load_state_dict(tensors)
+    try:
+        predictor = ARCHITECTURES[header["architecture"]](_sizes(header["sizes"]))
+        earliest_s, latest_s = map(float, header["gaps_s"])
+        if not (earliest_s <= latest_s and header["max_distance_m"] > 0):
+            raise ValueError("it is for no gap or no distance")
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{path} is not a valid predictor ({error}). Train it again.") from error
+    put_weights(predictor, tensors, path)
     predictor.name, predictor.fingerprint = str(path), header["fingerprint"]
-    predictor.gaps_s, predictor.max_distance_m = tuple(header["gaps_s"]), header["max_distance_m"]
+    predictor.gaps_s, predictor.max_distance_m = (earliest_s, latest_s), header["max_distance_m"]
     return predictor.eval().requires_grad_(False)
+
+
+def _sizes(given: dict[str, Any]) -> Sizes:
+    """The picture's size and reach go to a kernel."""
+    sizes = Sizes(**given)
+    channels, rows, columns = sizes.latent_shape
+    counts = channels, rows, columns, sizes.width, sizes.blocks, sizes.pixels, sizes.attention_every, sizes.passes
+    if not (
+        all(type(count) is int and 0 < count <= LARGEST_SIZE for count in (*counts, sizes.agents + 1))
+        and {type(sizes.association), type(sizes.aligned)} == {bool}
+        and abs(sizes.latent_ahead_m) < LARGEST_SIZE
+        and 1 <= sizes.latent_reach_m < LARGEST_SIZE
+    ):
+        raise ValueError("one of its sizes is of a wrong type, or out of range")
+    return sizes

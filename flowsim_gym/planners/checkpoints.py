@@ -2,23 +2,23 @@
 
 import copy
 import os
-import zipfile
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
 from safetensors import SafetensorError, safe_open
-from torch import Tensor
+from torch import Tensor, nn
 
 from flowsim_gym.errors import InputError, MissingError, unknown
-from flowsim_gym.files import PACKAGE, check_free, dump_header, parse_header, write_atomically
+from flowsim_gym.files import PACKAGE, check_free, checksum, dump_header, parse_header, write_new
 from flowsim_gym.planners.base import Planner, Tensors
 from flowsim_gym.planners.compact import CompactPlanner
 from flowsim_gym.planners.compact_dense import CompactDense
 from flowsim_gym.planners.compact_sparse import CompactSparse
 from flowsim_gym.planners.factory import names_a_factory, run_factory
-from flowsim_gym.planners.lightning import HUB, HUB_PLANNERS, download, read_state_dict
+from flowsim_gym.planners.lightning import HUB, HUB_PLANNERS, download, is_archive, read_state_dict
 from flowsim_gym.planners.transfuser.planner import TransFuser
 from flowsim_gym.planners.worker.recipe import read_recipe
 
@@ -30,15 +30,27 @@ CUSTOM = "custom"
 TUNED_PLANNER = "compact-sparse-rl"
 NAMED_PLANNERS = (*SHIPPED_PLANNERS, TUNED_PLANNER, *HUB_PLANNERS)
 ARCHITECTURES: dict[str, type[CompactPlanner]] = {kind.architecture: kind for kind in (CompactSparse, CompactDense)}
+# What the header of each kind of file holds, besides a checksum of its weights.
+FIELDS: dict[str, dict[str, Any]] = {
+    "planner": {"architecture": str},
+    "predictor": {
+        "architecture": str,
+        "sizes": dict,
+        "fingerprint": str | None,
+        "gaps_s": list,
+        "max_distance_m": Real,
+    },
+    "adversary": {"widths": list},
+}
 
 
 def save_weights(path: str | os.PathLike[str], kind: str, weights: Tensors, **fields: Any) -> None:
+    """Never over an existing file."""
     tensors = {
         name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format) for name, tensor in weights.items()
     }
-    write_atomically(
-        Path(path).expanduser(), safetensors.torch.save(tensors, {"flowsim": dump_header(kind, VERSION, **fields)})
-    )
+    header = dump_header(kind, VERSION, **fields, weights=_checksum(tensors))
+    write_new(Path(path).expanduser(), safetensors.torch.save(tensors, {"flowsim": header}))
 
 
 def read_weights(path: Path, kind: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -48,11 +60,47 @@ def read_weights(path: Path, kind: str) -> tuple[dict[str, Any], dict[str, Tenso
     try:
         with safe_open(path, "pt") as file:
             header = parse_header((file.metadata() or {}).get("flowsim", ""), kind, VERSION, path)
-            return header, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except SafetensorError as error:
         raise InputError(
             f"{path} is cut short, damaged or not a {kind} ({error}). Check the path, or get the file again."
         ) from error
+    if header.get("weights") != _checksum(tensors):
+        raise InputError(f"{path} is damaged: the checksum of its weights differs. Get the file again.")
+    for field, expected in (FIELDS[kind] | {"training": dict}).items():
+        if not isinstance(header.get(field, ...), expected):
+            raise InputError(f"{path} is not a valid {kind}: its {field} is missing or of a wrong type. Save it again.")
+    return header, tensors
+
+
+def put_weights(module: nn.Module, tensors: Tensors, path: str | os.PathLike[str]) -> None:
+    """Load a file's tensors, if they are just those that the module needs."""
+    own = module.state_dict()
+    if odd := _differing(own, tensors):
+        raise InputError(f"{path} has {len(odd)} tensors that do not fit its header, such as {odd[0]}. Save it again.")
+    # A planner of the user's own may keep a mask of infinities.
+    _check_finite({name: tensor for name, tensor in tensors.items() if own[name].isfinite().all()}, path)
+    module.load_state_dict(tensors)
+
+
+def _differing(own: Tensors, given: Tensors) -> list[str]:
+    forms = [{(name, each.shape, each.is_floating_point()) for name, each in both.items()} for both in (own, given)]
+    return sorted({name for name, *_ in forms[0] ^ forms[1]})
+
+
+def _check_finite(tensors: Tensors, path: str | os.PathLike[str]) -> None:
+    for name in (name for name, tensor in tensors.items() if not tensor.isfinite().all()):
+        raise InputError(f"{path} holds NaN or infinity in {name}, so its training diverged. Train it again.")
+
+
+def _checksum(tensors: Tensors) -> int:
+    """Of their bytes, since NumPy has no bfloat16."""
+    return checksum(
+        {
+            f"{name} {each.dtype} {list(each.shape)}": each.flatten().view(torch.uint8).numpy()
+            for name, each in tensors.items()
+        }
+    )
 
 
 def names_a_file(name: object) -> bool:
@@ -85,11 +133,10 @@ def load_planner(
             copy.deepcopy(load_planner(planner)),
             read_weights(Path(weights).expanduser(), "planner"),
         )
-        shapes = [{name: tensor.shape for name, tensor in each.items()} for each in (tensors, loaded.state_dict())]
-        if shapes[0] != shapes[1]:
+        if _differing(loaded.state_dict(), tensors):
             cure = "Give the planner that it was tuned from" if header["architecture"] == CUSTOM else "Load it alone"
             raise InputError(f"The weights in {weights} are not those of planner {loaded.name}. {cure}.")
-        loaded.load_state_dict(tensors)
+        put_weights(loaded, tensors, weights)
         loaded.name = str(weights)
         return loaded
     if isinstance(planner, Planner):
@@ -112,12 +159,13 @@ def load_planner(
 
 
 def _read_planner(path: Path) -> Planner:
-    if path.is_file() and zipfile.is_zipfile(path):  # as torch.save writes
+    if path.is_file() and is_archive(path):
         architecture, tensors = TransFuser.architecture, read_state_dict(path)
     else:
         header, tensors = read_weights(path, "planner")
         architecture = header["architecture"]
     if architecture == TransFuser.architecture:
+        _check_finite(tensors, path)
         try:
             return TransFuser(tensors)
         except InputError as error:
@@ -130,5 +178,5 @@ def _read_planner(path: Path) -> Planner:
     if architecture not in ARCHITECTURES:
         raise InputError(f"{path} holds a {architecture!r} planner, which this release lacks. Upgrade it.")
     loaded = ARCHITECTURES[architecture]()
-    loaded.load_state_dict(tensors)
+    put_weights(loaded, tensors, path)
     return loaded

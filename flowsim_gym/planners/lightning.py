@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from flowsim_gym.errors import InputError, MissingError
-from flowsim_gym.files import check_free, require, write_atomically
+from flowsim_gym.files import check_free, require, write_new
 from flowsim_gym.planners.base import Planner, Tensors
 
 HUB = "hf://"
@@ -33,15 +33,23 @@ def download(address: str) -> Path:
         ) from error
 
 
+def is_archive(path: Path) -> bool:
+    """Whether it begins as torch.save writes, even if it is cut short."""
+    with path.open("rb") as file:
+        return file.read(4) == b"PK\3\4"
+
+
 def read_state_dict(path: Path) -> Tensors:
-    """Mapped, not read, so the optimiser's state beside it costs nothing."""
+    """Mapped, so the optimiser's state beside it takes no memory."""
+    if archive := is_archive(path):
+        _check_archive(path)
     try:
-        saved = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        saved = torch.load(path, map_location="cpu", weights_only=True, mmap=archive)
         weights = saved.get("state_dict", saved)
         if not all(isinstance(name, str) and torch.is_tensor(tensor) for name, tensor in weights.items()):
             raise TypeError("its state_dict holds more than tensors")
     except pickle.UnpicklingError as error:
-        if not zipfile.is_zipfile(path):
+        if not archive:
             raise InputError(
                 f"{path} is damaged or is not a checkpoint, or is in torch's old format and names code, which was "
                 "not run. Check the path; if you trust the file, load it yourself and save its state_dict alone."
@@ -51,7 +59,7 @@ def read_state_dict(path: Path) -> Tensors:
             f"{path} names code ({named}), which was not run. If you trust the file, load it yourself and save "
             "{'state_dict': checkpoint['state_dict']} alone."
         ) from error
-    except (RuntimeError, LookupError, TypeError, AttributeError, EOFError) as error:
+    except Exception as error:  # a damaged pickle can raise anything
         raise InputError(
             f"{path} is damaged or is not a Lightning checkpoint, or another with a state_dict ({error!r:.200}). "
             "Check the path."
@@ -59,9 +67,19 @@ def read_state_dict(path: Path) -> Tensors:
     return weights
 
 
+def _check_archive(path: Path) -> None:
+    """torch writes a checksum for each part, unless told not to, but never compares it."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if any(part.CRC for part in archive.infolist()) and (part := archive.testzip()):
+                raise zipfile.BadZipFile(f"the checksum of {part} differs")
+    except Exception as error:  # a damaged archive can raise anything
+        raise InputError(f"{path} is cut short or damaged ({error!s:.200}). Get the file again.") from error
+
+
 def export_planner(planner: Planner, path: str | os.PathLike[str]) -> None:
     """Write a checkpoint that the planner's home code loads unchanged."""
     weights = {name: tensor.detach().cpu().contiguous() for name, tensor in planner.official_weights().items()}
     check_free(out := Path(path).expanduser())
     torch.save({"state_dict": weights}, file := io.BytesIO())
-    write_atomically(out, file.getvalue())
+    write_new(out, file.getvalue())

@@ -2,6 +2,8 @@
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +14,11 @@ from scipy.signal import savgol_filter
 from flowsim_gym.errors import InputError, MissingError
 from flowsim_gym.files import require
 from flowsim_gym.scenes import columns as c
+from flowsim_gym.scenes.limits import MAX_NUMBER, check_drive
 from flowsim_gym.scenes.matching import route_under
 from flowsim_gym.scenes.polyline import direction, interpolate, wrap
 from flowsim_gym.scenes.roadmap import Lane, RoadMap, build_map, closed
-from flowsim_gym.scenes.scene import Scene, assemble_scene, steering_for
+from flowsim_gym.scenes.scene import KINDS, Scene, assemble_scene, steering_for
 from flowsim_gym.scenes.store import Store
 from flowsim_gym.scenes.writing import write_store
 
@@ -24,13 +27,13 @@ DISTORTED_STEPS = 10  # at each end of a scenario, where the speed that position
 POSE_COLUMNS = ["position_x", "position_y", "heading", "velocity_x", "velocity_y"]
 # The format has no box sizes, so each type gets a length and a width.
 BODIES = {
-    "vehicle": (4.5, 2.0, c.VEHICLE),
+    "vehicle": KINDS["vehicle"],
     "bus": (12.0, 2.9, c.VEHICLE),
-    "pedestrian": (0.7, 0.7, c.PEDESTRIAN),
-    "cyclist": (2.0, 0.7, c.CYCLIST),
+    "pedestrian": KINDS["pedestrian"],
+    "cyclist": KINDS["cyclist"],
     "motorcyclist": (2.1, 0.8, c.CYCLIST),
     "riderless_bicycle": (1.8, 0.6, c.STATIC),
-    "construction": (0.5, 0.5, c.STATIC),
+    "construction": KINDS["static"],
     "static": (1.0, 1.0, c.STATIC),
     "background": (1.0, 1.0, c.STATIC),
     "unknown": (1.0, 1.0, c.STATIC),
@@ -60,20 +63,15 @@ def read_scenario(file: Path) -> Scene:
     map_file = file.with_name(f"log_map_archive_{_name(file)}.json")
     if not map_file.is_file():
         raise MissingError(f"{map_file} is missing. Download it, or remove the scenario, and run the command again.")
-    reading = map_file
-    try:
-        archive = json.loads(map_file.read_bytes())
-        reading = file
-        table = pyarrow.parquet.ParquetFile(file).read(["track_id", "object_type", "timestep", *POSE_COLUMNS])
+    with _reading(file):
+        parquet = pyarrow.parquet.ParquetFile(file, page_checksum_verification=True)
+        table = parquet.read(["track_id", "object_type", "timestep", *POSE_COLUMNS])
+        if any(column.null_count for column in table.columns):
+            raise ValueError("it has empty cells")
         origin, ego, bodies, tracks = _read_tracks({name: table[name].to_numpy() for name in table.column_names})
-        reading = map_file
-        lanes, drivable, road = _read_map(archive, origin)
-    except (ValueError, KeyError, TypeError, OSError, shapely.errors.ShapelyError) as error:
-        raise InputError(
-            f"{reading} is not a valid Argoverse 2 file ({type(error).__name__}: {error}). "
-            "Download it again, or remove the scenario, and run the command again."
-        ) from error
-    route, route_lanes = route_under(ego[:, :3], lanes)
+    with _reading(map_file):
+        lanes, drivable, road = _read_map(json.loads(map_file.read_bytes()), origin)
+        route, route_lanes = route_under(ego[:, :3], lanes)
     return assemble_scene(
         _name(file),
         origin=origin,
@@ -87,6 +85,18 @@ def read_scenario(file: Path) -> Scene:
     )
 
 
+@contextmanager
+def _reading(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Arrow, GEOS and the wrong type in any place each have their own
+        why = error if isinstance(error, ValueError) else f"{type(error).__name__}: {error}"
+        raise InputError(
+            f"{file} is not a valid Argoverse 2 file ({why!s:.300}). "
+            "Download it again, or remove the scenario, and run the command again."
+        ) from error
+
+
 def _name(file: Path) -> str:
     return file.stem.removeprefix("scenario_")
 
@@ -94,17 +104,22 @@ def _name(file: Path) -> str:
 def _read_tracks(table: dict[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """The origin, the ego, and the agents' bodies and tracks."""
     poses, steps = np.column_stack([table[name] for name in POSE_COLUMNS]).astype(float), table["timestep"]
-    if not np.isfinite(poses).all():
-        raise ValueError("it has poses that are empty, NaN or infinite")
+    if not (np.abs(poses) < MAX_NUMBER).all():
+        raise ValueError("it has poses that are NaN, infinite or huge")
     ids, owner = np.unique(table["track_id"].astype(str), return_inverse=True)
     in_order = np.lexsort([steps, owner])
+    if ((np.diff(owner[in_order]) == 0) & (np.diff(steps[in_order]) == 0)).any():
+        raise ValueError("a track has two rows for one timestep")
     rows_of = dict(zip(ids, np.split(in_order, np.bincount(owner).cumsum()[:-1]), strict=True))
     ego_rows = rows_of.pop("AV", in_order[:0])
     if len(ego_rows) <= 2 * DISTORTED_STEPS + STEPS_PER_FRAME or (np.diff(steps[ego_rows]) != 1).any():
-        raise ValueError("the track AV is missing, is too short, or skips or repeats a timestep")
+        raise ValueError("the track AV is missing, is too short, or skips a timestep")
+    if not np.isin(steps, steps[ego_rows]).all():
+        raise ValueError("it has a timestep that the track AV lacks")
     kept = slice(DISTORTED_STEPS, -DISTORTED_STEPS, STEPS_PER_FRAME)
     frame_steps, origin = steps[ego_rows][kept], poses[ego_rows[DISTORTED_STEPS], :2].round()
     poses[:, :2] -= origin
+    check_drive(poses[ego_rows][kept])
 
     bodies, tracks = [np.zeros((0, 5))], [np.zeros((0, 6))]
     for rows in rows_of.values():
@@ -135,6 +150,8 @@ def _read_map(archive: dict[str, Any], origin: np.ndarray) -> tuple[list[Lane], 
 
     segments = [segment for segment in archive["lane_segments"].values() if segment["lane_type"] != "BIKE"]
     number_of = {segment["id"]: number for number, segment in enumerate(segments)}
+    if len(number_of) < len(segments):
+        raise ValueError("two lanes have the same id")
     lanes = [
         Lane(
             centre=xy(segment["centerline"]),

@@ -12,19 +12,14 @@ import numpy as np
 from flowsim_gym.errors import InputError, unknown
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.latents import COPIED_BYTES, Latents, encoders
+from flowsim_gym.scenes.limits import check_reach
 from flowsim_gym.scenes.polyline import direction, interpolate
-from flowsim_gym.scenes.scene import Overlay, Scene, in_contact, track_rows
+from flowsim_gym.scenes.scene import KINDS, Overlay, Scene, in_contact, track_rows
 from flowsim_gym.scenes.shard import index_of, pack_scenes
 from flowsim_gym.scenes.store import Store
 from flowsim_gym.scenes.window import rows_within
 from flowsim_gym.scenes.writing import write_store
 
-KINDS = {
-    "vehicle": (4.5, 2.0, c.VEHICLE),
-    "cyclist": (2.0, 0.7, c.CYCLIST),
-    "pedestrian": (0.7, 0.7, c.PEDESTRIAN),
-    "static": (0.5, 0.5, c.STATIC),
-}
 FARTHEST_M = 10_000.0  # from the ego; a pose beyond that is surely in another frame of reference
 
 
@@ -71,7 +66,7 @@ class SceneEdit:
             raise unknown("kind", kind, KINDS)
         body = np.array(KINDS[kind], np.float32)
         if size_m is not None:
-            size = _numbers(size_m, "size_m")
+            size = finite_numbers(size_m, "size_m")
             if size.shape != (2,) or not ((size > 0) & (size < 100)).all():
                 raise InputError(f"size_m must be a length and a width between 0 and 100 m, not {size_m!r}.")
             body[:2] = size
@@ -85,7 +80,7 @@ class SceneEdit:
 
     def move(self, agent: int, ahead_m: float = 0.0, left_m: float = 0.0) -> Self:
         """Shift the whole track, along and across the agent's heading when it first appears."""
-        track, (ahead_m, left_m) = self._track(agent).copy(), _numbers([ahead_m, left_m], "The shift")
+        track, (ahead_m, left_m) = self._track(agent).copy(), finite_numbers([ahead_m, left_m], "The shift")
         heading = track[_present(track)[0], c.HEADING]
         track[:, :2] += ahead_m * direction(heading) + left_m * direction(heading + np.pi / 2)
         self._tracks[agent] = track
@@ -96,7 +91,7 @@ class SceneEdit:
 
         Where the log cuts the track off, at its first or last frame, the agent goes on at constant velocity.
         """
-        track, (delay_s, rate) = self._track(agent), _numbers([delay_s, rate], "delay_s and rate")
+        track, (delay_s, rate) = self._track(agent), finite_numbers([delay_s, rate], "delay_s and rate")
         if rate <= 0:
             raise InputError(f"rate must be above 0, not {rate:g}. To stop an agent, use set_trajectory.")
         known, frames = _present(track), np.arange(len(track))
@@ -153,6 +148,7 @@ class SceneEdit:
         anchors[log.overlay.spoiled] = True
         if self._start is not None:
             anchors = np.arange(len(anchors)) == self._start
+        check_reach("edited tracks", rows[:, :2])
         contact = in_contact(log.ego, bodies, rows)
         overlay = Overlay(
             bodies=bodies.astype(np.float32),
@@ -176,7 +172,7 @@ class SceneEdit:
 
     def _placed(self, track: np.ndarray, poses: Any, first_frame: int) -> np.ndarray:
         """`track` up to `first_frame`, and then `poses`."""
-        poses = _numbers(poses, "poses")
+        poses = finite_numbers(poses, "poses")
         if not isinstance(first_frame, int | np.integer) or not 0 <= first_frame < len(track):
             raise InputError(f"first_frame must be from 0 to {len(track) - 1}, not {first_frame!r}.")
         if poses.ndim not in (1, 2) or poses.shape[-1] not in (3, 5) or not poses.size:
@@ -217,12 +213,12 @@ class EditedStore(Store):
             self._scenes.append(edit.scene())
         if not self.indices:
             raise wrong
+        self.identity = hashlib.sha256(pack_scenes(self._scenes)).hexdigest()  # packing also checks them
         self.names = [scene.name for scene in self._scenes]
         if len(set(self.names)) < len(self.names):
             raise InputError("Two edits have the same name. Give each SceneEdit its own `name`.")
         self.path, self.origin, self.split = self.parent.path, self.parent.origin, self.parent.split
         self.label = f"{self.parent.label}, edited"
-        self.identity = hashlib.sha256(pack_scenes(self._scenes)).hexdigest()
         recipe = {"edits": self.identity, "filter": self.parent.recipe.get("filter")}
         self.recipe, self.sensor_folder, self.skipped = recipe, self.parent.sensor_folder, []
         self.summary = index_of(self._scenes)
@@ -281,7 +277,7 @@ def _present(track: np.ndarray) -> np.ndarray:
     return np.flatnonzero(~np.isnan(track[:, c.X]))
 
 
-def _numbers(value: Any, what: str) -> np.ndarray:
+def finite_numbers(value: Any, what: str) -> np.ndarray:
     try:
         return np.asarray_chkfinite(value, float)
     except (TypeError, ValueError) as error:

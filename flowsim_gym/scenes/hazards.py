@@ -6,8 +6,8 @@ A policy that meets only a store's own hazards learns them by heart. The predict
 import numpy as np
 
 from flowsim_gym.scenes import columns as c
-from flowsim_gym.scenes.edits import KINDS
 from flowsim_gym.scenes.polyline import arc_lengths, direction, interpolate
+from flowsim_gym.scenes.scene import KINDS
 from flowsim_gym.scenes.window import Window
 
 BEFORE, AFTER = 14, 6  # frames for which a hazard exists, around its meeting with the ego

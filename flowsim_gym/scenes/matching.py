@@ -7,6 +7,7 @@ from itertools import pairwise
 import numpy as np
 import shapely
 
+from flowsim_gym.scenes.limits import check_lanes
 from flowsim_gym.scenes.polyline import arc_lengths, direction, headings, resample, wrap
 from flowsim_gym.scenes.roadmap import Lane
 from flowsim_gym.scenes.route import RUN_ON_M, build_route
@@ -64,6 +65,7 @@ def _misfit(poses: np.ndarray, centre: np.ndarray) -> np.ndarray:
 def _fit(poses: np.ndarray, lanes: Sequence[Lane], centre: Callable[[int], np.ndarray]) -> list[Fits]:
     fits: list[Fits] = [{} for _ in poses]
     bounds = np.reshape([[*lane.centre.min(0), *lane.centre.max(0)] for lane in lanes], (-1, 4))
+    check_lanes(np.hypot(*(bounds[:, 2:] - bounds[:, :2]).T))
     reach = shapely.box(*(bounds + CONSIDERED_M * np.array([-1, -1, 1, 1])).T)
     numbers, frames = shapely.STRtree(shapely.points(poses[:, :2])).query(reach)
     for number, near in zip(np.unique(numbers), np.split(frames, np.flatnonzero(np.diff(numbers)) + 1), strict=False):

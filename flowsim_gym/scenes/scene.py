@@ -15,6 +15,13 @@ from flowsim_gym.scenes.route import locate, with_commands
 
 ROUTE_REACH_M = 10.0  # farther than this from its route, the ego has left the part of the map that is kept
 ROUTE_END_M = 6.0  # with less route than this ahead of the rear axle, the ego is at the edge of the map
+# The usual length and width of each kind of agent, and its number.
+KINDS = {
+    "vehicle": (4.5, 2.0, c.VEHICLE),
+    "cyclist": (2.0, 0.7, c.CYCLIST),
+    "pedestrian": (0.7, 0.7, c.PEDESTRIAN),
+    "static": (0.5, 0.5, c.STATIC),
+}
 
 
 class Overlay(NamedTuple):
@@ -172,7 +179,7 @@ def assemble_scene(
     return Scene(
         name=name,
         origin=np.zeros(2) if origin is None else origin.astype(np.float64),
-        look=np.array([zlib.crc32(name.encode())], np.int64),
+        look=np.array([zlib.crc32(str(name).encode(errors="replace"))], np.int64),
         ego=ego,
         anchors=anchors,
         bodies=bodies.astype(np.float32),

@@ -14,10 +14,9 @@ import numpy as np
 
 from flowsim_gym.errors import InputError, MissingError, unknown
 from flowsim_gym.files import parse_header
-from flowsim_gym.scenes.scene import TOKEN_BYTES, Scene
-from flowsim_gym.scenes.shard import Index, Skipped, read_index, read_scene
+from flowsim_gym.scenes.scene import Scene
+from flowsim_gym.scenes.shard import VERSION, Index, Skipped, read_index, read_scene, token_names
 
-VERSION = 1
 HEADER, INDEX = "store.json", "index.safetensors"
 TEST_SPLIT = re.compile(r"(?<![a-z])(test|testing|navtest|navhard|navsafe|warmup)(?![a-z])", re.IGNORECASE)
 
@@ -45,6 +44,7 @@ class Store(Sequence[Scene]):
         self.skipped = [Skipped(*row) for row in header["skipped"]]
         self.files = list(header["shards"])
         self.shards = [range(*ends) for ends in pairwise(accumulate(header["shards"].values(), initial=0))]
+        self._index_checksum: int = header["index"]
         self._shard_of = np.arange(len(self.shards)).repeat(list(header["shards"].values()))
 
     def __len__(self) -> int:
@@ -53,7 +53,7 @@ class Store(Sequence[Scene]):
     def __getitem__(self, index: int) -> Scene:  # type: ignore[override]
         name = self.names[index]
         shard, position = self.place(index)
-        return read_scene(shard_path(self.path, self.files[shard]), position, name)
+        return read_scene(shard_path(self.path, self.files[shard]), position, name, self.summary.checksums[index])
 
     def describe(self) -> dict[str, Any]:
         report = {"store": self.label, "origin": self.origin, "split": self.split, "logs": len(set(self.logs))}
@@ -95,6 +95,8 @@ class Store(Sequence[Scene]):
     def find_token(self, token: str) -> tuple[int, int]:
         """The scene and the frame that the data set calls `token`."""
         if isinstance(token, str) and token in self.tokens:
+            if len(self.tokens) < len(self.summary.tokens) and token_names(self.summary).count(token) > 1:
+                raise InputError(f"Several edits in {self.label} have the anchor {token!r}. Give a scene and a frame.")
             return self.tokens[token]
         reason = next((f" It was skipped: {s.reason}" for s in self.skipped if token in s.anchors), "")
         cure = "Choose one of `Store.tokens`." if self.tokens else "It has no tokens; give a scene and a frame."
@@ -106,7 +108,7 @@ class Store(Sequence[Scene]):
 
     @cached_property
     def summary(self) -> Index:
-        return read_index(self.path / INDEX)
+        return read_index(self.path / INDEX, self._index_checksum)
 
     @cached_property
     def anchors(self) -> list[np.ndarray]:
@@ -119,7 +121,7 @@ class Store(Sequence[Scene]):
         named, ends = np.flatnonzero(self.summary.named), self.summary.frames.cumsum()
         scenes = np.searchsorted(ends, named, "right")
         places = zip(scenes.tolist(), (named - (ends - self.summary.frames)[scenes]).tolist(), strict=True)
-        return dict(zip(map(bytes.decode, self.summary.tokens.view(f"S{TOKEN_BYTES}")[:, 0]), places, strict=True))
+        return dict(zip(token_names(self.summary), places, strict=True))
 
     @cached_property
     def logs(self) -> list[str]:

@@ -4,20 +4,31 @@ import hashlib
 import json
 import os
 import shutil
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors.numpy
 from filelock import FileLock
 
 from flowsim_gym.errors import FlowSimError, InputError
-from flowsim_gym.files import dump_header, remove_partials, write_atomically
+from flowsim_gym.files import checksum, dump_header, remove_partials, write_atomically
 from flowsim_gym.progress import progress
 from flowsim_gym.scenes.scene import Scene
-from flowsim_gym.scenes.shard import Skipped, index_arrays, join_indices, pack_scenes, read_contents, read_index
-from flowsim_gym.scenes.store import HEADER, INDEX, VERSION, Store, read_header, shard_path
+from flowsim_gym.scenes.shard import (
+    VERSION,
+    Contents,
+    Index,
+    Skipped,
+    index_arrays,
+    join_indices,
+    pack_scenes,
+    read_contents,
+    token_names,
+)
+from flowsim_gym.scenes.store import HEADER, INDEX, Store, read_header, shard_path
 
 SHARD_SCENES = 128
 
@@ -26,8 +37,9 @@ def write_store(
     path: str | os.PathLike[str], names: Sequence[str], make_scenes: Callable[[range], Sequence[Scene]], **header: Any
 ) -> Store:
     """Write the scenes called `names`. `header` is as for `write_shards`."""
-    if not names or len(set(names)) < len(names):
-        raise InputError("A store needs at least one scene, and a different name for each. Remove the duplicates.")
+    if not names:
+        raise InputError("A store needs at least one scene.")
+    _check_names(names)
     runs = [range(start, min(start + SHARD_SCENES, len(names))) for start in range(0, len(names), SHARD_SCENES)]
 
     def make_shards(wanted: list[int]) -> Iterable[tuple[int, bytes]]:
@@ -48,31 +60,45 @@ def write_shards(
     split: str,
     recipe: dict[str, Any],
     sensor_folder: str | None = None,
+    distinct_tokens: bool = False,
 ) -> Store:
     """Write a shard for each key, which says in JSON's types what goes into it.
 
     `make_shards` is given the numbers of those not yet on disk, and yields them in any order, each with its content or
     with why it has none. Those that had none are tried again by the next call, even in a finished store. They, or any
     of an unfinished store, may then have other keys, as after a damaged source file is replaced or removed.
+    A data set's logs have `distinct_tokens`, unlike several edits of one.
     """
     folder, files = Path(path).expanduser(), [_digest(key) for key in keys]
     fixed = {"origin": origin, "split": split, "recipe": recipe}
     taken = InputError(f"{folder} already holds something else. Choose another path, or delete it first.")
-    if folder.is_file() or (not (folder / HEADER).exists() and any(folder.glob("[!.]*"))):
+    # In this order, because another process that begins this store writes the header first.
+    if folder.is_file() or (any(folder.glob("[!.]*")) and not (folder / HEADER).exists()):
         raise taken
+
+    def left_to_do() -> list[int] | None:
+        """The shards to make, or None if the store is whole."""
+        missing = [shard for shard, file in enumerate(files) if not shard_path(folder, file).exists()]
+        if not (folder / HEADER).exists():
+            return missing
+        old = read_header(folder)
+        same, empty = old.get("keys") == _digest(files), not old["complete"] and not any(folder.glob("scenes/[!.]*"))
+        mended = old.get("failed") and old["shards"].keys() <= set(files)
+        other = any(old[key] != value for key, value in fixed.items()) or (old["complete"] and not same and not mended)
+        if other and not empty:
+            raise taken
+        return None if same and not missing and (folder / INDEX).exists() else missing
+
+    if left_to_do() is None:  # which needs no lock, and so no right to write
+        return Store(path)
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".lock"):
-        unfinished = dump_header("store", VERSION, complete=False, **fixed).encode()
-        if not (folder / HEADER).exists():
-            write_atomically(folder / HEADER, unfinished)
-        old = read_header(folder)
-        same = old.get("keys") == _digest(files)
-        mended = old.get("failed") and old["shards"].keys() <= set(files)
-        if any(old[key] != value for key, value in fixed.items()) or (old["complete"] and not same and not mended):
-            raise taken
-        missing = [shard for shard, file in enumerate(files) if not shard_path(folder, file).exists()]
-        if same and not missing and (folder / INDEX).exists():
+        if (missing := left_to_do()) is None:
             return Store(path)
+        unfinished = dump_header("store", VERSION, complete=False, **fixed).encode()
+        if not (folder / HEADER).exists() or not read_header(folder)["complete"]:
+            write_atomically(folder / HEADER, unfinished)
+        remove_partials(folder)
         remove_partials(folder / "scenes")
         failed = {}
         for shard, content in make_shards(missing):
@@ -80,8 +106,12 @@ def write_shards(
                 failed[files[shard]] = content
             else:
                 write_atomically(shard_path(folder, files[shard]), content)
+        contents, index = _gather(folder, files, failed, distinct_tokens)
+        contents |= {"keys": _digest(files), "sensor_folder": sensor_folder}
         write_atomically(folder / HEADER, unfinished)
-        contents = _finish(folder, files, failed) | {"keys": _digest(files), "sensor_folder": sensor_folder}
+        for stale in set((folder / "scenes").glob("*.safetensors")) - {shard_path(folder, file) for file in files}:
+            stale.unlink()
+        write_atomically(folder / INDEX, safetensors.numpy.save(index_arrays(index)))
         write_atomically(folder / HEADER, dump_header("store", VERSION, complete=True, **fixed, **contents).encode())
     return Store(path)
 
@@ -125,23 +155,44 @@ def _complaint(bad: list[Skipped], logs: int) -> str:
     )
 
 
-def _finish(folder: Path, files: list[str], failed: dict[str, Skipped]) -> dict[str, Any]:
-    """Write the index, and return what the header says of the shards."""
+def _gather(
+    folder: Path, files: list[str], failed: dict[str, Skipped], distinct_tokens: bool
+) -> tuple[dict[str, Any], Index]:
+    """What the header says of the shards, and their index."""
     contents = {
-        file: ([], [failed[file]]) if file in failed else read_contents(shard_path(folder, file)) for file in files
+        file: Contents([], [failed[file]], None) if file in failed else read_contents(shard_path(folder, file))
+        for file in files
     }
-    shards = {file: len(names) for file, (names, _) in contents.items() if names}
-    skipped = [skip for _, skips in contents.values() for skip in skips]
+    shards = {file: len(shard.names) for file, shard in contents.items() if shard.names}
+    skipped = [skip for shard in contents.values() for skip in shard.skipped]
     if not shards:
-        shutil.rmtree(folder / "scenes", ignore_errors=True)
-        (folder / HEADER).unlink()
+        if not read_header(folder)["complete"]:
+            shutil.rmtree(folder / "scenes", ignore_errors=True)
+            (folder / HEADER).unlink()
         raise InputError(f"Nothing could be converted. The first of {len(files)} logs: {skipped[0].reason}")
-    for stale in set((folder / "scenes").glob("*.safetensors")) - {shard_path(folder, file) for file in files}:
-        stale.unlink()
-    index = join_indices([read_index(shard_path(folder, file)) for file in shards])
-    write_atomically(folder / INDEX, safetensors.numpy.save(index_arrays(index)))
-    names = [name for names, _ in contents.values() for name in names]
-    return {"shards": shards, "scenes": names, "skipped": skipped, "failed": len(failed)}
+    index = join_indices([shard.summary for shard in contents.values() if shard.summary])
+    _check_names(names := [name for shard in contents.values() for name in shard.names])
+    if distinct_tokens:
+        _check_tokens(names, index)
+    described = {"shards": shards, "scenes": names, "skipped": skipped, "failed": len(failed)}
+    return described | {"index": checksum(index_arrays(index))}, index
+
+
+def _check_names(names: Sequence[str]) -> None:
+    for name, count in Counter(names).most_common(1):
+        if count > 1:
+            raise InputError(f"{count} scenes are named {name!r}. Remove or rename all but one, and try again.")
+
+
+def _check_tokens(names: list[str], index: Index) -> None:
+    owners, seen = np.arange(len(names)).repeat(index.frames)[index.named].tolist(), dict[str, int]()
+    for token, scene in zip(token_names(index), owners, strict=True):
+        if token in seen:
+            raise InputError(
+                f"The logs {names[seen[token]]!r} and {names[scene]!r} both have the token {token!r}, so one is "
+                "probably a copy. Remove it, and run the command again."
+            )
+        seen[token] = scene
 
 
 def _digest(key: Any) -> str:

@@ -1,4 +1,7 @@
-"""Latents that were made elsewhere, such as by encoding rendered images, as a folder of NumPy files."""
+"""Latents that were made elsewhere, such as by encoding rendered images, as a folder of NumPy files.
+
+A scene's folder has its name, or else "#" and its index, since not every name can be a folder's.
+"""
 
 import os
 import re
@@ -21,12 +24,16 @@ class ForeignLatents:
             if not named or scene == ".":
                 raise InputError(f"{path} is not named as a latent. Name it {LAYOUT}.")
             try:
-                index = store.find(scene)
+                index = store.find(
+                    int(scene[1:]) if re.fullmatch(r"#\d+", scene) and scene not in store.names else scene
+                )
             except InputError as error:
                 raise InputError(f"{path} is of no scene in {store.label}. {error}") from error
             anchor, frame = named[1] and int(named[1]), int(named[2])
             if frame >= (frames := len(store.anchors[index])):
                 raise InputError(f"{path} is past its scene's end. Number the frames from 0 to {frames - 1}, at 2 Hz.")
+            if isinstance(anchor, int) and anchor >= frames:
+                raise InputError(f"{path} names an anchor past its scene's end. Name it {LAYOUT}.")
             if (other := self._paths.setdefault((index, anchor, frame), path)) != path:  # type: ignore[arg-type]
                 raise InputError(f"{other} and {path} are of the same frame. Remove one.")
         if not self._paths:
@@ -53,10 +60,10 @@ class ForeignLatents:
     def _load(self, path: Path) -> np.ndarray:
         try:
             latent = np.lib.format.open_memmap(path, "r")
-        except ValueError as error:
+        except Exception as error:  # a damaged header can raise anything
             raise InputError(f"{path} is damaged or is not an array ({error}). Write it with numpy.save.") from error
         if latent.shape not in (self._shape, (1, *self._shape)) or latent.dtype.kind != "f":
             raise InputError(f"{path} holds {latent.dtype} {latent.shape}. Save floats of shape {self._shape}.")
-        if not np.isfinite(latent).all():
-            raise InputError(f"{path} holds NaN or infinity. Make it again, or remove it.")
+        if not (np.abs(latent) <= np.finfo(np.float16).max).all():  # as for stored latents
+            raise InputError(f"{path} holds NaN, infinity or huge values. Make it again, or remove it.")
         return latent

@@ -15,6 +15,7 @@ from pyproj import Transformer
 
 from flowsim_gym.errors import InputError, MissingError
 from flowsim_gym.scenes.atlas import Atlas
+from flowsim_gym.scenes.polyline import arc_lengths
 from flowsim_gym.scenes.roadmap import Lane
 
 
@@ -53,7 +54,7 @@ class City(Atlas):
         self.connector_named: dict[str, int] = {}
         self.entered_from: dict[int, int] = {}  # the lane before each connector
         self._add_lanes(*self._add_blocks())
-        self.lengths_m = [float(np.hypot(*np.diff(lane.centre, axis=0).T).sum()) for lane in self.lanes]
+        self.lengths_m = [float(arc_lengths(lane.centre)[-1]) for lane in self.lanes]
         self.block_tree = shapely.STRtree([block.outline for block in self.blocks])
 
         roadblocks = [block.outline for block in self.blocks if not block.connects]

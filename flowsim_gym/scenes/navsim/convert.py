@@ -13,6 +13,7 @@ import numpy as np
 
 from flowsim_gym.errors import InputError
 from flowsim_gym.scenes.columns import FRAME_S
+from flowsim_gym.scenes.limits import check_frames
 from flowsim_gym.scenes.navsim.city import open_city
 from flowsim_gym.scenes.navsim.filters import SceneFilter, read_filter
 from flowsim_gym.scenes.navsim.folders import find_folders, log_files
@@ -66,6 +67,7 @@ def convert_navsim(
         split=split or folders.logs.name,
         recipe=chosen.describe(),
         sensor_folder=str(folders.sensors),
+        distinct_tokens=True,
     )
 
 
@@ -74,6 +76,7 @@ def read_scenes(file: Path, chosen: SceneFilter, maps: dict[str, Path]) -> tuple
     log, name = read_log(file), file.stem
     if log is None or not (listed := chosen.lists(log.tokens)).any():
         return [], [Skipped(name, "The filter takes none of its frames, or it is too short.")]
+    check_frames(len(log.tokens))
     city, scenes, lost = open_city(log.location, maps), [], defaultdict(list)
     late_s, moved_m = np.diff(log.time_us) / 1e6 - FRAME_S, np.hypot(*np.diff(log.poses[:, :2], axis=0).T)
     breaks = np.flatnonzero((np.abs(late_s) > FRAME_S / 2) | (moved_m > FASTEST_MPS * FRAME_S)) + 1

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,10 @@ import numpy as np
 import yaml
 
 from flowsim_gym.errors import InputError, MissingError, unknown
+from flowsim_gym.scenes.scene import TOKEN_BYTES
 
 FOLDER = "navsim/planning/script/config/common/train_test_split/scene_filter"
+TOKEN = rf"[\w-]{{1,{TOKEN_BYTES}}}"  # which a spreadsheet's 1.23E+15 is not
 NULLS = ("", "~", "null", "Null", "NULL")
 KEYS = ("num_history_frames", "num_future_frames", "frame_interval", "has_route", "max_scenes", "log_names", "tokens")
 # Hydra's own keys, and those of the second stage's synthetic scenes, which are not in the logs.
@@ -44,6 +47,14 @@ class SceneFilter:
         return {"filter": self.name, "filter_digest": digest.hexdigest()[:16], "tokens": len(listed) or None}
 
 
+class _Loader(yaml.CBaseLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        """PyYAML would let the last of two equal keys win."""
+        if len(mapping := super().construct_mapping(node, deep)) < len(node.value):
+            raise yaml.YAMLError("a key stands twice")
+        return mapping
+
+
 def read_filter(name: str | os.PathLike[str]) -> SceneFilter:
     """From a YAML file, or by a split's name from the NAVSIM checkout at `$NAVSIM_DEVKIT_ROOT`."""
     path = Path(name).expanduser()
@@ -56,7 +67,7 @@ def read_filter(name: str | os.PathLike[str]) -> SceneFilter:
         )
     try:
         # The base loader leaves every value as text, so an unquoted token such as 0123e456 does not become a number.
-        given = yaml.load(path.read_bytes(), yaml.CBaseLoader)
+        given = yaml.load(path.read_bytes(), _Loader)
     except yaml.YAMLError as error:
         raise InputError(f"{path} is not valid YAML in UTF-8: {error}\nCorrect it, and save it as UTF-8.") from error
     if not isinstance(given, dict) or not given.keys() & KEYS:
@@ -69,14 +80,17 @@ def read_filter(name: str | os.PathLike[str]) -> SceneFilter:
         raise InputError(f"{path} sets max_scenes, which NAVSIM applies in no fixed order. List log_names instead.")
 
     def count(key: str, default: int, least: int = 1) -> int:
-        if not str(value := given.get(key, default)).isdecimal() or int(value) < least:
-            raise InputError(f"{path}: {key} must be a whole number of {least} or more, not {value!r}.")
+        if not re.fullmatch(r"\d{1,9}", str(value := given.get(key, default))) or int(value) < least:
+            raise InputError(f"{path}: {key} must be a whole number of {least} or more, not {value!r:.50}.")
         return int(value)
 
     def names(key: str) -> tuple[str, ...] | None:
         values = given.get(key)
         if values is not None and not (isinstance(values, list) and {*map(type, values)} == {str}):
             raise InputError(f"{path}: {key} must be a list of one or more names, or null for all.")
+        for value in values or ():
+            if not (value := value.strip()) or (key == "tokens" and not re.fullmatch(TOKEN, value)):
+                raise InputError(f"{path}: {value!r:.50} in {key} is not one name. Give each a line of its own.")
         return None if values is None else tuple(sorted({value.strip() for value in values}))
 
     history, future, tokens = count("num_history_frames", 4), count("num_future_frames", 10, 0), names("tokens")

@@ -59,12 +59,18 @@ def _arrays(frames: list[dict[str, Any]]) -> Log:
         return _finite([frame[key] for frame in frames], key).reshape(len(frames), *shape)
 
     rotation = column("ego2global_rotation", 4)
+    if not (np.abs(np.linalg.norm(rotation, axis=1) - 1) < 0.1).all():
+        raise ValueError("an ego2global_rotation is not a unit quaternion")
     w, x, y, z = (rotation / np.linalg.norm(rotation, axis=1, keepdims=True)).T
     heading = np.arctan2(2 * (w * z - x * y), 1 - 2 * (y * y + z * z))  # as pyquaternion, with its unusual sign
-    poses = _finite(np.column_stack([column("ego2global_translation", 3)[:, :2], heading]), "ego2global_rotation")
+    poses = np.column_stack([column("ego2global_translation", 3)[:, :2], heading])
     tokens = np.array([frame["token"].encode() for frame in frames])
-    if tokens.itemsize > TOKEN_BYTES or len(set(tokens) - {b""}) < len(tokens):
+    if tokens.itemsize > TOKEN_BYTES or len({token for token in tokens if token[:1] > b" "}) < len(tokens):
         raise ValueError(f"its tokens must differ, and have 1 to {TOKEN_BYTES} characters")
+    if len({frame["map_location"] for frame in frames}) > 1:
+        raise ValueError("its frames differ in their map_location")
+    if (np.sort(commands := column("driving_command", 4)) != [0, 0, 0, 1]).any():
+        raise ValueError("a driving_command is not one-hot")
     cameras = frames[0]["cams"]
     files = {camera: [str(frame["cams"][camera]["data_path"]) for frame in frames] for camera in cameras}
     return Log(
@@ -73,7 +79,7 @@ def _arrays(frames: list[dict[str, Any]]) -> Log:
         time_us=column("timestamp").astype(np.int64),
         poses=poses,
         motion=column("ego_dynamic_state", 4),
-        commands=column("driving_command", 4).argmax(1).astype(np.int32),
+        commands=commands.argmax(1).astype(np.int32),
         routes=[tuple(map(str, frame["roadblock_ids"])) for frame in frames],
         reds=[[str(lane) for lane, is_red in frame["traffic_lights"] if is_red] for frame in frames],
         boxes=_boxes([frame["anns"] for frame in frames], poses),
@@ -91,7 +97,7 @@ def _boxes(annotations: list[dict[str, Any]], poses: np.ndarray) -> Boxes:
 
     numbers: dict[str, int] = {}
     track = [numbers.setdefault(token, len(numbers)) for each in annotations for token in each["track_tokens"]]
-    kind = np.array([KINDS[name] for each in annotations for name in np.asarray(each["gt_names"]).tolist()], int)
+    kind = np.array([KINDS[name] for name in stacked("gt_names", 1)[:, 0].tolist()], int)
     box, frame = _finite(stacked("gt_boxes", 7), "gt_boxes"), np.arange(len(poses)).repeat(counts)
     velocity = np.nan_to_num(stacked("gt_velocity_3d", 3).astype(float), posinf=0, neginf=0)
     turn = np.exp(1j * poses[frame, c.HEADING])
@@ -104,6 +110,6 @@ def _boxes(annotations: list[dict[str, Any]], poses: np.ndarray) -> Boxes:
 
 
 def _finite(values: Any, key: str) -> np.ndarray:
-    if not np.isfinite(array := np.asarray(values, float)).all():
-        raise ValueError(f"{key} holds NaN or infinity")
+    if not (np.abs(array := np.asarray(values, float)) < 2**53).all():
+        raise ValueError(f"{key} holds NaN, infinity or a huge number")
     return array

@@ -26,6 +26,8 @@ HAIRLINE_M, KERBLESS_SEAM_M = 2e-5, 0.5
 def build_scene(name: str, log: Log, frames: slice, courses: Mapping[int, Course], city: City) -> Scene:
     """`courses` has one for each listed frame, by its number in the log."""
     poses, origin = log.poses[frames], log.poses[frames.start, :2].round()
+    ego = logged_ego(log.time_us[frames], poses, log.motion[frames], origin)
+    bodies, tracks, sizes = logged_agents(log.boxes, frames, origin)
     area = city.excerpt(region_around(poses), origin, (lane for course in courses.values() for lane in course.line))
     drivable = closed(shapely.union_all(area.areas), HAIRLINE_M)
     if drivable.is_empty or not area.lanes:
@@ -33,9 +35,7 @@ def build_scene(name: str, log: Log, frames: slice, courses: Mapping[int, Course
 
     routes = {ids: _route_lanes(ids, city, area) for ids in set(log.routes[frames])}
     logged = [routes[ids] for ids in log.routes[frames]]
-    ego = logged_ego(log.time_us[frames], poses, log.motion[frames], origin)
     route, route_lanes = route_under(ego[:, :3], area.lanes, preferred=logged[-1])
-    bodies, tracks, sizes = logged_agents(log.boxes, frames, origin)
     red = _red_connectors(log.reds[frames], city, area)
     lights, light_states = _lights(red, logged, route_lanes, city, area)
     tokens = np.where(np.isin(np.arange(len(log.tokens)), list(courses)), log.tokens, b"")[frames]

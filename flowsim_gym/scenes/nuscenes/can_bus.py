@@ -27,7 +27,7 @@ class CanBus:
             self._values = np.array(numbers, float).reshape(len(messages), 16)
             if not np.isfinite(self._values).all():
                 raise ValueError("it holds NaN or infinity")
-        except (ValueError, LookupError, TypeError) as error:
+        except (ValueError, LookupError, TypeError, OverflowError) as error:
             raise InputError(f"{file} is damaged ({error!r:.200}). Download the CAN bus expansion again.") from error
 
     def __bool__(self) -> bool:

@@ -17,6 +17,7 @@ class Download(NamedTuple):
     split: str
     tables: NuScenes
     scenes: list[dict[str, Any]]  # the split's rows of the scene table, by name
+    cities: list[tuple[str, str]]  # each one's location and raster map
 
 
 def open_download(source: str | os.PathLike[str], split: str | None) -> Download:
@@ -43,22 +44,32 @@ def open_download(source: str | os.PathLike[str], split: str | None) -> Download
         raise MissingError(f"The split {split} needs {root / version}. Download it, or choose --split {others}.")
 
     tables, wanted = _read_tables(root, version), set(splits[split])
-    scenes = sorted((scene for scene in tables.scene if scene["name"] in wanted), key=lambda scene: scene["name"])
+    try:
+        scenes = sorted((scene for scene in tables.scene if scene["name"] in wanted), key=lambda scene: scene["name"])
+        logs = [tables.get("log", scene["log_token"]) for scene in scenes]
+        cities = [(str(log["location"]), str(tables.get("map", log["map_token"])["filename"])) for log in logs]
+    except (LookupError, TypeError) as error:
+        raise InputError(
+            f"The scene, log or map table in {root / version} is damaged ({error!r:.200}). Download the metadata again."
+        ) from error
     if lacking := wanted - {scene["name"] for scene in scenes}:
         raise InputError(
             f"{root / version} lacks {len(lacking)} of the {len(wanted)} scenes of {split}, such as {min(lacking)}. "
             "Download its metadata again."
         )
-    return Download(root, split, tables, scenes)
+    return Download(root, split, tables, scenes, cities)
 
 
 class _Tables(NuScenes):
     def __load_table__(self, table_name: str) -> Any:
         """The devkit's own error does not say which file is damaged."""
         try:
-            return super().__load_table__(table_name)
-        except ValueError as error:
+            rows = super().__load_table__(table_name)
+            if len({row["token"] for row in rows}) < len(rows):  # the devkit would let the last one win
+                raise ValueError("two rows have the same token")
+        except (ValueError, LookupError, TypeError) as error:
             raise ValueError(f"{table_name}.json: {error}") from error
+        return rows
 
 
 def _read_tables(root: Path, version: str) -> NuScenes:

@@ -13,6 +13,7 @@ from scipy.sparse.csgraph import connected_components
 
 from flowsim_gym.errors import InputError
 from flowsim_gym.scenes.atlas import Atlas
+from flowsim_gym.scenes.limits import MAX_REACH_M, check_lanes
 from flowsim_gym.scenes.roadmap import Lane
 
 with matplotlib.rc_context():  # importing it restyles every later plot
@@ -42,6 +43,11 @@ def _atlas(city: NuScenesMap) -> Atlas:
         shapes = shapely.make_valid(np.array([city.extract_polygon(token) for token in tokens], object))
         return shapes[shapely.area(shapes) > 0]
 
+    if not (np.abs(np.array([(node["x"], node["y"]) for node in city.node], float)) < MAX_REACH_M).all():
+        raise ValueError("a node is NaN, or far outside the city")
+    for layer in (city.node, city.polygon, city.lane + city.lane_connector):
+        if len({row["token"] for row in layer}) < len(layer):
+            raise ValueError("two rows have the same token")
     drivable = polygons(token for row in city.drivable_area for token in row["polygon_tokens"])
     junctions = polygons(row["polygon_token"] for row in city.road_segment if row["is_intersection"])
     return Atlas(_lanes(city), drivable, junctions, polygons(row["polygon_token"] for row in city.ped_crossing))
@@ -52,6 +58,8 @@ def _lanes(city: NuScenesMap) -> list[Lane]:
     lanes: dict[str, Lane] = {}
     outlines = {row["token"]: shapely.make_valid(city.extract_polygon(row["polygon_token"])) for row in city.lane}
     tokens = [*outlines, *(row["token"] for row in city.lane_connector)]
+    arcs = [arc for token in tokens for arc in city.arcline_path_3.get(token, [])]
+    check_lanes(np.array([np.abs(arc["segment_length"]).sum() for arc in arcs]))
     for token, poses in city.discretize_lanes(tokens, SPACING_M).items():
         if (line := shapely.LineString([pose[:2] for pose in poses])).length > 0:
             outline = outlines.get(token) or line.buffer(CONNECTOR_WIDTH_M / 2, cap_style="flat")

@@ -1,7 +1,7 @@
 """One nuScenes scene's keyframes as arrays: the ego, the boxes, and the record of its sensors."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from nuscenes import NuScenes
@@ -9,9 +9,10 @@ from scipy.spatial.transform import Rotation
 
 from flowsim_gym.errors import InputError
 from flowsim_gym.scenes import columns as c
+from flowsim_gym.scenes.drives import Drive, motion_of, rates_of
+from flowsim_gym.scenes.limits import MAX_NUMBER
 from flowsim_gym.scenes.logged import Boxes
 from flowsim_gym.scenes.nuscenes.can_bus import CanBus
-from flowsim_gym.scenes.polyline import direction
 from flowsim_gym.scenes.scene import TOKEN_BYTES, Recording
 from flowsim_gym.scenes.sensors import CAMERAS, LIDAR, pack_sensors
 
@@ -25,18 +26,12 @@ KINDS = {
     "": c.STATIC,
 }
 
+LONGEST_GAP_US = 3_000_000  # between keyframes, which are played 0.5 s apart
+
 Row = dict[str, Any]
 
 
-class Keyframes(NamedTuple):
-    time_us: np.ndarray  # (frames,)
-    poses: np.ndarray  # (frames, 3), of the rear axle in the map's frame
-    motion: np.ndarray  # (frames, 4): vx, vy, ax, ay
-    boxes: Boxes
-    recording: Recording
-
-
-def read_keyframes(tables: NuScenes, scene: Row, can_bus: CanBus) -> Keyframes:
+def read_keyframes(tables: NuScenes, scene: Row, can_bus: CanBus) -> Drive:
     try:
         samples = [tables.get("sample", scene["first_sample_token"])]
         while samples[-1]["next"] and len(samples) <= scene["nbr_samples"]:
@@ -44,39 +39,36 @@ def read_keyframes(tables: NuScenes, scene: Row, can_bus: CanBus) -> Keyframes:
         time_us = np.array([sample["timestamp"] for sample in samples], np.int64)
         if len(samples) != scene["nbr_samples"] or len(samples) < 3:
             raise ValueError(f"{len(samples)} keyframes are linked, of {scene['nbr_samples']}")
-        if (np.diff(time_us) <= 0).any():
-            raise ValueError("its keyframes are out of order")
+        if not ((np.diff(time_us) > 0) & (np.diff(time_us) < LONGEST_GAP_US)).all():
+            raise ValueError("its keyframes are out of order, or seconds apart")
         shots = [
             {name: tables.get("sample_data", s["data"][name]) for name in (*CAMERAS, LIDAR) if name in s["data"]}
             for s in samples
         ]
         poses = _poses([tables.get("ego_pose", shot[LIDAR]["ego_pose_token"]) for shot in shots])
         boxes, recording = _boxes(tables, samples), _recording(tables, samples, shots, can_bus)
-    except (ValueError, LookupError, TypeError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
         raise InputError(
             f"Its rows in {tables.table_root} are damaged ({error!r:.200}). Download the metadata again."
         ) from error
-    return Keyframes(time_us, poses, _motion(time_us, poses, can_bus), boxes, recording)
+    return Drive(time_us, poses, _motion(time_us, poses, can_bus), boxes, recording, c.ZOE)
 
 
 def _poses(rows: Sequence[Row]) -> np.ndarray:
     """The heading is that of the x axis on the ground. (rows, 3)"""
     values = np.array([[*row["translation"], *row["rotation"]] for row in rows], float)
-    if not np.isfinite(values).all():
-        raise ValueError("a pose holds NaN or infinity")
+    if values.shape[1:] != (7,) or not (np.abs(values) < MAX_NUMBER).all():
+        raise ValueError("a pose holds NaN, infinity, a huge number, or too few")
     ahead = Rotation.from_quat(values[:, [4, 5, 6, 3]]).apply([1, 0, 0])
     return np.column_stack([values[:, :2], np.arctan2(ahead[:, 1], ahead[:, 0])])
 
 
 def _motion(time_us: np.ndarray, poses: np.ndarray, can_bus: CanBus) -> np.ndarray:
     """From the CAN bus at the keyframes that it covers, and else from the poses. (frames, 4)"""
-    time_s = (time_us - time_us[0]) / 1e6
-    speed = (np.gradient(poses[:, :2], time_s, axis=0, edge_order=2) * direction(poses[:, c.HEADING])).sum(1)
-    rates = np.array([speed, np.gradient(speed, time_s), np.gradient(np.unwrap(poses[:, c.HEADING]), time_s)])
+    rates = rates_of(time_us, poses)
     if can_bus:
         rates = np.where(can_bus.covers(time_us), can_bus.rates(time_us), rates)
-    speed, acceleration, yaw_rate = rates
-    return np.column_stack([speed, np.zeros_like(speed), acceleration, speed * yaw_rate])
+    return motion_of(rates)
 
 
 def _boxes(tables: NuScenes, samples: list[Row]) -> Boxes:

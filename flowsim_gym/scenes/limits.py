@@ -1,0 +1,48 @@
+"""How large a scene may be. Readers ask before the work that grows with it; docs/formats.md has the table."""
+
+import numpy as np
+
+from flowsim_gym.errors import InputError
+from flowsim_gym.scenes import columns as c
+
+MAX_FRAMES = 20_000
+MAX_WINDOW_AGENTS = 20_000
+MAX_REACH_M = 100_000.0  # from the origin; float32 has a step of 8 mm there
+MAX_EGO_MPS, MAX_AGENT_MPS = 200.0, 10_000.0  # an annotation that jumps gives an agent a wild speed
+MAX_BOX_M = 200.0
+MAX_LANE_M = 10_000.0
+MAX_NUMBER = 1e9  # of any other value; its square still fits in float32
+MAX_AREA_M2, MAX_LINES_M, MAX_EDGES = 50e6, 5e6, 2**24  # float32 counts edges exactly up to there
+
+
+def check_frames(frames: int) -> None:
+    if not 1 <= frames <= MAX_FRAMES:
+        raise InputError(f"It has {frames:,} frames, and a scene can have 1 to {MAX_FRAMES:,}. Split a longer log.")
+
+
+def check_reach(what: str, points: np.ndarray) -> None:
+    if not (np.abs(points) <= MAX_REACH_M).all():
+        raise InputError(
+            f"Part of its {what} is NaN or over {MAX_REACH_M / 1000:g} km from where the ego starts. "
+            "Give all positions in metres in one frame of reference, and split a longer drive."
+        )
+
+
+def check_sizes(sizes: np.ndarray) -> None:
+    if not ((sizes >= 0) & (sizes <= MAX_BOX_M)).all():
+        raise InputError(f"It has a box whose length or width is not from 0 to {MAX_BOX_M:g} m. Repair or remove it.")
+
+
+def check_lanes(lengths_m: np.ndarray) -> None:
+    if not (lengths_m <= MAX_LANE_M).all():
+        raise InputError(f"Its map has a lane of over {MAX_LANE_M / 1000:g} km. Repair the map, or split that lane.")
+
+
+def check_drive(poses: np.ndarray) -> None:
+    """Of the ego (frames, 2 or more), from the origin. Readers ask before they look for its map and route."""
+    check_frames(len(poses))
+    check_reach("ego's path", poses[:, :2])
+    for frame in np.flatnonzero(np.hypot(*np.diff(poses[:, :2], axis=0).T) > MAX_EGO_MPS * c.FRAME_S)[:1]:
+        raise InputError(
+            f"Its ego jumps over {MAX_EGO_MPS * c.FRAME_S:g} m after frame {frame}. Repair the log, or split it there."
+        )

@@ -1,0 +1,118 @@
+"""What a scene must be. Kernels check no index, so nothing else goes into a store."""
+
+from operator import attrgetter
+
+import numpy as np
+
+from flowsim_gym.errors import InputError
+from flowsim_gym.scenes import columns as c
+from flowsim_gym.scenes.limits import (
+    MAX_AGENT_MPS,
+    MAX_EGO_MPS,
+    MAX_NUMBER,
+    MAX_WINDOW_AGENTS,
+    check_drive,
+    check_reach,
+    check_sizes,
+)
+from flowsim_gym.scenes.scene import TOKEN_BYTES, Scene
+from flowsim_gym.scenes.window import rows_within, window_spans
+
+# The type and the shape of each array. None is any length.
+LAYOUT: dict[str, tuple[type, tuple[int | None, ...]]] = {
+    "origin": (np.float64, (2,)),
+    "look": (np.int64, (1,)),
+    "ego": (np.float32, (None, c.EGO_COLUMNS)),
+    "anchors": (np.bool_, (None,)),
+    "bodies": (np.float32, (None, 5)),
+    "tracks": (np.float32, (None, 6)),
+    "lights": (np.float32, (None, 4)),
+    "light_states": (np.uint8, (None, None)),
+    "route": (np.float32, (None, 7)),
+    "centre_line": (np.float32, (None, 3)),
+    "road.marks": (np.float32, (None, 6)),
+    "road.edges": (np.float32, (None, 4)),
+    "road.polygons": (np.float32, (None, 8)),
+    "road.links": (np.int32, (None, 2)),
+    "overlay.bodies": (np.float32, (None, 5)),
+    "overlay.tracks": (np.float32, (None, 6)),
+    "recording.tokens": (np.uint8, (None, TOKEN_BYTES)),
+    "recording.commands": (np.int32, (None,)),
+    "courses.centres": (np.float32, (None, 4)),
+    "courses.sizes": (np.float32, (None, 2)),
+}
+
+
+def check_scene(scene: Scene) -> None:
+    if not isinstance(scene.name, str) or not scene.name or scene.name.encode(errors="replace").decode() != scene.name:
+        raise InputError(f"A scene's name must be Unicode text, and not empty; {scene.name!r} is not. Rename it.")
+    try:
+        _check_arrays(scene)
+        check_drive(scene.ego)
+        if np.abs(scene.ego[:, [c.SPEED, c.SIDE_SPEED]]).max() > MAX_EGO_MPS:
+            raise InputError(f"Its ego is faster than {MAX_EGO_MPS:g} m/s. Repair the log.")
+        _check_agents(scene.bodies, scene.tracks, len(scene.ego))
+        _check_agents(scene.overlay.bodies, scene.overlay.tracks, len(scene.ego))
+        check_crowd(np.vstack([scene.bodies, scene.overlay.bodies]), len(scene.ego))
+        _check_references(scene)
+    except InputError as error:
+        raise InputError(f"Scene {scene.name!r} cannot be stored. {error}") from None
+
+
+def check_crowd(bodies: np.ndarray, frames: int) -> None:
+    """Readers ask before they fill in the tracks."""
+    if len(bodies) > MAX_WINDOW_AGENTS:
+        most = max(len(rows_within(bodies, *span)) for span in window_spans(frames))
+        if most > MAX_WINDOW_AGENTS:
+            raise InputError(
+                f"It has {most:,} agents within 49 s, and the limit is {MAX_WINDOW_AGENTS:,}. "
+                "Check that each keeps its id from frame to frame, or leave out the farthest."
+            )
+
+
+def _check_arrays(scene: Scene) -> None:
+    for key, (dtype, shape) in LAYOUT.items():
+        array = attrgetter(key)(scene)
+        found = tuple(None if want is None else have for have, want in zip(array.shape, shape, strict=False))
+        if array.dtype != dtype or array.ndim != len(shape) or found != shape:
+            raise InputError(f"Its {key} must be {dtype.__name__} {shape}, not {array.dtype} {array.shape}.")
+        if array.dtype.kind == "f" and not np.abs(array).max(initial=0) <= MAX_NUMBER:
+            raise InputError(f"It has NaN, infinite or huge values in its {key}. Repair or remove it.")
+
+
+def _check_agents(bodies: np.ndarray, tracks: np.ndarray, frames: int) -> None:
+    first, last = bodies[:, c.FIRST], bodies[:, c.LAST]
+    lives = _among(first, frames) and _among(last, frames) and (first <= last).all()
+    if not lives or not _among(bodies[:, c.KIND], c.STATIC + 1) or (last - first + 1).sum(dtype=int) != len(tracks):
+        raise InputError("Its bodies do not match its tracks, or have an unknown kind. Build it with make_scene.")
+    check_sizes(bodies[:, :2])
+    check_reach("tracks", tracks[:, :2])
+    if np.abs(tracks[:, c.VX : c.VY + 1]).max(initial=0) > MAX_AGENT_MPS:
+        raise InputError(f"It has an agent that is faster than {MAX_AGENT_MPS:,g} m/s. Repair or remove it.")
+
+
+def _check_references(scene: Scene) -> None:
+    """Whatever is used as an index, or has to have a row for each of something."""
+    frames, agents, road, overlay = len(scene.ego), len(scene.bodies), scene.road, scene.overlay
+    tokens, commands, _ = scene.recording
+    sound = {
+        "anchors": len(scene.anchors) == frames,
+        "lights": scene.light_states.shape == (len(scene.lights), frames) and _among(scene.light_states, c.RED + 1),
+        "route": min(len(scene.route), len(scene.centre_line)) > 1
+        and _among(scene.route[:, c.COMMAND] - c.UNSAID, c.UNKNOWN + 2),
+        "road": _among(road.marks[:, c.LINE], c.CROSSING + 1)
+        and _among(road.polygons[:, c.EDGE_START : c.EDGE_STOP + 1], len(road.edges) + 1)
+        and (np.diff(road.polygons[:, c.LAYER]) >= 0).all(),
+        "overlay": len(overlay.originals) == len(overlay.bodies)
+        and _among(np.append(overlay.hidden, overlay.originals[overlay.originals != -1]), agents)
+        and _among(np.append(overlay.frames, overlay.spoiled), frames)
+        and _among(overlay.scripted, len(overlay.bodies)),
+        "recording": {len(tokens), len(commands)} <= {0, frames} and _among(commands, c.UNKNOWN + 1),
+    }
+    if unsound := [part for part, holds in sound.items() if not holds]:
+        raise InputError(f"The arrays of its {unsound[0]} do not fit the rest. Build it with make_scene.")
+
+
+def _among(values: np.ndarray, count: int) -> bool:
+    """Whether all are whole numbers from 0 to `count` - 1."""
+    return bool(((values >= 0) & (values < count) & (values == values.astype(int))).all())
