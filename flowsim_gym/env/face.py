@@ -10,7 +10,8 @@ from gymnasium.error import ResetNeeded
 from torch import Tensor
 
 from flowsim_gym.env.engine import Engine, Outcome
-from flowsim_gym.env.picture import draw_env
+from flowsim_gym.env.picture import draw_env, draw_envs
+from flowsim_gym.env.settings import RENDER_MODES
 from flowsim_gym.env.state import ENDS, Snapshot
 from flowsim_gym.errors import InputError
 from flowsim_gym.planners.base import MEMORY, Tensors
@@ -19,8 +20,9 @@ from flowsim_gym.planners.transfuser.heads import STATUS
 from flowsim_gym.scenes.columns import FRAME_S
 from flowsim_gym.sim.baselines import log_plans
 from flowsim_gym.sim.tracker import PLAN_REACH_M
+from flowsim_gym.viz.window import Viewer
 
-METADATA = {"render_modes": ["rgb_array"], "render_fps": round(1 / FRAME_S)}
+METADATA: dict[str, Any] = {"render_modes": list(RENDER_MODES), "render_fps": round(1 / FRAME_S)}
 RESIDUAL_REACH = 3.0  # a residual action of 1 is this many of the usual perturbations
 LARGEST = float(np.finfo(np.float16).max)  # stores hold latents as float16
 
@@ -45,6 +47,7 @@ def take_seeds(seed: Any, envs: int, entropy: np.random.Generator | None) -> lis
 class Face:
     """`batch` is `(envs,)` for a vector env, and `()` for a single one."""
 
+    metadata: dict[str, Any]
     steers_adversaries = False
 
     def __init__(self, engine: Engine, batch: tuple[int, ...]) -> None:
@@ -53,6 +56,7 @@ class Face:
         self.engine, self._batch, self._started = engine, batch, False
         self._tensors, self._residual = engine.settings.tensors, engine.settings.actions == "residual"
         self._names = {"scene": np.array(engine.store.names, object), "end": np.array(ENDS, object)}
+        self._viewer, self.metadata = Viewer(), dict(self.metadata)  # users and wrappers write into it
 
     def plan(self, observation: Mapping[str, Any]) -> Any:
         """The frozen planner's plan for an observation."""
@@ -110,7 +114,12 @@ class Face:
         )
         return self._observe()
 
+    def close(self, **keywords: Any) -> None:
+        """Close the window, if there is one."""
+        self._viewer.close()
+
     def _observe(self, mask: np.ndarray | None = None) -> tuple[dict[str, Any], dict[str, Any]]:
+        self._show()
         outcome = self.engine.outcome()
         return self._give_each(outcome.observation), self._info(outcome, mask)
 
@@ -144,9 +153,13 @@ class Face:
         self._check_started()
         return (
             [draw_env(self.engine, env) for env in range(self.engine.envs)]
-            if self.engine.settings.render_mode
+            if self.engine.settings.render_mode == "rgb_array"
             else None
         )
+
+    def _show(self) -> None:
+        if self.engine.settings.render_mode == "human":
+            self._viewer.show(draw_envs(self.engine), self.metadata["render_fps"])
 
     def _check_started(self) -> None:
         if not self._started:

@@ -87,6 +87,7 @@ class Game(Face):
         finite = finite & (steering.isfinite().all(2) | ~playing).all(1)
         self._refusals.add(~finite)
         engine.step(plans, finite, steering.nan_to_num() if self._adversaries else None)
+        self._show()
         return self._outcomes(playing & finite[:, None])
 
     def _outcomes(self, played: Tensor | None = None) -> dict[str, Outcome]:
@@ -118,6 +119,7 @@ class Game(Face):
         return *results, {name: self._info(outcome) for name, outcome in outcomes.items()}
 
     def _observe(self, mask: np.ndarray | None = None) -> tuple[ByAgent, ByAgent]:
+        self._show()
         outcomes = self._outcomes()
         return self._observations(outcomes), self._results(outcomes)[-1]
 
@@ -191,6 +193,3 @@ class parallel_vector_env(Game, EzPickle):
 
     def render(self) -> list[np.ndarray] | None:
         return self._pictures()
-
-    def close(self) -> None:
-        """It holds nothing but memory."""

@@ -1,40 +1,91 @@
 """A picture of one env: the scene, beside what the planner's heads decode from the observation."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from flowsim_gym.env.anchors import FRAME, WINDOW
 from flowsim_gym.env.engine import Engine
-from flowsim_gym.env.state import ENDS
+from flowsim_gym.env.state import COLLISION, ENDS, OFF_ROAD
+from flowsim_gym.planners.base import Planner, Tensors
 from flowsim_gym.scenes import columns as c
-from flowsim_gym.viz.scene import draw_decoded, draw_scene, side_by_side
+from flowsim_gym.sim.simulator import Simulator
+from flowsim_gym.viz.frame import side_by_side
+from flowsim_gym.viz.lettering import legible
+from flowsim_gym.viz.scene import draw_decoded, draw_scene
+
+ENDINGS = {
+    "collision": "At-fault collision",
+    "off_road": "Left the road",
+    "struck": "Struck, not at fault",
+    "out_of_range": "Out of range",
+    "horizon": "Reached the horizon",
+}
+LATENTS = {"sensor": "true", "copy": "copied", "warp": "warped"}  # by source; any other's are predicted
+
+
+class View(NamedTuple):
+    """One moment of one env."""
+
+    scene: np.ndarray  # (448, 448, 3), uint8
+    decoded: np.ndarray  # the same
+    latent: str  # what was decoded: "logged", "predicted" and so on
+    note: str  # the time and the speed
+    ending: str
+    failed: bool
+
+
+def draw_env(engine: Engine, env: int) -> np.ndarray:
+    """(512, 896, 3), uint8"""
+    return draw_view(engine, env, view_env(engine, env))
+
+
+def draw_envs(engine: Engine) -> np.ndarray:
+    """The first four at most, two to a row."""
+    pictures = [draw_env(engine, env) for env in range(min(engine.envs, 4))]
+    if len(pictures) == 3:
+        pictures.append(np.zeros_like(pictures[0]))
+    return np.vstack([np.hstack(pictures[first : first + 2]) for first in range(0, len(pictures), 2)])
+
+
+def draw_view(engine: Engine, env: int, view: View, label: str = "") -> np.ndarray:
+    name = engine.store.names[engine.pool.spans[int(engine.state.draws[env, WINDOW]), 0]]
+    panels = {
+        f"Scene {legible(name, 40)} ({legible(engine.store.origin, 12)})": view.scene,
+        f"What the planner decodes from the {view.latent} latent": view.decoded,
+    }
+    return side_by_side(panels, " · ".join(filter(None, [label, view.note])), view.ending, view.failed)
 
 
 @torch.no_grad()
-def draw_env(engine: Engine, env: int, plans: Tensor | None = None, label: str = "") -> np.ndarray:
-    """The scene shows the env's row of `plans`, or else the planner's plan. (512, 896, 3), uint8"""
+def view_env(engine: Engine, env: int, plans: Tensor | None = None) -> View:
+    """The scene shows the env's row of `plans`, or else the planner's plan."""
     state, sim, one = engine.state, engine.simulator.state, slice(env, env + 1)
     memory = {name: values[one] for name, values in state.memory.items()}
     generator = torch.Generator(engine.device).manual_seed(0)
     outputs, _ = engine.planner.decode(state.latent[one], sim.status[one], memory, generator)
-    decoded = {name: values[0].float().cpu().numpy() for name, values in outputs.items()}
-
-    window, frame, ego = engine.pool.bank.get(int(sim.slot[env])), int(sim.frame[env]), sim.ego[env].cpu().numpy()
+    frame, end = int(sim.frame[env]), int(state.end[env])
     steps = frame - int(state.draws[env, FRAME])
-    real = not steps and not window.touched[frame]
-    latent = (
-        {"sensor": "true", "copy": "copied", "warp": "warped"}.get(engine.source.name, "predicted")
-        if not real
-        else "logged"
+    logged = not steps and not engine.pool.bank.slots.padded.touched[sim.slot[env], frame]
+    return View(
+        scene_panel(engine.simulator, env, outputs["plan"][0] if plans is None else plans[env]),
+        decoded_panel(engine.planner, outputs, 0, int(sim.ego[env, c.BODY])),
+        "logged" if logged else LATENTS.get(engine.source.name, "predicted"),
+        f"{steps * c.FRAME_S:.1f} s · {abs(float(sim.ego[env, c.SPEED])):.1f} m/s",
+        ENDINGS.get(ENDS[end] or "", ""),
+        end in (COLLISION, OFF_ROAD),
     )
-    plan = decoded["plan"] if plans is None else plans[env].cpu().numpy()
-    grid = engine.planner.latent_reach_m, engine.planner.latent_ahead_m
-    panels = {
-        f"Scene ({engine.store.origin})": draw_scene(window, frame, ego, sim.agents[env].cpu().numpy(), plan),
-        f"Decoded from the {latent} latent": draw_decoded(decoded, *grid),
-    }
-    scene = engine.store.names[engine.pool.spans[int(state.draws[env, WINDOW]), 0]]
-    figures = [f"{steps * c.FRAME_S:.1f} s", f"{abs(ego[c.SPEED]):.1f} m/s"]
-    caption = [scene[:36], label, *figures, ENDS[int(state.end[env])]]
-    return side_by_side(panels, "   |   ".join(filter(None, caption)))
+
+
+def scene_panel(simulator: Simulator, env: int, plan: Tensor | None) -> np.ndarray:
+    sim = simulator.state
+    window, ego, agents = simulator.bank.get(int(sim.slot[env])), sim.ego[env].cpu(), sim.agents[env].cpu()
+    shown = None if plan is None else plan.float().cpu().numpy()
+    return draw_scene(window, int(sim.frame[env]), ego.numpy(), agents.numpy(), shown)
+
+
+def decoded_panel(planner: Planner, outputs: Tensors, row: int, body: int) -> np.ndarray:
+    decoded = {name: values[row].float().cpu().numpy() for name, values in outputs.items()}
+    return draw_decoded(decoded, planner.latent_reach_m, planner.latent_ahead_m, body)

@@ -25,6 +25,7 @@ from flowsim_gym.scenes.window import MAX_STEPS
 from flowsim_gym.world.generator import BUILTIN, Scenes
 
 TRAFFIC = ("reactive", "log")
+RENDER_MODES = ("human", "rgb_array")
 # Any other value of these is a path.
 NAMES = {"scenes": BUILTIN, "planner": NAMED_PLANNERS, "source": SOURCES, "adversary": ()}
 MOST_ADVERSARIES = 16
@@ -63,7 +64,7 @@ class Settings:
             "traffic": TRAFFIC,
             "actions": ["plan", "residual"],
             "reward": list(REWARDS),
-            "render_mode": ["rgb_array"],
+            "render_mode": RENDER_MODES,
         }
         for key, known in choices.items():
             value = getattr(self, key)

@@ -24,7 +24,6 @@ class FlowSimEnv(Face, gymnasium.Env[dict[str, Any], Any], EzPickle):
         Face.__init__(self, Engine(read_settings(**keywords), 1), ())
         self.observation_space, self.action_space = self._spaces()
         self.render_mode = self.engine.settings.render_mode
-        self.metadata = dict(METADATA)  # Gymnasium's vector envs write into it
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -41,6 +40,7 @@ class FlowSimEnv(Face, gymnasium.Env[dict[str, Any], Any], EzPickle):
         if not finite:
             raise InputError("The action holds NaN or infinity, so the env did not move. Give a finite plan.")
         self.engine.step(plans)
+        self._show()
         outcome = self.engine.outcome()
         reward, terminated, truncated = map(self._give_value, outcome[1:4])
         return self._give_each(outcome.observation), reward, terminated, truncated, self._info(outcome)

@@ -72,6 +72,7 @@ class FlowSimVectorEnv(Face, VectorEnv[dict[str, Any], Any, Any], EzPickle):
         engine.step(plans, finite)
         if mode is AutoresetMode.NEXT_STEP:
             self._restart(ended)
+        self._show()
         outcome = after = engine.outcome()
         final: dict[str, Any] = {}
         if mode is AutoresetMode.SAME_STEP and self._restart(ended := outcome.terminated | outcome.truncated):
@@ -82,6 +83,10 @@ class FlowSimVectorEnv(Face, VectorEnv[dict[str, Any], Any, Any], EzPickle):
     def render(self) -> tuple[np.ndarray, ...] | None:  # type: ignore[override]
         pictures = self._pictures()
         return tuple(pictures) if pictures else None
+
+    def close(self, **keywords: Any) -> None:
+        super().close()
+        self.closed = True
 
     def fork(self, rows: Any, seed: int | None = None) -> tuple[dict[str, Any], dict[str, Any]]:
         """Make env `i` a copy of env `rows[i]`, and return the observation and info.

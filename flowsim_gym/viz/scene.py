@@ -1,24 +1,39 @@
 """Top-down pictures around the ego, which faces up: the symbolic scene, and what a planner's heads decode."""
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
 from flowsim_gym.scenes import columns as c
-from flowsim_gym.scenes.polyline import box_corners, direction, relative_poses
+from flowsim_gym.scenes.polyline import box_corners, direction
 from flowsim_gym.scenes.scene import ego_boxes
 from flowsim_gym.scenes.window import Window
 from flowsim_gym.sim.raster import REACH_M
 from flowsim_gym.sim.state import DRIVEN, PRESENT, STEERED
 
-PANEL_PX, CAPTION_PX = 448, 32
+PANEL_PX = 448
 OVERSAMPLE = 2
+SMALLEST_M = 1.1  # an agent is drawn at least this long and wide, or its outline would hide its colour
 
+Colour = tuple[int, int, int]
 GROUND, ROAD, LINE, PAINT = (236, 238, 232), (88, 94, 104), (128, 134, 144), (200, 202, 206)
 EGO, PLAN, ROUTE, INK = (255, 255, 255), (255, 214, 10), (110, 190, 160), (24, 26, 30)
-KIND_COLOURS = [(84, 160, 255), (200, 120, 255), (255, 128, 96), (176, 156, 128)]
-ADVERSARY = (235, 20, 90)
+KIND_COLOURS = [(84, 160, 255), (200, 120, 255), (255, 128, 96), (206, 196, 178)]
+ADVERSARY, DETECTED = (235, 20, 90), (90, 255, 245)
 LIGHT_COLOURS = [(60, 210, 100), (255, 176, 0), (255, 56, 56)]
-CLASS_COLOURS = [GROUND, ROAD, PAINT, LINE, (206, 196, 178), KIND_COLOURS[c.VEHICLE], KIND_COLOURS[c.PEDESTRIAN]]
+CLASS_COLOURS = [GROUND, ROAD, PAINT, LINE, *(KIND_COLOURS[kind] for kind in (c.STATIC, c.VEHICLE, c.PEDESTRIAN))]
+# What each colour means, and whether it is that of a solid shape, an outline or a line.
+LEGEND: dict[str, tuple[str, list[Colour]]] = {
+    "ego": ("solid", [EGO]),
+    "plan": ("line", [PLAN]),
+    "route": ("line", [ROUTE]),
+    **{
+        name: ("solid", [colour])
+        for name, colour in zip(("vehicle", "cyclist", "pedestrian", "static"), KIND_COLOURS, strict=True)
+    },
+    "traffic light": ("line", LIGHT_COLOURS),
+    "adversary": ("outline", [ADVERSARY]),
+    "detected": ("outline", [DETECTED]),
+}
 
 
 class _Canvas:
@@ -26,28 +41,39 @@ class _Canvas:
 
     def __init__(self, pose: np.ndarray, background: Image.Image | None = None) -> None:
         self.pose, self.size = pose, PANEL_PX * OVERSAMPLE
-        self.image = (background or Image.new("RGB", (1, 1), GROUND)).resize(
-            (self.size, self.size), Image.Resampling.NEAREST
-        )
-        self.pen = ImageDraw.Draw(self.image)
+        self.image = background or Image.new("RGB", (self.size, self.size), GROUND)
+        self.pen, self.scale = ImageDraw.Draw(self.image), self.size / REACH_M / 2
 
     def pixels(self, points: np.ndarray) -> np.ndarray:
-        seen = relative_poses(np.insert(points[..., :2], 2, 0, axis=-1), self.pose)
-        return (1 - seen[..., 1::-1] / REACH_M) * self.size / 2
+        left_and_ahead = direction(self.pose[c.HEADING] + np.array([np.pi / 2, 0]))
+        return self.size / 2 - (points[..., :2] - self.pose[:2]) @ left_and_ahead.T * self.scale
 
-    def lines(self, lines: np.ndarray, colour: tuple[int, int, int], width_m: float) -> None:
-        """Polylines (lines, points, 2)."""
-        pixels = self.pixels(lines)
-        for line in pixels[(np.abs(pixels - self.size / 2) < self.size).all(-1).any(-1)]:
-            self.pen.line(line.ravel().tolist(), colour, round(width_m * self.size / REACH_M / 2), joint="curve")
+    def in_sight(self, shapes: np.ndarray) -> list[list[float]]:
+        """The pixels of those shapes (shapes, points, 2) that come near the picture."""
+        pixels = self.pixels(shapes)
+        near = ((pixels.max(1) > -self.size / 8) & (pixels.min(1) < self.size * 9 / 8)).all(1)
+        return pixels[near].reshape(-1, 2 * shapes.shape[1]).tolist()
 
-    def polygon(
-        self, points: np.ndarray, fill: tuple[int, int, int] | None, outline: tuple[int, int, int] | None = None
-    ) -> None:
-        self.pen.polygon(self.pixels(points).ravel().tolist(), fill, outline, OVERSAMPLE)
+    def lines(self, lines: np.ndarray, colour: Colour, width_m: float) -> None:
+        for line in self.in_sight(lines):
+            self.pen.line(line, colour, round(width_m * self.scale))
+
+    def polygons(self, polygons: np.ndarray, colour: Colour) -> None:
+        for polygon in self.in_sight(polygons):
+            self.pen.polygon(polygon, colour)
+
+    def outlines(self, boxes: np.ndarray, colour: Colour, width_m: float) -> None:
+        self.lines(boxes[:, [0, 1, 2, 3, 0]], colour, width_m)
+
+    def bodies(self, boxes: np.ndarray, colour: Colour, facing: bool) -> None:
+        """Boxes (boxes, 4, 2), with a windscreen if it matters which way they face."""
+        self.polygons(boxes, colour)
+        self.outlines(boxes, INK, 0.15)
+        if facing:
+            self.lines(0.75 * boxes[:, [0, 3]] + 0.25 * boxes[:, [1, 2]], INK, 0.15)
 
     def finish(self, plan: np.ndarray | None) -> np.ndarray:
-        self.polygon(ego_boxes(self.pose), EGO, INK)
+        self.bodies(ego_boxes(self.pose)[None], EGO, facing=True)
         self.pose = np.zeros(3)
         if plan is not None:
             self.lines(np.vstack([self.pose, plan])[None], PLAN, 0.3)
@@ -57,13 +83,13 @@ class _Canvas:
 
 
 def draw_scene(window: Window, frame: int, ego: np.ndarray, agents: np.ndarray, plan: np.ndarray | None) -> np.ndarray:
-    """The simulator's state: the ego (7,), the agents (agents, 8) and a plan (poses, 3). (448, 448, 3)"""
+    """The simulator's state: the ego (11,), the agents (agents, 8) and a plan (poses, 3). (448, 448, 3)"""
     canvas = _Canvas(ego)
     for start, stop in window.polygons[window.polygons[:, c.LAYER] == c.DRIVABLE, c.EDGE_START : c.LAYER].astype(int):
         edges = window.edges[start:stop]
         rings = np.split(edges[:, :2], np.flatnonzero((edges[1:, :2] != edges[:-1, 2:]).any(1)) + 1)
         for number, ring in enumerate(rings):
-            canvas.polygon(ring, GROUND if number else ROAD)
+            canvas.polygons(ring[None], GROUND if number else ROAD)
     for line, colour, width_m, share in [(c.LANE_CENTRE, LINE, 0.15, 0.5), (c.CROSSING, PAINT, 2.5, 0.25)]:
         marks = window.marks[window.marks[:, c.LINE] == line, None]
         canvas.lines(marks[..., :2] + marks[..., c.DX : c.DY + 1] * [[-share], [share]], colour, width_m)
@@ -73,44 +99,46 @@ def draw_scene(window: Window, frame: int, ego: np.ndarray, agents: np.ndarray, 
         canvas.lines((light[:2] + across)[None], LIGHT_COLOURS[state], 0.7)
     present = np.flatnonzero(agents[:, PRESENT])
     agents, bodies = agents[present], window.bodies[present]
-    for corners in box_corners(agents, bodies[:, :2] + 1)[(agents[:, DRIVEN] == STEERED) | (bodies[:, c.SCRIPTED] > 0)]:
-        canvas.polygon(corners, ADVERSARY)
-    for corners, kind in zip(box_corners(agents, bodies), bodies[:, c.KIND], strict=True):
-        canvas.polygon(corners, KIND_COLOURS[int(kind)], INK)
+    sizes, hostile = bodies[:, :2].clip(SMALLEST_M), (agents[:, DRIVEN] == STEERED) | (bodies[:, c.SCRIPTED] > 0)
+    canvas.polygons(box_corners(agents, sizes + 1)[hostile], ADVERSARY)
+    for kind, colour in enumerate(KIND_COLOURS):
+        canvas.bodies(box_corners(agents, sizes)[bodies[:, c.KIND] == kind], colour, facing=kind == c.VEHICLE)
     return canvas.finish(plan)
 
 
-def draw_decoded(outputs: dict[str, np.ndarray], reach_m: float = REACH_M, ahead_m: float = 0.0) -> np.ndarray:
+def draw_decoded(
+    outputs: dict[str, np.ndarray], reach_m: float = REACH_M, ahead_m: float = 0.0, body: int = c.PACIFICA
+) -> np.ndarray:
     """What `Planner.decode` gave for one latent, whose grid has that reach and centre. (448, 448, 3)"""
-    segmentation, background = outputs.get("segmentation"), None
+    scores = outputs.get("segmentation")
     if "drivable" in outputs and "lanes" in outputs:
         road = outputs["drivable"].clip(-1, 1)  # as scores of the first four classes
-        segmentation = np.stack([-road, road, np.full_like(road, -2), 1 + outputs["lanes"].clip(-2, 2)])
-    if segmentation is not None:
-        size, behind = (PANEL_PX, PANEL_PX), max(segmentation.shape[2] - segmentation.shape[1], 0)
-        segmentation = np.pad(segmentation, [(0, 0), (behind, 0), (0, 0)])  # TransFuser's map starts at the axle
-        shown = (reach_m + np.array([0, ahead_m]) + [[-REACH_M], [REACH_M]]) * segmentation.shape[2] / (2 * reach_m)
-        view = size, Image.Transform.EXTENT, shown.ravel().tolist(), Image.Resampling.BILINEAR
-        scores = [Image.fromarray(layer[::-1, ::-1]).transform(*view) for layer in segmentation]
-        background = Image.fromarray(np.array(CLASS_COLOURS, np.uint8)[np.array(scores).argmax(0)])
-    canvas = _Canvas(np.zeros(3), background)
+        scores = np.stack([-road, road, np.full_like(road, -2), 1 + outputs["lanes"].clip(-2, 2)])
+    ego = np.zeros(c.EGO_COLUMNS)
+    ego[c.BODY] = body
+    canvas = _Canvas(ego, None if scores is None else _best_classes(scores, reach_m, ahead_m))
     if "boxes" in outputs:
         sure = outputs["box_logits"] > 0
         boxes = outputs["boxes"][sure]
         if "motion" in outputs:
-            canvas.lines(np.hstack([boxes[:, None, :2], outputs["motion"][sure]]), KIND_COLOURS[c.VEHICLE], 0.25)
-        for corners in box_corners(boxes[:, :3], boxes[:, 3:]):
-            canvas.polygon(corners, None if "segmentation" in outputs else KIND_COLOURS[c.VEHICLE], INK)
+            canvas.lines(np.hstack([boxes[:, None, :2], outputs["motion"][sure]]), DETECTED, 0.15)
+        for colour, width_m in [(INK, 0.45), (DETECTED, 0.2)]:
+            canvas.outlines(box_corners(boxes[:, :3], boxes[:, 3:].clip(SMALLEST_M)), colour, width_m)
     return canvas.finish(outputs["plan"])
 
 
-def side_by_side(panels: dict[str, np.ndarray], caption: str) -> np.ndarray:
-    """Titled panels in a row, over a caption. (512, 448 × panels, 3)"""
-    image = Image.new("RGB", (PANEL_PX * len(panels), PANEL_PX + 2 * CAPTION_PX), INK)
-    pen, font = ImageDraw.Draw(image), ImageFont.load_default(15)
-    for number, (title, panel) in enumerate(panels.items()):
-        image.paste(Image.fromarray(panel), (number * PANEL_PX, CAPTION_PX))
-        pen.line([number * PANEL_PX, 0, number * PANEL_PX, image.height], INK, 3)
-        pen.text(((number + 0.5) * PANEL_PX, CAPTION_PX / 2), title, EGO, font, anchor="mm")
-    pen.text((image.width / 2, image.height - CAPTION_PX / 2), caption, EGO, font, anchor="mm")
-    return np.asarray(image)
+def _best_classes(scores: np.ndarray, reach_m: float, ahead_m: float) -> Image.Image:
+    """Scores (classes, rows, columns) that end at the grid's front, interpolated over the panel."""
+    (_, rows, columns), panel_m = scores.shape, REACH_M * (1 - (2 * np.arange(PANEL_PX) + 1) / PANEL_PX)
+
+    def weights(count: int, far_edge_m: float) -> np.ndarray:
+        cells = count - 0.5 - (far_edge_m - panel_m[:, None]) * columns / (2 * reach_m)
+        return (1 - np.abs(cells - np.arange(count))).clip(0).astype(np.float32)
+
+    layers = weights(rows, ahead_m + reach_m) @ scores @ weights(columns, reach_m).T
+    best, classes = layers.max(0), np.zeros((PANEL_PX, PANEL_PX), np.uint8)
+    for number in reversed(range(len(layers))):  # several times quicker than argmax; beyond the grid, class 0 wins
+        classes[layers[number] == best] = number
+    image = Image.fromarray(classes)
+    image.putpalette(np.resize(np.array(CLASS_COLOURS, np.uint8), (256, 3)).tobytes())
+    return image.convert("RGB").resize((PANEL_PX * OVERSAMPLE,) * 2, Image.Resampling.NEAREST)

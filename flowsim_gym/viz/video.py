@@ -1,17 +1,31 @@
 """Writes pictures as a video."""
 
-from collections.abc import Sequence
+import io
+from collections.abc import Iterable
 from pathlib import Path
 
-import imageio.v3 as imageio
+import imageio.v2 as imageio
 import numpy as np
+from PIL import Image
 
-from flowsim_gym.files import write_atomically
+from flowsim_gym.viz.output import check_output, write_output
+
+GIF_COLOURS = 48
 
 
-def write_video(path: Path, pictures: Sequence[np.ndarray], fps: float) -> None:
-    """An H.264 MP4 of RGB pictures."""
-    write_atomically(
-        path,
-        imageio.imwrite("<bytes>", np.stack(pictures), extension=".mp4", fps=fps, quality=7, ffmpeg_log_level="error"),
-    )
+def check_video(path: Path) -> None:
+    check_output(path, "video", (".mp4", ".gif"))
+
+
+def write_video(path: Path, pictures: Iterable[np.ndarray], fps: float) -> None:
+    """An H.264 MP4, whose RGB pictures are encoded as they come, or a looping GIF."""
+    check_video(path)
+    file = io.BytesIO()
+    if path.suffix.lower() == ".gif":
+        frames = (Image.fromarray(picture).quantize(GIF_COLOURS, Image.Quantize.FASTOCTREE) for picture in pictures)
+        next(frames).save(file, "gif", save_all=True, append_images=frames, duration=1000 / fps, loop=0)
+    else:
+        with imageio.get_writer(file, "mp4", fps=fps, quality=7, ffmpeg_log_level="error") as writer:  # type: ignore[arg-type]
+            for picture in pictures:
+                writer.append_data(picture)
+    write_output(path, file.getvalue())
