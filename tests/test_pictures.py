@@ -110,8 +110,11 @@ def test_without_a_screen_the_error_names_the_cure(store, monkeypatch):
     for name in ("DISPLAY", "WAYLAND_DISPLAY", "XDG_RUNTIME_DIR", "SDL_VIDEODRIVER"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(pygame.display, "get_driver", lambda: "offscreen")  # as it is on Linux, given the above
-    with pytest.raises(MissingError, match=r'display.*use render_mode="rgb_array"'):
-        gym.make(ID, scenes=store, render_mode="human").reset()
+    env, cure = gym.make(ID, scenes=store, render_mode="human"), r'display.*use render_mode="rgb_array"'
+    with pytest.warns(match=cure):
+        env.reset()
+    with pytest.raises(MissingError, match=cure):
+        env.step(np.zeros((8, 3)))
 
 
 def test_gymnasium_records_what_the_env_renders(store, tmp_path):

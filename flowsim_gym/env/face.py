@@ -1,5 +1,6 @@
 """What all the envs share: spaces, checking actions, and turning tensors into what users get."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,7 +14,7 @@ from flowsim_gym.env.engine import Engine, Outcome
 from flowsim_gym.env.picture import draw_env, draw_envs
 from flowsim_gym.env.settings import RENDER_MODES
 from flowsim_gym.env.state import ENDS, Snapshot
-from flowsim_gym.errors import InputError
+from flowsim_gym.errors import InputError, MissingError
 from flowsim_gym.planners.base import MEMORY, Tensors
 from flowsim_gym.planners.perturbations import MODES, Perturbations
 from flowsim_gym.planners.transfuser.heads import STATUS
@@ -119,7 +120,7 @@ class Face:
         self._viewer.close()
 
     def _observe(self, mask: np.ndarray | None = None) -> tuple[dict[str, Any], dict[str, Any]]:
-        self._show()
+        self._show_start()
         outcome = self.engine.outcome()
         return self._give_each(outcome.observation), self._info(outcome, mask)
 
@@ -160,6 +161,12 @@ class Face:
     def _show(self) -> None:
         if self.engine.settings.render_mode == "human":
             self._viewer.show(draw_envs(self.engine), self.metadata["render_fps"])
+
+    def _show_start(self) -> None:
+        try:
+            self._show()
+        except MissingError as error:  # Gymnasium's checker resets in every mode, on servers too; a step does raise it
+            warnings.warn(str(error), stacklevel=4)
 
     def _check_started(self) -> None:
         if not self._started:

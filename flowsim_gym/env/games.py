@@ -119,7 +119,7 @@ class Game(Face):
         return *results, {name: self._info(outcome) for name, outcome in outcomes.items()}
 
     def _observe(self, mask: np.ndarray | None = None) -> tuple[ByAgent, ByAgent]:
-        self._show()
+        self._show_start()
         outcomes = self._outcomes()
         return self._observations(outcomes), self._results(outcomes)[-1]
 
