@@ -21,10 +21,11 @@ from flowsim_gym.adversary.trials import LEAST_CONTACT_MPS
 from flowsim_gym.env.adversary_policy import load_adversary
 from flowsim_gym.env.anchors import FRAME, SLOT
 from flowsim_gym.files import dump_header, parse_header, write_atomically
-from flowsim_gym.planners.run import Run, check_recipe, checkpoint_path
+from flowsim_gym.planners.run import Run, check_recipe, finishing
 from flowsim_gym.sb3.adversaries import AdversaryVecEnv, adversary_of, save_adversary
 from flowsim_gym.scenes.window import MAX_STEPS
 from flowsim_gym.sim.state import AGENT
+from flowsim_gym.team import check_alone
 from flowsim_gym.tuning.program import resumed_seed, run_program
 
 ROLLOUT_STEPS, WIDTHS = 16, [128, 128]
@@ -101,12 +102,13 @@ def train_adversary(args: Args, out: Path, start: Path | None, steps: int, **key
             run.advance(run.done + args.games * ROLLOUT_STEPS)
             returns = [episode["r"] for episode in model.ep_info_buffer]
             run.log(run.done, {"return": np.mean(returns), "kept_rate": np.mean(model.ep_success_buffer)})
-    save_adversary(model, out, **recipe)
-    checkpoint_path(out).unlink(missing_ok=True)
+    with finishing(out):
+        save_adversary(model, out, **recipe)
     print(f"Wrote {out}.")
 
 
 def train(args: Args) -> None:
+    check_alone("adversary.py")
     folder, options = args.out.expanduser(), {name: getattr(args, name) for name in KEPT_OPTIONS}
     if (record := folder / "options.json").exists():
         check_recipe(record, parse_header(record.read_bytes(), "duel", 1, record), options)

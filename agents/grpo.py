@@ -1,6 +1,7 @@
 """Fine-tunes a planner with group-relative policy optimisation; see docs/fine-tuning.md.
 
 python agents/grpo.py tuned.safetensors
+torchrun --nproc-per-node 2 agents/grpo.py tuned.safetensors
 """
 
 import math
@@ -15,9 +16,11 @@ from flowsim_gym.env.settings import horizon_steps
 from flowsim_gym.errors import InputError
 from flowsim_gym.planners.base import Tensors
 from flowsim_gym.planners.muon import Muon
+from flowsim_gym.team import joined
 from flowsim_gym.tuning.memory import check_room
 from flowsim_gym.tuning.policy import PlanPolicy
 from flowsim_gym.tuning.program import TuningArgs, resumed_seed, run_program, tuning_run
+from flowsim_gym.tuning.share import Share
 from flowsim_gym.tuning.value import plan_value
 
 ROLLOUT_STEPS, EPOCHS, CLIP = 16, 2, 0.3
@@ -34,96 +37,119 @@ class Args(TuningArgs):
     group: int = 12
     """Plans or episodes in a group."""
     envs: int = 120
+    """Of all processes together, like --batch."""
 
 
 class Rollouts:
-    """Each method returns samples, one for each env at each step, and figures to log."""
+    """Each method returns samples, one for each of this process's envs at each step, and the team's figures."""
 
-    def __init__(self, envs: Any, policy: PlanPolicy, args: Args, seed: int) -> None:
-        self.envs, self.policy, self.args = envs, policy, args
-        self.obs, self.info = envs.reset(seed=seed)
+    def __init__(self, envs: Any, policy: PlanPolicy, share: Share, args: Args, seed: int) -> None:
+        self.envs, self.policy, self.share, self.team, self.args = envs, policy, share, share.team, args
+        self.obs, self.info = share.reset(envs, seed)
 
     def scored(self) -> tuple[list[Tensors], Tensors]:
         """Drives on with one plan of each group, so that the states are those that the policy gets itself into."""
-        samples, values, failed, ended = [], [], 0, 0
+        samples, totals = [], 0
         for _ in range(ROLLOUT_STEPS):
-            sample = self._sample(self.args.group)
-            scores = self.envs.score_plans(sample["plans"], torch.zeros(self.args.envs))  # EP is not needed
-            values.append(value := plan_value(scores, self.info["limit_mps"], self.args.progress_weight))
+            sample = self._sample(self.args.group, torch.ones_like(self.info["collision"]))
+            scores = self.envs.score_plans(sample["plans"], torch.zeros(self.share.envs))  # EP is not needed
+            value = plan_value(scores, self.info["limit_mps"], self.args.progress_weight)
             samples.append(sample | {"advantage": value - value.mean(1, keepdim=True)})
             self.obs, _, terminated, truncated, self.info = self.envs.step(sample["plans"][:, 0])
-            failed, ended = failed + terminated.sum(), ended + (terminated | truncated).sum()
-        return samples, {"value": torch.stack(values).mean(), "failure_rate": failed / max(ended, 1)}
+            totals = totals + torch.stack([value.mean(1), terminated, terminated | truncated]).sum(1)
+        value, failed, ended = self.team.sum(totals)
+        return samples, {"value": value / (ROLLOUT_STEPS * self.args.envs), "failure_rate": failed / max(ended, 1)}
 
     def closed_loop(self) -> tuple[list[Tensors], Tensors]:
         """Plays episodes to their ends. A step is judged by the reward still to come, against the rest of its group."""
         group, samples, rewards, failed = self.args.group, [], [], 0
         self.envs.reset()
-        self.obs, info = self.envs.fork(torch.arange(self.args.envs) // group * group)
-        alive = [info["end"] == 0]
-        while alive[-1].any():
-            samples.append(self._sample(1))
+        self.obs, info = self.envs.fork(torch.arange(self.share.envs) // group * group)
+        alive = info["end"] == 0
+        while self.team.sum(alive.sum()):
+            samples.append(self._sample(1, alive))
             self.obs, reward, terminated, truncated, _ = self.envs.step(samples[-1]["plans"][:, 0])
-            rewards.append(reward * alive[-1])
-            failed = failed + (terminated & alive[-1]).sum()
-            alive.append(alive[-1] & ~terminated & ~truncated)
+            rewards.append(reward * alive)
+            failed, alive = failed + (terminated & alive).sum(), alive & ~terminated & ~truncated
         to_come = torch.stack(rewards).flip(0).cumsum(0).flip(0)
-        for sample, returns, counted in zip(samples, to_come, alive, strict=False):
-            usual = returns.view(-1, group).sum(1) / counted.view(-1, group).sum(1)
+        for sample, returns in zip(samples, to_come, strict=True):
+            usual = returns.view(-1, group).sum(1) / sample["alive"].view(-1, group).sum(1)
             sample["advantage"] = (returns - usual.repeat_interleave(group))[:, None] / RETURN_UNIT
-            sample.update({key: values[counted] for key, values in sample.items()})
-        return samples, {"return": to_come[0].mean(), "failure_rate": failed / self.args.envs}
+        means = self.team.sum(torch.stack([to_come[0].sum(), failed])) / self.args.envs
+        return samples, {"return": means[0], "failure_rate": means[1]}
 
-    def _sample(self, count: int) -> Tensors:
-        plans, log_prob = self.policy.sample(self.obs, count)
-        return self.obs | {"plans": plans, "log_prob": log_prob}
-
-
-def thinned(sample: Tensors) -> Tensors:
-    """Most groups teach little. A share of those stands for them all, which saves most of the training."""
-    chance = (sample["advantage"].abs().mean(1) / TELLING).clamp(LEAST_KEPT, 1)
-    kept = torch.rand_like(chance) < chance
-    return {key: values[kept] for key, values in (sample | {"weight": 1 / chance}).items()}
+    def _sample(self, count: int, alive: Tensor) -> Tensors:
+        plans, log_prob = self.policy.sample(self.obs, count, lambda _, *shape: self.share.draw(torch.randn, *shape))
+        return self.obs | {"plans": plans, "log_prob": log_prob, "alive": alive}
 
 
-def update(policy: PlanPolicy, optimiser: Muon, samples: Tensors, args: Args) -> Tensor:
-    """Advantages are not divided by their group's spread, which would make a wobble count as much as a crash."""
-    count, drifts, original = len(samples["plans"]), [], policy.original(samples)
+def thinned(samples: list[Tensors], share: Share) -> tuple[Tensors, Tensor]:
+    """Most groups teach little. A share of those stands for them all, which saves most of the training.
+
+    Returns those that are kept, and which they are. (steps, envs)
+    """
+    advantage, alive = (torch.stack([sample[key] for sample in samples]) for key in ("advantage", "alive"))
+    chance = (advantage.abs().mean(2) / TELLING).clamp(LEAST_KEPT, 1)
+    kept = alive & (share.draw(torch.rand, len(samples)).T.to(chance) < chance)
+    taken = {key: torch.cat([each[key][rows] for each, rows in zip(samples, kept, strict=True)]) for key in samples[0]}
+    return taken | {"weight": 1 / chance[kept]}, kept
+
+
+def update(policy: PlanPolicy, optimiser: Muon, samples: Tensors, kept: Tensor, share: Share, args: Args) -> Tensors:
+    """Advantages are not divided by their group's spread, which would make a wobble count as much as a crash.
+
+    Batches are dealt from the whole team's samples. Each process adds the gradient of those that it holds.
+    """
+    (places, count), weights = share.places(kept), [weight for weight in policy.parameters() if weight.requires_grad]
+    if not count:
+        return {}
+    batches, drifts = math.ceil(count / args.batch), samples["weight"].new_zeros(2)
+    original = policy.original(samples) if len(places) else samples["plans"]
     for _ in range(EPOCHS):
-        for rows in torch.randperm(count).tensor_split(math.ceil(count / args.batch)):
-            batch = {key: values[rows] for key, values in samples.items()}
-            log_prob, drift = policy.evaluate(batch, batch["plans"], original[rows])
-            ratio, advantage = (log_prob - batch["log_prob"]).clamp(max=2).exp(), batch["advantage"]
-            gain = torch.minimum(ratio * advantage, ratio.clamp(1 - CLIP, 1 + CLIP) * advantage).mean(1)
+        batch_of = torch.randperm(count, generator=share.generator) % batches
+        for number, size in enumerate(batch_of.bincount().tolist()):
             optimiser.zero_grad()
-            (batch["weight"] * (args.drift_weight * drift - gain)).mean().backward()
-            torch.nn.utils.clip_grad_norm_(policy.parameters(), 1.0)
+            if len(rows := (batch_of[places] == number).nonzero()[:, 0]):
+                batch = {key: values[rows] for key, values in samples.items()}
+                log_prob, drift = policy.evaluate(batch, batch["plans"], original[rows])
+                ratio, advantage = (log_prob - batch["log_prob"]).clamp(max=2).exp(), batch["advantage"]
+                gain = torch.minimum(ratio * advantage, ratio.clamp(1 - CLIP, 1 + CLIP) * advantage).mean(1)
+                ((batch["weight"] * (args.drift_weight * drift - gain)).sum() / size).backward()
+                drifts += torch.stack([batch["weight"] @ drift.detach(), batch["weight"].sum()])
+            share.team.sum_gradients(weights)
+            torch.nn.utils.clip_grad_norm_(weights, 1.0)
             optimiser.step()
-            drifts.append((batch["weight"] * drift.detach()).sum() / batch["weight"].sum())
-    return torch.stack(drifts).mean()
+    drift, weight = share.team.sum(drifts)
+    return {"drift": drift / weight}
 
 
 def train(args: Args) -> None:
-    if args.group < 2 or (args.groups == "closed-loop" and args.envs % args.group):
+    scored = args.groups == "scored"
+    if args.group < 2 or (not scored and args.envs % args.group):
         raise InputError("--group must be 2 or more, and for closed-loop groups it must divide --envs.")
-    envs: Any = gym.make_vec(args.env_id, args.envs, tensors=True, autoreset_mode="SameStep", **args.env_keywords())
-    engine = envs.engine
-    latent_bytes = 4 * math.prod(engine.planner.latent_shape)
-    kept_steps = ROLLOUT_STEPS if args.groups == "scored" else horizon_steps(engine.settings.horizon_s)[1]
-    check_room(2 * kept_steps * args.envs * latent_bytes, engine.device, f"{args.envs} envs", "--envs")
-    policy = PlanPolicy(engine.planner, args.noise_for(args.groups == "scored"))
-    optimiser = Muon(weight for weight in policy.parameters() if weight.requires_grad)
-    with tuning_run(args, engine, policy, [policy.planner, optimiser]) as run:
-        rollouts = Rollouts(envs, policy, args, resumed_seed(args, run))
-        while run.done < args.steps:
-            samples, figures = rollouts.scored() if args.groups == "scored" else rollouts.closed_loop()
-            steps, samples = sum(len(sample["plans"]) for sample in samples), list(map(thinned, samples))
-            kept = {key: torch.cat([sample[key] for sample in samples]) for key in samples[0]}
-            if len(kept["plans"]):
+    with joined() as team:
+        share = Share(team, args.envs, 1 if scored else args.group)
+        keywords = {"tensors": True, "autoreset_mode": "SameStep", **args.env_keywords()}
+        envs: Any = gym.make_vec(args.env_id, share.envs, **keywords)
+        engine = envs.engine
+        held = share.envs if engine.device.type == "cuda" else args.envs  # processes may share the host's memory
+        kept_steps = ROLLOUT_STEPS if scored else horizon_steps(engine.settings.horizon_s)[1]
+        check_room(
+            8 * math.prod(engine.planner.latent_shape) * kept_steps * held, engine.device, f"{held} envs", "--envs"
+        )
+        policy = PlanPolicy(engine.planner, args.noise_for(scored))
+        optimiser = Muon(weight for weight in policy.parameters() if weight.requires_grad)
+        with tuning_run(args, engine, policy, [policy.planner, optimiser], team) as run:
+            rollouts = Rollouts(envs, policy, share, args, resumed_seed(args, run))
+            while run.done < args.steps:
+                samples, figures = rollouts.scored() if scored else rollouts.closed_loop()
+                steps = int(team.sum(sum(sample["alive"].sum() for sample in samples)))
+                samples, kept = thinned(samples, share)
                 optimiser.set_rate(args.rate_at(run.done))
-                figures["drift"] = update(policy, optimiser, kept, args)
-            run.advance(run.done + steps)
-            run.log(run.done, figures)
+                figures |= update(policy, optimiser, samples, kept, share, args)
+                share.merge_failure_rates()
+                run.log(run.done + steps, figures)
+                run.advance(run.done + steps)
 
 
 if __name__ == "__main__":

@@ -8,16 +8,20 @@ from typing import Any
 
 from tqdm import tqdm
 
+from flowsim_gym.team import leads
+
 TICK_S = 0.5
 
 
 def say(message: str) -> None:
-    """A line that stays, above any bar."""
-    tqdm.write(message, sys.stderr)
+    """A line that stays, above any bar. Under `torchrun`, lines and bars are the first process's alone."""
+    if leads():
+        tqdm.write(message, sys.stderr)
 
 
 def progress(title: str, unit: str, items: Iterable[Any] | None = None, **options: Any) -> Any:
     """A bar that vanishes when it is done, and that writes seldom where it goes to a log."""
+    options |= {} if leads() else {"disable": True}
     return tqdm(items, title, unit=unit, leave=False, mininterval=0.2 if sys.stderr.isatty() else 5, **options)
 
 

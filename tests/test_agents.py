@@ -95,13 +95,13 @@ def test_a_killed_run_resumes_and_its_planner_drives(program, flowsim, store, mo
 
         patch.setattr(runs, "CHECKPOINT_S", 0)
         patch.setattr(runs.Run, "advance", killed)
-        with pytest.raises(KeyboardInterrupt):
-            program(name, **given)
+        assert program(name, **given) == 130
     assert not Path(OUT).exists() and "other settings: {'seed': 0}" in program(name, **given, seed=1)
-    seen, saved, begin = [], torch.load(f"{OUT}.resume")["states"], runs.Run.__init__
+    saved = runs.unpack_checkpoint(Path(f"{OUT}.resume").read_bytes(), Path())["states"]
+    seen, begin = [], runs.Run.__init__
 
-    def restored(run, out, recipe, parts, steps):
-        begin(run, out, recipe, parts, steps)
+    def restored(run, out, recipe, parts, *rest):
+        begin(run, out, recipe, parts, *rest)
         states = [part.state_dict() for part in parts]
         torch.testing.assert_close([states[0], states[1]["state"], states[2]], [saved[0], saved[1]["state"], saved[2]])
 

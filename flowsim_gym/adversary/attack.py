@@ -4,6 +4,7 @@ import math
 import time
 from collections import Counter
 from dataclasses import asdict, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -29,16 +30,23 @@ from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.edits import SceneEdit, save_view
 from flowsim_gym.scenes.store import Store
 from flowsim_gym.sim.kernels import choose_device
+from flowsim_gym.team import ALONE, Team
 from flowsim_gym.world.generator import open_scenes
 
 VERSION, CASES = 1, "attack.json"
 ENVS = {"cpu": 256, "cuda": 4096}
 LEAST_STEPS = AFTERMATH + 4
 LEAST_DRIVEN_M = 8.0  # an ego that stands cannot be at fault
+FIRST_WAVE = 8  # groups of scenes; a power of two
 
 
-def attack(settings: Settings, out: Path, budget: Budget, video: Path | None = None, filmed: int = 6) -> dict[str, Any]:
-    """Write the kept scenes to the store `out`, and return the report. `out.resume` holds what is found till then."""
+def attack(
+    settings: Settings, out: Path, budget: Budget, video: Path | None = None, filmed: int = 6, team: Team = ALONE
+) -> dict[str, Any]:
+    """Write the kept scenes to the store `out`, and return the report. `out.resume` holds what is found till then.
+
+    A team's processes search a group of scenes each. The leader alone writes, and only its report names what it wrote.
+    """
     fewest, most = horizon_steps(settings.horizon_s)
     if settings.source in ("sensor", "copy", "warp"):
         raise InputError(
@@ -47,9 +55,9 @@ def attack(settings: Settings, out: Path, budget: Budget, video: Path | None = N
         )
     if not LEAST_STEPS <= fewest == most:
         raise InputError(f"An attack needs one horizon of {LEAST_STEPS * c.FRAME_S} s or more. Give a longer one.")
-    if not (journal := checkpoint_path(out)).exists():
+    if not (journal := checkpoint_path(out)).exists() and team.leads:
         check_free(out)
-    if video:
+    if video and team.leads:
         check_video(video)
     engine = _open_engine(settings, budget)
     settings, store = replace(engine.settings, planner=engine.planner), engine.store
@@ -59,10 +67,13 @@ def attack(settings: Settings, out: Path, budget: Budget, video: Path | None = N
     networks = (engine.planner, getattr(engine.source, "predictor", None), engine.adversary)
     weights = [fingerprint_of(network) for network in networks if isinstance(network, nn.Module)]
     identities = {"store": store.identity, "weights": weights, "device": None}
-    scenes = _search(engine, budget, journal, recipe | identities)
+    team.agree(engine.device, recipe | identities)
+    scenes = _search(engine, budget, journal, recipe | identities, team)
 
     cases = [scene["case"] for scene in scenes if scene["case"]]
     report = _report(recipe, scenes, cases)
+    if not team.leads:
+        return report
     if cases:
         kept = save_view(out, store_of(store, cases, settings, budget.seed))
         write_atomically(out / CASES, dump_header("attack", VERSION, report=report, cases=cases).encode())
@@ -83,31 +94,53 @@ def _open_engine(settings: Settings, budget: Budget) -> Engine:
     return Engine(replace(settings, scenes=store, planner=planner, adversaries=1, attacked_share=0), envs)
 
 
-def _search(engine: Engine, budget: Budget, journal: Path, recipe: dict[str, Any]) -> list[dict[str, Any]]:
+def _search(engine: Engine, budget: Budget, journal: Path, recipe: dict[str, Any], team: Team) -> list[dict[str, Any]]:
     """A row for each scene: whether it `failed_before`, its `rollouts` and `seconds`, and its `case` if it has one."""
-    trials, store, found = Trials(engine, budget.seed), engine.store, _read_journal(journal, recipe)
-    settings = replace(engine.settings, planner=engine.planner)
+    trials, found = Trials(engine, budget.seed), team.lead(lambda: _read_journal(journal, recipe))
     rows = engine.anchors.select(trials.steps)
     owners = engine.anchors.locate(rows)[0]
-    scenes = _spread(np.unique(owners), budget.scenes or len(store))
+    scenes = _spread(np.unique(owners), budget.scenes or len(engine.store))
     size = max(min(engine.envs // max(budget.starts, FEWEST), engine.pool.capacity // budget.starts), 1)
     with progress("Attacking", "scene", initial=len(found), total=len(scenes)) as bar:
-        for first in range(len(found), len(scenes), size):
-            began, group = time.perf_counter(), scenes[first : first + size]
-            starts = np.concatenate([_starts(engine, rows[owners == n], trials.steps, budget.starts) for n in group])
-            engine.pool.hold(np.unique(starts[:, a.WINDOW]))
-            counts = Counter(row["case"]["kind"] for row in found if row["case"])
-            (search := Search(trials, budget, engine.anchors.drawable(starts), counts)).run()
-            cases = [_in_scene(store, hunt.scene, hunt.case) for hunt in search.hunts if hunt.case]
-            kept = {case["scene"]: case for case in cases and confirmed(store, cases, settings, budget.seed)}
-            seconds = (time.perf_counter() - began) / len(group)
-            for hunt in search.hunts:
-                row = {key: getattr(hunt, key) for key in ("failed_before", "keepable_before", "rollouts")}
-                found.append(row | {"seconds": seconds, "case": kept.get(store.names[hunt.scene])})
-            write_atomically(journal, dump_header("search", VERSION, recipe=recipe, scenes=found).encode())
-            bar.update(len(group))
+        while len(found) < len(scenes):
+            first, end = (size * groups for groups in _wave(len(found) // size))
+            counts = Counter(row["case"]["kind"] for row in found[:first] if row["case"])
+            anchors = [rows[owners == scene] for scene in scenes[len(found) + team.rank * size : end][:size]]
+            own = _search_group(trials, budget, anchors, counts) if anchors else []
+            found += (done := list(chain(*team.gather(own))))
+            if team.leads:
+                write_atomically(journal, dump_header("search", VERSION, recipe=recipe, scenes=found).encode())
+            bar.update(len(done))
             bar.set_postfix(kept=sum(bool(row["case"]) for row in found))
     return found
+
+
+def _wave(group: int) -> tuple[int, int]:
+    """The first group of this one's wave, and of the next. Each wave is as long as all before it.
+
+    A search prefers the kinds of crash that earlier waves have few of. It knows nothing of its own wave's other groups,
+    so any number of processes can share a wave and find the same.
+    """
+    return (0, FIRST_WAVE) if group < FIRST_WAVE else (2 ** (group.bit_length() - 1), 2 ** group.bit_length())
+
+
+def _search_group(
+    trials: Trials, budget: Budget, anchors: list[np.ndarray], counts: Counter[str]
+) -> list[dict[str, Any]]:
+    """Given each scene's anchors."""
+    began, engine, store = time.perf_counter(), trials.engine, trials.engine.store
+    starts = np.concatenate([_starts(engine, rows, trials.steps, budget.starts) for rows in anchors])
+    engine.pool.hold(np.unique(starts[:, a.WINDOW]))
+    (search := Search(trials, budget, engine.anchors.drawable(starts), counts)).run()
+    cases = [_in_scene(store, hunt.scene, hunt.case) for hunt in search.hunts if hunt.case]
+    settings = replace(engine.settings, planner=engine.planner)
+    kept = {case["scene"]: case for case in cases and confirmed(store, cases, settings, budget.seed)}
+    seconds = (time.perf_counter() - began) / len(anchors)
+    return [
+        {key: getattr(hunt, key) for key in ("failed_before", "keepable_before", "rollouts")}
+        | {"seconds": seconds, "case": kept.get(store.names[hunt.scene])}
+        for hunt in search.hunts
+    ]
 
 
 def _read_journal(path: Path, recipe: dict[str, Any]) -> list[dict[str, Any]]:

@@ -15,6 +15,7 @@ from flowsim_gym.adversary.trials import Played, Trials
 from flowsim_gym.env import anchors as a
 from flowsim_gym.env.state import COLLISION, HORIZON, OFF_ROAD
 from flowsim_gym.errors import InputError, unknown
+from flowsim_gym.progress import progress
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.sim import state as s
 
@@ -97,8 +98,10 @@ class Search:
     def run(self) -> None:
         if self.engine.adversary is not None:
             return self._play_policy()
-        while hunts := [hunt for hunt in self.hunts if self._left(hunt) > 0]:
-            self._play_round(hunts[: self.engine.envs // FEWEST])
+        with progress("Searching", "scene", total=len(self.hunts), miniters=0) as bar:
+            while hunts := [hunt for hunt in self.hunts if self._left(hunt) > 0]:
+                bar.update(len(self.hunts) - len(hunts) - bar.n)
+                self._play_round(hunts[: self.engine.envs // FEWEST])
 
     def _hunt(self, scene: int) -> Hunt:
         starts = np.flatnonzero(self._scenes == scene)

@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 from flowsim_gym.cli.options import PLANNER, Count, Device, Json, NewStore, PlannerName, Scenes, Seed, given
 from flowsim_gym.cli.report import show
+from flowsim_gym.team import joined
 
 
 class DataSet(StrEnum):
@@ -89,8 +90,9 @@ def encode(
     from flowsim_gym.sim.kernels import choose_device
     from flowsim_gym.world.generator import open_scenes
 
-    scenes, loaded = open_scenes(store), load_planner(planner)
-    latents = encode_store(scenes, loaded, choose_device(device), sensors, batch, workers)
+    with joined() as team:
+        scenes, loaded = open_scenes(store), load_planner(planner)
+        latents = encode_store(scenes, loaded, choose_device(device), sensors, batch, workers, team)
     report = {"store": store, "origin": scenes.origin, "planner": planner, "encoder": loaded.fingerprint}
     show(report | describe_latents(latents) | describe_gaps(latents, loaded, sensors), as_json)
 

@@ -25,6 +25,7 @@ from flowsim_gym.cli.options import (
 )
 from flowsim_gym.cli.report import show
 from flowsim_gym.errors import FlowSimError
+from flowsim_gym.team import check_alone, joined
 
 app = typer.Typer(
     help="Closed-loop driving on a planner's own latents.",
@@ -33,6 +34,12 @@ app = typer.Typer(
     rich_markup_mode=None,  # its tables cut long option names short
     pretty_exceptions_enable=False,
 )
+
+
+@app.callback()
+def _refuse_a_team(context: typer.Context) -> None:
+    if context.invoked_subcommand not in ("train", "encode", "drive", "attack"):
+        check_alone(f"flowsim {context.invoked_subcommand}")
 
 
 @app.command()
@@ -132,7 +139,11 @@ def drive(
     chosen = given(protocol=protocol, traffic=traffic, horizon_s=horizon_s, adversary=adversary, device=device)
     settings = read_settings(scenes=store, planner=planner, source=source, reward=reward, **chosen)
     rival = replace(settings, planner=against, source=against_source or source) if against else None
-    show(evaluation.drive(settings, episodes, seed, driver, rival, video and video.expanduser(), filmed), as_json)
+    with joined() as team:
+        report = evaluation.drive(
+            settings, episodes, seed, driver, rival, video and video.expanduser(), filmed, team=team
+        )
+    show(report, as_json)
 
 
 @app.command()
@@ -163,7 +174,9 @@ def attack(
     chosen = given(protocol=protocol, traffic=traffic, adversary=adversary, device=device)
     settings = Settings(store, planner, source, horizon_s=horizon_s, **chosen)
     budget = Budget(rollouts, starts, scenes, search, seed)
-    show(campaign.attack(settings, out.expanduser(), budget, video and video.expanduser(), filmed), as_json)
+    with joined() as team:
+        report = campaign.attack(settings, out.expanduser(), budget, video and video.expanduser(), filmed, team=team)
+    show(report, as_json)
 
 
 @app.command()

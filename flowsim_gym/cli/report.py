@@ -8,11 +8,15 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from flowsim_gym.team import leads
+
 Rows = list[dict[str, Any]]
 
 
 def show(report: dict[str, Any], as_json: bool) -> None:
     """A list of dicts is a table. There and elsewhere, NAME_95 is the confidence interval of NAME."""
+    if not leads():
+        return
     if as_json:
         print(json.dumps(report, indent=2))
         return

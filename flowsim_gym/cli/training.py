@@ -6,6 +6,7 @@ from typer import Option
 
 from flowsim_gym.cli.options import PLANNER, AllowTest, Device, Json, NewModel, PlannerName, Scenes, Seed, Tuning, given
 from flowsim_gym.cli.report import show
+from flowsim_gym.team import joined
 
 
 def imitate(
@@ -71,7 +72,8 @@ def train(
 
     for name in ("store", "out", "planner", "device", "as_json"):
         tuning.pop(name, None)
-    loaded, where = load_planner(planner), choose_device(device)
-    settings = training_settings(loaded.latent_shape, **tuning)
-    report = train_predictor(open_scenes(store), loaded, out.expanduser(), settings, where)
+    with joined() as team:
+        loaded, where = load_planner(planner), choose_device(device)
+        settings = training_settings(loaded.latent_shape, **tuning)
+        report = train_predictor(open_scenes(store), loaded, out.expanduser(), settings, where, team)
     show({"scenes": store, "planner": planner, "predictor": str(out), "recipe": recipe} | report, as_json)

@@ -15,6 +15,7 @@ from flowsim_gym.evaluation.film import check_video, film
 from flowsim_gym.evaluation.tally import estimate
 from flowsim_gym.planners.checkpoints import load_planner
 from flowsim_gym.scenes.store import Store
+from flowsim_gym.team import ALONE, Team
 from flowsim_gym.world.generator import open_scenes
 
 KEPT_PACE = 0.85  # of the expert's progress
@@ -30,6 +31,7 @@ def drive(
     video: Path | None = None,
     filmed: int = 6,
     scored: bool = True,
+    team: Team = ALONE,
 ) -> dict[str, Any]:
     """How a driver fares, with the expert on the same episodes as the measure of progress.
 
@@ -44,6 +46,7 @@ def drive(
     seed = seed if seed is not None else replay["seed"] if replay else 0
     if episodes < 1 or seed < 0:
         raise InputError(f"Give 1 or more episodes and a seed of 0 or more, not {episodes} and {seed}.")
+    video = video if team.leads else None
     if video:
         check_video(video)
     planner = load_planner(settings.planner)
@@ -62,9 +65,9 @@ def drive(
         "seed": seed,
         "episodes": episodes,
     }
-    played = play(engine, DRIVERS[driver], episodes, seed, scored=scored)
+    played = play(engine, DRIVERS[driver], episodes, seed, scored=scored, team=team)
     del engine  # each holds a batch of windows
-    expert = play(Engine(replace(opened, source="copy"), envs), DRIVERS["expert"], episodes, seed, "Expert")
+    expert = play(Engine(replace(opened, source="copy"), envs), DRIVERS["expert"], episodes, seed, "Expert", team=team)
 
     report |= {"scenes_driven": len(np.unique(played.scene)), "ends": _ends(played)}
     measures = _measures(played, expert)
@@ -72,7 +75,7 @@ def drive(
         report[name], report[f"{name}_95"] = estimate(values, played.scene)
     report["expert_progress_m"] = float(expert.progress_m.mean())
     if rival:
-        other = play(rival, DRIVERS["planner"], episodes, seed, "The other planner", scored=scored)
+        other = play(rival, DRIVERS["planner"], episodes, seed, "The other planner", scored=scored, team=team)
         report |= {"against": rival.planner.name, "against_source": rival.source.name, "against_ends": _ends(other)}
         report |= _compare(measures, _measures(other, expert), played.scene)
     worst = np.lexsort([played.total_reward, ~played.failed]).tolist()

@@ -1,5 +1,6 @@
 """Plays numbered episodes with a driver."""
 
+from collections import ChainMap
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from flowsim_gym.progress import progress
 from flowsim_gym.scenes.store import Store
 from flowsim_gym.sim.baselines import constant_velocity_plans, log_plans
 from flowsim_gym.sim.noise import mix
+from flowsim_gym.team import ALONE, Team
 
 BATCH, BATCH_VALUES = 128, 2**27  # of latents, which is 13 of UniAD's
 
@@ -89,17 +91,24 @@ def play(
     title: str = "Driving",
     noise_seed: int | None = None,
     scored: bool = False,
+    team: Team = ALONE,
 ) -> Episodes:
-    """Play episodes to their ends, a batch at a time. With `noise_seed`, they get other sensor and flow noise."""
-    batches = []
+    """Play episodes to their ends, a batch at a time. With `noise_seed`, they get other sensor and flow noise.
+
+    A team's processes take whole batches by turns, so even what depends on the batch is as in one process.
+    """
+    job = {"scenes": engine.store.identity, "episodes": episodes, "seed": seed}
+    team.agree(engine.device, engine.describe() | job)
+    firsts, played = range(0, episodes, engine.envs), {}
     with progress(title, "episode", total=episodes) as bar:
-        for first in range(0, episodes, engine.envs):
+        for first in firsts[team.rank :: team.size]:
             begin(engine, range(first, first + engine.envs), seed)
             if noise_seed is not None:
                 engine.state.draws[:, KEY] = mix(engine.state.draws[:, KEY], noise_seed)  # type: ignore[arg-type]
-            batches.append(_play_batch(engine, driver, scored))
-            bar.update(min(engine.envs, episodes - first))
-    *columns, plans = zip(*batches, strict=True)
+            played[first] = _play_batch(engine, driver, scored)
+            bar.update(min(team.size * engine.envs, episodes - first))
+        batches = ChainMap(*team.gather(played))
+    *columns, plans = zip(*(batches[first] for first in firsts), strict=True)
     kept = [np.concatenate(column)[:episodes] for column in columns]
     return Episodes._make([*kept, [each for batch in plans for each in batch][:episodes]])
 

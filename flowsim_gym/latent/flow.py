@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from flowsim_gym.latent.conditions import Conditions
-from flowsim_gym.latent.network import Block, Network, Sizes, blend, picture_reader, resized
+from flowsim_gym.latent.network import Block, Network, Noise, Sizes, blend, picture_reader, resized
 from flowsim_gym.sim import raster
 
 ONE_PASS_START_SHARE = 0.9  # of training samples sit at the start of the flow, which is all that one pass uses
@@ -42,10 +42,11 @@ class FlowPredictor(Network):
             cells = block(cells, tokens, context)
         return blend(self.write(cells), latents[-1]) if self.sizes.aligned else self.write(cells).permute(0, 3, 1, 2)
 
-    def attempt(self, anchor: Tensor, conditions: Conditions, target: Tensor) -> Tensor:
+    def attempt(self, anchor: Tensor, conditions: Conditions, target: Tensor, noise: Noise) -> Tensor:
         at_start = ONE_PASS_START_SHARE if self.sizes.passes == 1 else 1 / self.sizes.passes
-        time = ((torch.rand(len(target), device=target.device) - at_start) / (1 - at_start)).clamp(min=0)
-        return self(torch.randn_like(target).lerp(target, time[:, None, None, None]), time, anchor, conditions)
+        time = ((noise(torch.rand) - at_start) / (1 - at_start)).clamp(min=0)
+        noisy = noise(torch.randn, *target.shape[1:]).lerp(target, time[:, None, None, None])
+        return self(noisy, time, anchor, conditions)
 
     def predict(self, anchor: Tensor, conditions: Conditions, noise: Tensor) -> Tensor:
         anchor, latent, passes = self.standardise(anchor), noise, self.sizes.passes

@@ -1,6 +1,7 @@
 """What the two learned predictors share. Grids are channels last inside them: (envs, rows, columns, width)."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -17,6 +18,8 @@ STATE_UNITS = (16, 16, 1, 1, 4, 2, 6, 6)
 AGENT_UNITS = (*STATE_UNITS, 32, 32, *STATE_UNITS[2:], 16, 16, 1, 1, 1, 1, 1, 1, 0.5)
 EGO_UNITS = (16, 8, 1, 0.5, 8, 3, 3)
 HEAD_WIDTH = 32
+
+Noise = Callable[..., Tensor]  # given `torch.rand` or `torch.randn` and a shape, draws that for each sample
 
 
 @dataclass(frozen=True)
@@ -107,7 +110,7 @@ class Network(Predictor):
             self.map_positions = nn.Parameter(0.1 * torch.randn((sizes.pixels // 8) ** 2, width))
 
     @abstractmethod
-    def attempt(self, anchor: Tensor, conditions: Conditions, target: Tensor) -> Tensor:
+    def attempt(self, anchor: Tensor, conditions: Conditions, target: Tensor, noise: Noise) -> Tensor:
         """The prediction that training compares with `target`. All three latents are standardised."""
 
     def standardise(self, latent: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from flowsim_gym.latent.conditions import Conditions
-from flowsim_gym.latent.network import Block, GridConvolution, Neighbours, Network, Sizes, blend, resized
+from flowsim_gym.latent.network import Block, GridConvolution, Neighbours, Network, Noise, Sizes, blend, resized
 from flowsim_gym.sim import raster
 
 
@@ -62,7 +62,7 @@ class UNetPredictor(Network):
             return blend(self.write(cells), warped)
         return (warped[..., :-1] + self.write(cells)).permute(0, 3, 1, 2)
 
-    def attempt(self, anchor: Tensor, conditions: Conditions, target: Tensor) -> Tensor:
+    def attempt(self, anchor: Tensor, conditions: Conditions, target: Tensor, noise: Noise) -> Tensor:
         return self(anchor, conditions)
 
     def predict(self, anchor: Tensor, conditions: Conditions, noise: Tensor) -> Tensor:

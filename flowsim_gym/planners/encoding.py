@@ -20,9 +20,10 @@ from flowsim_gym.scenes.edits import EditedLatents, EditedStore
 from flowsim_gym.scenes.latents import Latents, encoders
 from flowsim_gym.scenes.sensors import SensorLog, names_in
 from flowsim_gym.scenes.store import Store
+from flowsim_gym.team import ALONE, Team
 from flowsim_gym.world.generator import BUILTIN
 
-BATCH_FRAMES, BATCH_VALUES = 64, 2**25  # of latents, which is 3 of UniAD's
+BATCH_FRAMES, ENCODED_VALUES = 64, 2**25  # of latents at a time, which is 3 of UniAD's
 RECORDED_BATCH = {"cpu": 2, "cuda": 32}  # a CPU is fastest on what fits its cache
 
 Batches = Iterator[tuple[np.ndarray, np.ndarray]]
@@ -36,15 +37,17 @@ def encode_store(
     sensors: str | os.PathLike[str] | None = None,
     batch: int | None = None,
     workers: int | None = None,
+    team: Team = ALONE,
 ) -> Latents:
     """Encode every frame that has sensor data and no latent yet.
 
     Real sensor files are read from the folder `sensors`, or from where the data set had them, by `workers` threads.
     """
     if isinstance(store, EditedStore):
-        return EditedLatents(store, encode_store(store.parent, planner, device, sensors, batch, workers))
+        return EditedLatents(store, encode_store(store.parent, planner, device, sensors, batch, workers, team))
+    team.agree(device, {"store": store.identity, "encoder": planner.fingerprint})
     planner, latents = placed_on(planner, device), Latents(store, planner.fingerprint)
-    most = max(BATCH_VALUES // math.prod(planner.latent_shape), 1)
+    most = max(ENCODED_VALUES // math.prod(planner.latent_shape), 1)
     if planner.sensors is None:
         if planner.reads_previous_latent:
             raise InputError(f"Planner {planner.name} reads its previous latent, which needs `sensors`. Name them.")
@@ -52,14 +55,17 @@ def encode_store(
             lambda scene, _: _encode_log(store, scene, planner, device, batch or min(BATCH_FRAMES, most)),
             planner.latent_shape,
             planner.name,
+            team=team,
         )
         return latents
 
     folder = sensor_folder(store, planner, sensors)
     listing = lru_cache(32)(names_in)  # nuScenes' logs share their folders
-    offered = [
-        recorded(SensorLog(log, folder), planner, listing) for log in progress("Finding sensors", "scene", store)
-    ]
+    offered = team.lead(
+        lambda: [
+            recorded(SensorLog(log, folder), planner, listing) for log in progress("Finding sensors", "scene", store)
+        ]
+    )
     if not any(mask.any() for mask in offered) and not any(latents.folder.glob("*.safetensors")):
         file = missing_file(SensorLog(store[0], folder), planner, 0)
         raise MissingError(
@@ -82,7 +88,9 @@ def encode_store(
                 previous = latent = planner.encode(encoder_inputs(planner, read, previous, device))
                 yield frames[first : first + size], latent.float().cpu().numpy()
 
-        latents.write(encode, planner.latent_shape, planner.name, offered, chained=planner.reads_previous_latent)
+        latents.write(
+            encode, planner.latent_shape, planner.name, offered, chained=planner.reads_previous_latent, team=team
+        )
     return latents
 
 

@@ -11,6 +11,7 @@ from flowsim_gym.errors import InputError
 from flowsim_gym.planners.muon import Muon
 from flowsim_gym.planners.run import Run
 from flowsim_gym.sim.noise import mix
+from flowsim_gym.team import ALONE, Team
 
 WARM_UP_STEPS, DECAY_SHARE = 100, 0.6
 WEIGHT_DECAY = 0.02
@@ -31,27 +32,30 @@ def optimise(
     out: Path,
     recipe: dict[str, Any],
     validate: Callable[[], dict[str, float]] = dict,
+    team: Team = ALONE,
 ) -> dict[str, dict[str, float]]:
     """Minimise the sum of `losses_at(step)`. Returns their last running means, and the last validation.
 
     A checkpoint beside `out` lets a killed run go on, if its `recipe` is the same. Each step has its own seed, so the
-    run goes on exactly if `losses_at` keeps no state.
+    run goes on exactly if `losses_at` keeps no state. In a team, losses are this process's parts of the whole batch's.
     """
     optimiser = Muon(weights := list(model.parameters()), learning_rate, WEIGHT_DECAY)
     validation: dict[str, float] = {}
-    with Run(out, recipe, [model, optimiser], steps) as run:
+    with Run(out, recipe, [model, optimiser], steps, team) as run:
         means = {name: mean.to(weights[0].device) for name, mean in run.notes.items()}
         for step in range(run.done, steps):
             torch.manual_seed(mix(mix(0, recipe.get("seed", 0)), step))
             model.train().zero_grad()
             losses = losses_at(step)
-            torch.stack(list(losses.values())).sum().backward()
+            (parts := torch.stack(list(losses.values()))).sum().backward()
+            team.sum_gradients(weights)
+            losses = dict(zip(losses, team.sum(parts), strict=True))
             if not nn.utils.clip_grad_norm_(weights, 2.0, foreach=True).isfinite():
                 raise InputError(f"Training diverged at step {step}. Lower the learning rate, or use float32.")
             rate = learning_rate * min((step + 1) / WARM_UP_STEPS, 1, (steps - step) / (DECAY_SHARE * steps))
             optimiser.set_rate(rate)
             optimiser.step()
-            means = {name: means.get(name, loss).lerp(loss, 0.02).detach() for name, loss in losses.items()}
+            means = {name: means.get(name, loss).lerp(loss, 0.02) for name, loss in losses.items()}
 
             done = step + 1
             if done % VALIDATION_STEPS == 0 or done == steps:

@@ -11,7 +11,7 @@ import numpy as np
 from flowsim_gym.files import writing_atomically
 
 ENTRY_BYTES = 160  # of the header, which comes first and is written last; the format allows spaces after it
-TYPES = {np.float16: "F16", np.bool_: "BOOL"}
+TYPES = {np.float16: "F16", np.bool_: "BOOL", np.uint32: "U32"}
 
 
 @contextmanager

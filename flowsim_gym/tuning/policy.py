@@ -2,6 +2,7 @@
 
 import copy
 import zlib
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
@@ -44,14 +45,19 @@ class PlanPolicy(nn.Module):
         return self._plan(self.pretrained, observation)
 
     @torch.no_grad()
-    def sample(self, observation: Tensors, count: int = 1) -> tuple[Tensor, Tensor]:
-        """Plans (batch, count, poses, 3), and their log-probabilities. Perturbations come in opposite pairs."""
+    def sample(
+        self, observation: Tensors, count: int = 1, normal: Callable[..., Tensor] = torch.randn
+    ) -> tuple[Tensor, Tensor]:
+        """Plans (batch, count, poses, 3), and their log-probabilities. Perturbations come in opposite pairs.
+
+        `normal` draws them, given a shape.
+        """
         if self._own:
             own: Any = self.planner
             plans = own.sample(*_repeated(own, observation, count), None).unflatten(0, (-1, count))
             return plans, _own_log_prob(own, observation, plans)
         around = Perturbations(self(observation))
-        amounts = self.noise * torch.randn(len(around.plans), (count + 1) // 2, MODES, device=around.plans.device)
+        amounts = self.noise * normal(len(around.plans), (count + 1) // 2, MODES).to(around.plans.device)
         plans = around.apply(torch.cat([amounts, -amounts], 1)[:, :count])
         return plans, self._log_prob(around, plans)
 

@@ -1,6 +1,7 @@
 """The options, start and end of a fine-tuning program."""
 
 import shlex
+import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,8 +18,9 @@ from flowsim_gym.env.settings import read_config
 from flowsim_gym.errors import FlowSimError, InputError
 from flowsim_gym.files import check_free
 from flowsim_gym.planners.checkpoints import CUSTOM, architecture_of, load_planner, save_planner
-from flowsim_gym.planners.run import Run, checkpoint_path
+from flowsim_gym.planners.run import Run, finishing
 from flowsim_gym.sim.noise import mix
+from flowsim_gym.team import ALONE, Team
 from flowsim_gym.tuning.policy import GENTLE_NOISE, PlanPolicy
 
 ENV_DEFAULTS = {"hazards": 8.0, "attacked_share": 0.5}
@@ -88,29 +90,34 @@ Args = TypeVar("Args", bound=TuningArgs)
 
 
 @contextmanager
-def tuning_run(args: TuningArgs, engine: Engine, policy: PlanPolicy, parts: list[Any]) -> Iterator[Run]:
+def tuning_run(
+    args: TuningArgs, engine: Engine, policy: PlanPolicy, parts: list[Any], team: Team = ALONE
+) -> Iterator[Run]:
     """Restores `parts` and the anchors' failure rates if the run was killed, and saves the planner at the end.
 
     The episodes in play are not kept, so a resumed run has a new seed for its envs: `resumed_seed`.
     """
     out = args.out.expanduser()
     engine.store.check_trainable(args.allow_test_split)
-    check_free(out)
+    team.lead(lambda: check_free(out))
     recipe = asdict(args) | engine.describe() | {"store": engine.store.identity, "encoder": engine.planner.fingerprint}
     recipe |= {
         key: getattr(engine.settings, key)
         for key in ("reward", "horizon_s", "later_anchors", "hazards", "favour_failures")
     }
     recipe = {key: value for key, value in recipe.items() if key not in ("out", "device")}
-    with Run(out, recipe, [*parts, engine.anchors], args.steps) as run:
-        torch.manual_seed(resumed_seed(args, run))
+    team.agree(engine.device, recipe)
+    with Run(out, recipe, [*parts, engine.anchors], args.steps, team) as run:
+        torch.manual_seed(resumed_seed(args, run) + team.rank)  # for a planner that draws its own samples
         try:
             yield run
         finally:  # before whatever the env made of such plans
             if not all(weight.isfinite().all() for weight in policy.planner.parameters()):
                 raise InputError("Training diverged, so no planner was written. Lower the learning rate.")
-    save_planner(policy.planner, out, **recipe)
-    checkpoint_path(out).unlink(missing_ok=True)
+    if not team.leads:
+        return
+    with finishing(out):
+        save_planner(policy.planner, out, **recipe)
     if architecture_of(policy.planner) == CUSTOM:
         print(f"Wrote {out}. Load it with flowsim_gym.load_planner({engine.planner.name!r}, weights={str(out)!r}).")
     else:
@@ -129,3 +136,5 @@ def run_program(train: Callable[[Args], None], kind: type[Args]) -> None:
         train(args)
     except (FlowSimError, OSError, gymnasium.error.Error) as error:
         sys.exit(f"Error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)

@@ -12,7 +12,7 @@ from flowsim_gym.planners.checkpoints import DEFAULT_PLANNER, save_planner
 from flowsim_gym.planners.imitation.dense import DenseLesson
 from flowsim_gym.planners.imitation.sparse import SparseLesson
 from flowsim_gym.planners.optimise import noise_like, optimise
-from flowsim_gym.planners.run import checkpoint_path
+from flowsim_gym.planners.run import finishing
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.store import Store
 from flowsim_gym.scenes.window import cut_window, window_spans
@@ -68,13 +68,13 @@ def imitate(store: Store, out: Path, settings: ImitationSettings, device: torch.
         _restart(fleet, _over(fleet))
         return {"plan": plan_loss(plans, expert)} | losses
 
-    recipe = {"scenes": len(store), "first_scene": store.names[0], **asdict(settings)}
+    recipe = {"scenes": len(store), "store": store.identity, **asdict(settings)}
     result = optimise(
         planner, losses_at, steps=settings.steps, learning_rate=settings.learning_rate, out=out, recipe=recipe
     )
     lesson.finish()
-    save_planner(planner, out, **recipe)
-    checkpoint_path(out).unlink(missing_ok=True)
+    with finishing(out):
+        save_planner(planner, out, **recipe)
     return result["losses"]
 
 
