@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Exit, Option
 
 from flowsim_gym.cli.options import PLANNER, Device, Json, PlannerName, Scenes
 from flowsim_gym.cli.report import show
@@ -26,9 +26,18 @@ def check(
 
 
 def info(
-    name: Annotated[str, Argument(metavar="PATH", help="A store, a planner or a predictor.")], as_json: Json = False
+    name: Annotated[str | None, Argument(metavar="[PATH]", help="A store, a planner or a predictor.")] = None,
+    device: Device = None,
+    as_json: Json = False,
 ) -> None:
-    """Describe a store or a model."""
+    """Check the installation, or describe a store or a model."""
+    if name is None:
+        from flowsim_gym.evaluation.installation import check_installation
+
+        show(report := check_installation(device), as_json)
+        raise Exit(1 if report["faults"] else 0)
+    if device:
+        raise BadParameter("It is for checking the installation. Leave it out, or the path.", param_hint="--device")
     from flowsim_gym.evaluation.info import describe
 
     show(describe(name), as_json)
