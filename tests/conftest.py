@@ -4,6 +4,7 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
+import numba
 import pytest
 import torch
 
@@ -16,6 +17,8 @@ from flowsim_gym.world.generator import generate
 ROOT = Path(__file__).parent.parent
 SHARED = Path(os.environ.get("FLOWSIM_SHARED", ROOT.parent / "shared"))
 CPU = torch.device("cpu")
+# Under xdist, a file that needs no kernels runs while the other worker compiles, and the slow ones do not come last.
+FIRST = ["test_shipped_models", "test_transfuser", "test_agents", "test_cuda", "test_cli", "test_docs", "test_worker"]
 
 
 def shared(folder):
@@ -32,6 +35,16 @@ def encoded(store):
     return store
 
 
+def pytest_configure():
+    """Kernels outlast a run, and a test's change of the cache folder."""
+    os.environ.setdefault("NUMBA_CACHE_DIR", str(ROOT / ".pytest_cache/kernels"))
+    numba.config.reload_config()
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: FIRST.index(item.path.stem) if item.path.stem in FIRST else len(FIRST))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
@@ -41,8 +54,11 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
+    """One for the run, which xdist's workers share, so that a built-in store is made once."""
+    folder = tmp_path_factory.getbasetemp()
+    cache = (folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder) / "cache"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("FLOWSIM_CACHE", os.environ.get("FLOWSIM_CACHE") or str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("FLOWSIM_CACHE", os.environ.get("FLOWSIM_CACHE") or str(cache))
         yield
 
 

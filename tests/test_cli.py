@@ -1,13 +1,6 @@
-import re
-import runpy
-import subprocess
-import sys
-
 import imageio.v3 as imageio
 import pytest
-from conftest import ROOT, shared
-
-from flowsim_gym.world.generator import BUILTIN
+from conftest import shared
 
 
 def test_from_generated_scenes_to_a_driven_predictor_of_ones_own(flowsim):
@@ -50,31 +43,3 @@ def test_bench_times_every_interface(flowsim, store):
         ("stable-baselines3", 2),
         ("vector, tensors", 2),
     ]
-
-
-def test_help_does_not_import_torch():
-    code = "import sys, flowsim_gym.cli.main; sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
-
-
-@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
-def test_example_runs(path, capsys, monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    runpy.run_path(str(path), run_name="__main__")
-    assert capsys.readouterr().out.strip()
-
-
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/env.md", "docs/scoring.md", "docs/edits.md", "docs/agreement.md", "docs/adversaries.md"]
-)
-def test_the_docs_code_runs(page, monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
-    assert blocks
-    exec("\n".join(blocks), {})
-
-
-def test_the_fine_tuning_docs_code_runs(monkeypatch, tmp_path):
-    monkeypatch.setenv("FLOWSIM_CACHE", str(tmp_path))
-    monkeypatch.setitem(BUILTIN, "builtin:train", (0, 8))
-    test_the_docs_code_runs("docs/fine-tuning.md", monkeypatch, tmp_path)
