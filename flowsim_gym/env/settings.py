@@ -17,7 +17,7 @@ from flowsim_gym.latent.predictor import Predictor
 from flowsim_gym.latent.protocols import PROTOCOLS
 from flowsim_gym.latent.sources import SOURCES
 from flowsim_gym.planners.base import Planner
-from flowsim_gym.planners.checkpoints import DEFAULT_PLANNER, NAMED_PLANNERS
+from flowsim_gym.planners.checkpoints import DEFAULT_PLANNER, NAMED_PLANNERS, names_a_file
 from flowsim_gym.planners.lightning import HUB
 from flowsim_gym.scenes.columns import FRAME_S
 from flowsim_gym.scenes.store import HEADER, Store
@@ -26,7 +26,7 @@ from flowsim_gym.world.generator import BUILTIN, Scenes
 
 TRAFFIC = ("reactive", "log")
 RENDER_MODES = ("human", "rgb_array")
-# Any other value of these is a path.
+# Besides these, each takes a path.
 NAMES = {"scenes": BUILTIN, "planner": NAMED_PLANNERS, "source": SOURCES, "adversary": ()}
 MOST_ADVERSARIES = 16
 
@@ -126,8 +126,22 @@ def horizon_steps(horizon_s: Any) -> tuple[int, int]:
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    config = read_toml(path)
-    for key, names in NAMES.items():
-        if isinstance(config.get(key), str) and config[key] not in names and not config[key].startswith(HUB):
-            config[key] = path.parent / Path(config[key]).expanduser()
+    """A TOML file's keywords. Paths count from the file."""
+    config, known = read_toml(path), [field.name for field in fields(Settings)]
+    if not config:
+        raise InputError(f'{path} sets nothing. Write keywords in it, such as scenes = "STORE", or leave `config` out.')
+    for key, value in config.items():
+        if key not in known:
+            raise InputError(f"{path}: {unknown('key', key, known)}")
+        if key in NAMES:
+            if not isinstance(value, str) or not value.strip():
+                raise InputError(f"{path}: {key} must be a name or a path in quotes, not {value!r}.")
+            config[key] = _name_or_path(key, value, path.parent)
     return config
+
+
+def _name_or_path(key: str, value: str, folder: Path) -> str | Path:
+    """A misspelt name stays a name, so that its error gives the nearest right one."""
+    path = folder / os.path.expanduser(value)  # noqa: PTH111, as pathlib's fails on a name such as ~old
+    misspelt = key in ("planner", "source") and not names_a_file(value) and not os.path.lexists(path)
+    return value if value in NAMES[key] or value.startswith((HUB, "builtin:")) or misspelt else path
