@@ -9,6 +9,7 @@ import safetensors.numpy
 import torch
 from roads import road_scene, store_of
 
+from flowsim_gym import save_planner
 from flowsim_gym.errors import InputError
 from flowsim_gym.files import dump_header
 from flowsim_gym.planners import run as runs
@@ -109,10 +110,10 @@ def test_a_checkpoint_that_is_damaged_newer_or_anothers_is_refused_and_kept(tmp_
         runs.Run(out, {}, [model], 10)
 
 
-def test_a_file_that_appears_during_a_run_is_kept_with_the_checkpoint(tmp_path):
+def test_a_file_that_appears_during_a_run_is_kept_with_the_checkpoint(tmp_path, planner):
     out, checkpoint = tmp_path / "out", tmp_path / "out.resume"
     out.write_text("mine")
     checkpoint.touch()
     with pytest.raises(InputError, match="already exists"), runs.finishing(out):
-        out.write_text("the result")
+        save_planner(planner, out)
     assert out.read_text() == "mine" and checkpoint.exists()

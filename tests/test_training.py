@@ -128,6 +128,14 @@ def test_validation_logs_are_never_trained_on(store, planner):
     assert sorted([*pairs.windows, *held_out.windows]) == list(range(32)) and len(held_out.windows) == 8
 
 
+@pytest.mark.parametrize("split", ["val", "mini_val", "Validation", "test", "trainval", "mini_train"])
+def test_splits_that_are_for_evaluation_are_not_trained_on(store, planner, tmp_path, monkeypatch, split):
+    monkeypatch.setattr(store, "split", split)
+    (tmp_path / "taken").touch()
+    with pytest.raises(InputError, match="already exists" if "train" in split else "--allow-test-split"):
+        train(store, planner, tmp_path / "taken")
+
+
 def test_mixed_precision_learns_what_float32_does(store, planner, tmp_path):
     plain, mixed = (
         train(store, planner, tmp_path / name, steps=30, precision=name, recipe="paper")["losses"]["latent"]

@@ -82,7 +82,7 @@ def attack(
         shown = sorted(range(len(cases)), key=lambda number: kinds[:number].count(kinds[number]))[:filmed]
         replay = replace(settings, scenes=kept, adversary=None, adversaries=None)
         film(replay, video, shown, budget.seed, drivers=("planner", "expert"))
-    journal.unlink()
+    journal.unlink(missing_ok=True)
     return report | {"out": str(out) if cases else None} | ({"video": str(video)} if video and cases else {})
 
 

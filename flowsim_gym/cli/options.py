@@ -19,7 +19,7 @@ Seed = Annotated[int, Option(min=0, max=2**32 - 1)]
 Count = Annotated[int, Option(min=1)]
 Filmed = Annotated[int, Option(min=1, max=50, help="How many episodes go in the video.")]
 Tuning = Annotated[int | None, Option(min=1, help="By default, as for the shipped weights or the preset.")]
-AllowTest = Annotated[bool, Option("--allow-test-split", help="Train even on a store of a test split.")]
+AllowTest = Annotated[bool, Option("--allow-test-split", help="Train even on a store of a validation or test split.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object, and nothing else.")]
 PLANNER = "compact-sparse"
 

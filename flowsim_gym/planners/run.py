@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from flowsim_gym.errors import InputError
-from flowsim_gym.files import check_free, dump_header, parse_header, write_atomically
+from flowsim_gym.files import dump_header, parse_header, write_atomically
 from flowsim_gym.progress import progress
 from flowsim_gym.team import ALONE, Team
 
@@ -46,8 +46,7 @@ def unpack_checkpoint(content: bytes, path: Path) -> dict[str, Any]:
 
 @contextmanager
 def finishing(out: Path) -> Iterator[None]:
-    """Around the writing of a run's result, which something else may have put there since the run began."""
-    check_free(out)
+    """Around the writing of a run's result, which the checkpoint outlives if that fails."""
     yield
     checkpoint_path(out).unlink(missing_ok=True)
 

@@ -18,7 +18,7 @@ from flowsim_gym.scenes.scene import Scene
 from flowsim_gym.scenes.shard import VERSION, Index, Skipped, read_index, read_scene, token_names
 
 HEADER, INDEX = "store.json", "index.safetensors"
-TEST_SPLIT = re.compile(r"(?<![a-z])(test|testing|navtest|navhard|navsafe|warmup)(?![a-z])", re.IGNORECASE)
+TEST_SPLIT = re.compile(r"(?i)(?<![a-z])(val|validation|test|testing|navtest|navhard|navsafe|warmup)(?![a-z])")
 
 
 class Store(Sequence[Scene]):
@@ -73,8 +73,9 @@ class Store(Sequence[Scene]):
         found = TEST_SPLIT.search(f"{self.recipe.get('filter')} {self.split}")
         if found and not allow_test_split:
             raise InputError(
-                f"{self.label} is from the test split {found[0]!r}, and scores mean nothing after training on it. "
-                "Train on another store, or ask for this with --allow-test-split, or allow_test_split=True."
+                f"{self.label} is from the validation or test split {found[0]!r}, and scores mean nothing after "
+                "training on it. Train on another store, or ask for this with --allow-test-split, or "
+                "allow_test_split=True."
             )
 
     def place(self, index: int) -> tuple[int, int]:
