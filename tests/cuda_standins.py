@@ -23,7 +23,7 @@ def use_every_kernel(store):
         engine.reset([0, 1])
         for _ in range(2):
             engine.step(engine.simulator.expert_plans())
-        results += [*engine.simulator.state, engine.state.latent, *engine.state.tallies.values()]
+        results += [*engine.simulator.state, engine.state.latent, engine.state.tallies]
     return [*results, true_segmentation(engine.simulator, 2), *use_adversary_kernels(store)]
 
 

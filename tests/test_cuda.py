@@ -34,13 +34,28 @@ def test_kernels_compile_for_an_h100(store):
 @pytest.mark.parametrize("reward", ["dense", "epdms"])
 def test_cuda_agrees_with_the_cpu(store, reward):
     cpu, gpu = (
-        gym.make_vec(ID, 32, scenes=store, tensors=True, device=device, reward=reward) for device in ("cpu", "cuda")
+        gym.make_vec(ID, 32, scenes=store, tensors=True, device=device, reward=reward, precision="float32")
+        for device in ("cpu", "cuda")
     )
     cpu.reset(seed=0), gpu.reset(seed=0)
     for _ in range(20):
         plans = cpu.expert_plan()
         for ours, theirs in zip(gpu.step(plans.cuda())[:4], cpu.step(plans)[:4], strict=True):
             torch.testing.assert_close(ours, theirs, atol=3e-2, rtol=1e-2, check_device=False)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("env_id", [ID, "FlowSim-NuScenes-v0"])
+@pytest.mark.parametrize(("envs", "tensors"), [(1, False), (8, True), (512, False)])
+def test_graphs_and_bfloat16_on_cuda_plan_as_the_cpu_does(store, env_id, envs, tensors):
+    cpu = gym.make_vec(env_id, envs, scenes=store, device="cpu")
+    gpu = gym.make_vec(env_id, envs, scenes=store, device="cuda", tensors=tensors)
+    assert gpu.engine.device.type == ("cpu" if envs == 1 else "cuda")
+    cpu.reset(seed=0), gpu.reset(seed=0)
+    for _ in range(5):
+        plans = cpu.expert_plan()
+        ours, theirs = (torch.as_tensor(env.plan(env.step(plans)[0])).cpu() for env in (gpu, cpu))
+        assert (ours - theirs)[..., :2].norm(dim=-1).mean() < 0.1
 
 
 @pytest.mark.gpu

@@ -151,15 +151,15 @@ def test_every_source_serves_every_protocol_and_the_predictor_is_nearest_the_tru
     assert 0 < errors["flowsim"] < min(errors["warp"], errors["copy"]) and errors["warp"] != errors["copy"]
 
 
-def test_large_latents_stay_on_disk_and_read_the_same(store, planner, monkeypatch):
-    def read():
-        pool = Pool(open_latents(store, planner), CPU, 100)
+def test_large_latents_stay_on_disk_unless_the_budget_holds_them_and_read_the_same(store, planner, monkeypatch):
+    def read(budget_mb):
+        pool = Pool(open_latents(store, planner), CPU, budget_mb)
         return pool.latent_at(torch.tensor(pool.require([9, 2, 9])), torch.tensor([0, 7, 32])), pool.latents.numel()
 
-    resident, _ = read()
-    monkeypatch.setattr(pools, "LARGEST_RESIDENT_BYTES", 0)
-    from_disk, held = read()
-    assert torch.equal(from_disk, resident) and held == 0
+    resident, _ = read(1)
+    monkeypatch.setattr(pools, "LARGE_LATENT_BYTES", 0)
+    from_disk, held = read(1)
+    assert torch.equal(from_disk, resident) and held == 0 < read(100)[1]
 
 
 def test_a_small_pool_covers_the_store_on_a_schedule_that_the_seed_fixes(store, planner):

@@ -33,7 +33,7 @@ def assert_alike(ours, theirs):
 @pytest.mark.parametrize("source", ["flowsim", "sensor"])
 @pytest.mark.parametrize("mode", list(AutoresetMode))
 def test_it_matches_sync_vector_env_over_single_envs(store, mode, source):
-    keywords = {"scenes": store, "source": source, "horizon_s": (1, 4)}
+    keywords = {"scenes": store, "source": source, "horizon_s": (1, 4), "precision": "float32"}
     ours = gym.make_vec(ID, 4, autoreset_mode=mode, **keywords)
     theirs = SyncVectorEnv([lambda: gym.make(ID, **keywords)] * 4, autoreset_mode=mode)
     assert (ours.observation_space, ours.action_space) == (theirs.observation_space, theirs.action_space)
@@ -53,7 +53,7 @@ def test_it_matches_sync_vector_env_over_single_envs(store, mode, source):
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
 def test_tensors_give_what_numpy_gives(store, mode):
-    arrays, tensors = (gym.make_vec(ID, 5, scenes=store, tensors=flag, autoreset_mode=mode) for flag in (False, True))
+    arrays, tensors = (gym.make_vec(ID, 33, scenes=store, tensors=flag, autoreset_mode=mode) for flag in (False, True))
     obs, tensor_obs = arrays.reset(seed=0)[0], tensors.reset(seed=0)[0]
     for _ in range(20):
         obs, *values, info = arrays.step(arrays.plan(obs))
@@ -80,7 +80,7 @@ def test_returned_tensors_are_never_overwritten(store):
 
 
 def test_a_store_larger_than_the_pool_is_covered_reproducibly_and_rightly(store):
-    envs = gym.make_vec(ID, 8, scenes=store, source="copy", pool_mb=6, horizon_s=(2, 8))
+    envs = gym.make_vec(ID, 32, scenes=store, source="copy", pool_mb=6, horizon_s=(2, 8))
     speeds = {scene.name: scene.ego[:, 3] for scene in store}
 
     def run(steps):

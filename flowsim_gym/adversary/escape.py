@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from flowsim_gym.env.engine import Engine
-from flowsim_gym.env.rewards import read_step
+from flowsim_gym.env.step import Step
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.sim import state as s
 from flowsim_gym.sim.simulator import Simulator
@@ -37,8 +37,8 @@ class Expert:
         for number in range(actions.shape[1]):
             if (moving := safe & (number < steps)).any():
                 simulator.step(simulator.expert_plans(mask=moving), moving, actions[:, number, None])
-                step, at_map_edge = read_step(state, {})
-                harm = step.collision | step.struck | step.off_road | step.strayed | at_map_edge
+                step = Step(state)
+                harm = step.collision | step.struck | step.off_road | step.strayed | step.at_map_edge
                 harm |= state.adversaries[:, 0, s.OUT] > 0
                 safe = safe & ~(harm & moving)
             ego.append(state.ego[:, :3].clone())

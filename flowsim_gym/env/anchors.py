@@ -119,12 +119,11 @@ class Anchors:
 
     def record(self, episodes: Tensor, ended: Tensor, failed: Tensor) -> None:
         """Count the episodes that have just ended. Those in play from one anchor, such as forks, count as one."""
-        if self._favour:
-            place = episodes[:, WINDOW], episodes[:, FRAME]
-            sharing = self._in_play.index_put_(place, torch.ones_like(ended).float(), accumulate=True)[place]
-            self._in_play.index_put_(place, torch.zeros_like(sharing))
-            change = FORGETTING * ended * (failed.float() - self.failure_rates[place]) / sharing
-            self.failure_rates.index_put_(place, change, accumulate=True)
+        place = episodes[:, WINDOW], episodes[:, FRAME]
+        sharing = self._in_play.index_put_(place, torch.ones_like(ended).float(), accumulate=True)[place]
+        self._in_play.index_put_(place, torch.zeros_like(sharing))
+        change = FORGETTING * ended * (failed.float() - self.failure_rates[place]) / sharing
+        self.failure_rates.index_put_(place, change, accumulate=True)
 
 
 @brief

@@ -1,7 +1,8 @@
 """The one batched engine. Every env is a thin face on it."""
 
 import logging
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -11,18 +12,31 @@ from torch import Tensor
 
 from flowsim_gym.env import anchors as a
 from flowsim_gym.env.adversary_policy import load_adversary
-from flowsim_gym.env.rewards import PLAN_REWARDS, REWARDS, Step, read_step
+from flowsim_gym.env.rewards import PLAN_REWARDS, REWARDS
 from flowsim_gym.env.seats import Seats
-from flowsim_gym.env.settings import Settings, horizon_steps
-from flowsim_gym.env.state import COLLISION, HORIZON, OFF_ROAD, RUNNING, EpisodeState, Snapshot, choose, choose_each
-from flowsim_gym.errors import InputError, MismatchError, unknown
+from flowsim_gym.env.settings import Settings
+from flowsim_gym.env.starts import Starts
+from flowsim_gym.env.state import (
+    COLLISION,
+    EARNED,
+    HORIZON,
+    OFF_ROAD,
+    RUNNING,
+    EpisodeState,
+    Snapshot,
+    choose,
+    choose_each,
+)
+from flowsim_gym.env.step import Step, conclude
+from flowsim_gym.errors import InputError, MismatchError
 from flowsim_gym.latent.conditions import Anchor
 from flowsim_gym.latent.pool import Pool
 from flowsim_gym.latent.protocols import Protocol
 from flowsim_gym.latent.sources import open_source
-from flowsim_gym.planners.base import MEMORY, Tensors, placed_on
+from flowsim_gym.planners.base import MEMORY, Planner, Tensors, placed_on
 from flowsim_gym.planners.checkpoints import load_planner
 from flowsim_gym.planners.encoding import open_latents
+from flowsim_gym.planners.inference import Inference, choose_precision, is_replayable
 from flowsim_gym.planners.odometry import with_motion
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.window import SCORED_FRAMES
@@ -34,7 +48,8 @@ from flowsim_gym.sim.simulator import Simulator
 from flowsim_gym.sim.state import LIMIT_MPS
 from flowsim_gym.world.generator import open_scenes
 
-RESET_OPTIONS = ("scene", "frame", "anchor", "horizon_s")
+# A GPU takes as long over one env's simulation as over thousands, so a few are better left to the host.
+MOST_HOSTED_ENVS, MOST_HOSTED_VALUES = 32, 2**20  # the second of all their latents, which cross at each step
 
 
 class Outcome(NamedTuple):
@@ -48,16 +63,22 @@ class Outcome(NamedTuple):
 
 
 class Engine:
-    """`envs` episodes at once. With `autoreset`, windows stay on the device, so that `restart` needs no host."""
+    """`envs` episodes at once. With `autoreset`, windows stay on the device, so that `restart` needs no host.
+
+    All its tensors are on `device`. The networks run on `network_device`, which differs for a few envs beside a GPU.
+    """
 
     @torch.inference_mode(False)
     def __init__(self, settings: Settings, envs: int, autoreset: bool = False) -> None:
         if not isinstance(envs, int | np.integer) or envs < 1:
             raise InputError(f"num_envs must be a whole number of 1 or more, not {envs!r}.")
-        self.settings, self.envs, self.autoreset = settings, envs, autoreset
-        self.device = device = choose_device(settings.device)
-        self.planner = placed_on(load_planner(settings.planner), device)
-        self.source = open_source(settings.source, self.planner, device)
+        self.settings, self.envs, planner = settings, envs, load_planner(settings.planner)
+        self.network_device = choose_device(settings.device)
+        self.precision = choose_precision(settings.precision, self.network_device)
+        self.device = device = torch.device("cpu") if _suits_the_host(settings, envs, planner) else self.network_device
+        self.planner = placed_on(planner, device)
+        self._plan = _inference_of(planner, self.network_device, self.precision)
+        self.source = open_source(settings.source, self.planner, self.network_device, self.precision)
         self.protocol = Protocol(settings.protocol, self.source, settings.later_anchors)
         self.store = open_scenes(settings.scenes)
         self.pool = Pool(open_latents(self.store, self.planner), device, settings.pool_mb, hazards=settings.hazards)
@@ -65,23 +86,24 @@ class Engine:
         self.simulator = Simulator(self.pool.bank, envs, self.planner.poses, reactive, settings.seats)
         self.adversary = None if settings.adversary is None else load_adversary(settings.adversary, device)
         self.seats = Seats(self.simulator, self.adversary)
-        self._horizon = horizon_steps(settings.horizon_s)
         self._reward: Any = REWARDS[settings.reward] if isinstance(settings.reward, str) else settings.reward
         self._scored, self._scorer = settings.reward in list(PLAN_REWARDS), Scorer(self.simulator)
         self.anchors = a.Anchors(self.pool, SCORED_FRAMES if self._scored else 0, settings.favour_failures)
+        self._starts = Starts(self.anchors, settings.horizon_s, autoreset)
         self._spans = torch.from_numpy(self.pool.spans).to(device)
         self._generator, self._plan_key = torch.Generator(device), 0
 
         zeros = torch.zeros(envs, device=device)
         scores = dict.fromkeys(SCORES if self._scored else (), zeros)
-        self._reward_terms = list(self._terms(read_step(self.simulator.state, scores)[0]))
+        self._reward_terms = list(self._terms(Step(self.simulator.state, scores)))
         self._sub_scores = PLAN_REWARDS[str(settings.reward)] if self._scored else []
+        self._tallied = ["progress_m", "anchor_distance_m", *self._reward_terms, *self._sub_scores]
         memory = self.planner.initial_state(envs, device)
         self.state = EpisodeState(
             draws=zeros.new_zeros((envs, a.COUNT + 1), dtype=torch.int64),
             latent=zeros.new_zeros((envs, *self.planner.latent_shape)),
             end=zeros.long(),
-            tallies=dict.fromkeys(["progress_m", "anchor_distance_m", *self._reward_terms, *self._sub_scores], zeros),
+            tallies=zeros.new_zeros(envs, len(self._tallied)),
             trail=self.simulator.state.ego.new_zeros((envs, STATES, c.EGO_COLUMNS) if self._scored else (envs, 0, 0)),
             memory=memory,
             next_memory=memory,
@@ -101,46 +123,23 @@ class Engine:
             "source": self.source.name,
             "protocol": self.settings.protocol,
             "traffic": self.settings.traffic,
-            "device": str(self.device),
+            "device": str(self.network_device),
+            "precision": self.precision,
         } | ({} if self.adversary is None else {"adversary": getattr(self.adversary, "name", "custom")})
 
     def reset(
         self, seeds: Sequence[int | None], options: Mapping[str, Any] | None = None, mask: np.ndarray | None = None
     ) -> None:
         """Start new episodes in the envs of `mask`. An env with no seed goes on with the draws of its last one."""
-        options = {} if options is None else options
-        if not isinstance(options, Mapping):
-            raise InputError(f"options must be a dict with any of {', '.join(RESET_OPTIONS)}, not {options!r}.")
-        for key in options:
-            if key not in RESET_OPTIONS:
-                raise unknown("reset option", key, RESET_OPTIONS)
-        steps = horizon_steps(options["horizon_s"]) if options.get("horizon_s") is not None else self._horizon
-        scene, frame = options.get("scene"), options.get("frame")
-        if options.get("anchor") is not None:
-            if scene is not None or frame is not None:
-                raise InputError("The reset option 'anchor' names a scene and a frame. Leave those options out.")
-            scene, frame = self.store.find_token(options["anchor"])
-        rows = self.anchors.select(steps[0], scene, frame)
         mask = np.ones(self.envs, bool) if mask is None else mask
+        self._begin(self._starts.draw(self.state.draws, seeds, options, mask))
         if seeds[0] is not None and mask.all():
             self._plan_key = seeds[0] % 2**32
-            if self.autoreset:
-                self._usual_rows = self.anchors.select(self._horizon[0])
-                self.pool.stock(np.unique(self._usual_rows[:, a.WINDOW]), seeds[0])
-                self._refresh_choices()
-        if self.autoreset and scene is None and len(resident := self.anchors.drawable(rows)):
-            rows = resident
-
-        self._start(self._draw(seeds, mask, self.anchors.favouring(self.anchors.choices(rows, steps))))
 
     def reset_at(self, seeds: Sequence[int], rows: np.ndarray, mask: np.ndarray | None = None) -> None:
         """Start each env of `mask` at its row of `anchors.rows`, as `reset` does at a given scene and frame."""
-        self._plan_key = seeds[0] % 2**32
-        chosen = self._draw(seeds, mask, self.anchors.choices(self.anchors.select(self._horizon[0]), self._horizon))
-        draws, wanted = self.state.draws, torch.from_numpy(rows).to(self.device)
-        wanted = torch.cat([wanted[:, : a.HORIZON], wanted[:, a.ROOM, None].minimum(draws[:, a.HORIZON, None])], 1)
-        draws[chosen, : a.KEY] = wanted[chosen]
-        self._start(chosen)
+        mask, self._plan_key = np.ones(self.envs, bool) if mask is None else mask, seeds[0] % 2**32
+        self._begin(self._starts.draw_at(self.state.draws, seeds, rows, mask))
 
     def abandon(self, mask: Tensor) -> None:
         """End the episodes of `mask`, as at their horizon."""
@@ -148,7 +147,7 @@ class Engine:
 
     def restart(self, mask: Tensor) -> None:
         """Start new episodes in the envs of `mask`, from the pool, without reading anything back from the device."""
-        launch(a.draw_episode, self.envs, self.device, mask, self.anchors.favouring(self._choices), self.state.draws)
+        self._starts.redraw(self.state.draws, mask)
         self._begin(mask)
 
     @torch.no_grad()
@@ -159,9 +158,8 @@ class Engine:
         """
         state, moving = self.state, self.state.end == RUNNING
         moving = moving if mask is None else moving & mask
-        if self.pool.tick():
-            self._refresh_choices()
-        _, _, reset_frame, horizon, _, _, _ = state.draws.T.contiguous()
+        self._starts.tick()
+        reset_frame = state.draws[:, a.FRAME]
         scores = self._score(plans, moving, reset_frame)
         if self.settings.show_memory and state.memory:  # the policy outside cannot move it on
             self.plan(state.latent, self.simulator.state.status)
@@ -173,28 +171,26 @@ class Engine:
         anchor, distance_m, untrained = self.protocol.choose(self.pool, self.simulator, reset_frame, previous)
         state.latent = self._observe(anchor, moving, state.latent)
 
-        step, at_map_edge = read_step(sim, scores)
-        out_of_range = step.strayed | at_map_edge | untrained
-        reasons = [~moving, step.collision, step.off_road, step.struck, out_of_range]
-        end = torch.stack([*reasons, sim.frame - reset_frame >= horizon]).byte().argmax(0)
-        state.end = end.where(moving, state.end)
-        self.anchors.record(state.draws, end != RUNNING, step.collision | step.off_road)
-        state.tallies = state.tallies | {
-            "progress_m": state.tallies["progress_m"] + step.progress_m * moving,
-            "anchor_distance_m": distance_m.where(moving, state.tallies["anchor_distance_m"]),
-        }
+        state.end = state.end.clone()
+        news = moving, sim.events, sim.frame, state.draws, untrained, distance_m
+        launch(conclude, self.envs, self.device, *news, state.end, state.tallies)
+        step = Step(sim, scores)
+        if self.settings.favour_failures:
+            self.anchors.record(state.draws, moving & (state.end != RUNNING), step.collision | step.off_road)
         memory = with_motion(state.next_memory, before, sim.ego)
         state.memory = state.next_memory = choose_each(moving, memory, state.memory)
         self._plan_key = mix(self._plan_key, 1)
         # Last, so that the step is whole even if a user's reward function raises.
-        earned = self._terms(step) | {name: scores[name].nan_to_num(1) for name in self._sub_scores}
-        state.tallies |= zip(earned, torch.stack(list(earned.values())).where(moving, 0), strict=True)
+        earned = [*self._terms(step).values(), *(scores[name].nan_to_num(1) for name in self._sub_scores)]
+        state.tallies[:, EARNED:] = torch.stack(earned, 1).where(moving[:, None], 0)
 
-    @torch.no_grad()
     def plan(self, latent: Tensor, status: Tensor) -> Tensor:
         """The frozen planner's plans. Its memory and its randomness move on only with a step. (envs, poses, 3)"""
-        generator = self._generator.manual_seed(self._plan_key)
-        plans, self.state.next_memory = self.planner.plan(latent, status, self.state.memory, generator)
+        if self._plan is not None:
+            return self._plan(latent, status)
+        with torch.no_grad():
+            generator = self._generator.manual_seed(self._plan_key)
+            plans, self.state.next_memory = self.planner.plan(latent, status, self.state.memory, generator)
         return plans
 
     @torch.no_grad()
@@ -202,7 +198,7 @@ class Engine:
         """`plan` for the present observations. What it gives an env that has ended means nothing."""
         state, status = self.state, self.simulator.state.status
         rows = self._rows_worth_picking(state.end == RUNNING)
-        if rows is None or not len(rows) or state.memory:
+        if rows is None or len(rows) in (0, self.envs) or state.memory:
             return self.plan(state.latent, status)
         plans = self.plan(state.latent[rows], status[rows])
         return plans.new_zeros(self.envs, *plans.shape[1:]).index_copy_(0, rows, plans)
@@ -222,7 +218,7 @@ class Engine:
     def outcome(self) -> Outcome:
         """How things stand after the last step or reset."""
         state, sim = self.state, self.simulator.state
-        scene, first_frame, _ = self._spans[state.draws[:, a.WINDOW]].T
+        scene, first_frame, _ = self._spans.index_select(0, state.draws[:, a.WINDOW]).unbind(1)
         info = {
             "scene": scene,
             "frame": first_frame + sim.frame,
@@ -231,7 +227,7 @@ class Engine:
             "collision": state.end == COLLISION,
             "off_road": state.end == OFF_ROAD,
             "limit_mps": sim.events[:, LIMIT_MPS].clone(),
-            **dict(zip(state.tallies, torch.stack(list(state.tallies.values())), strict=True)),
+            **dict(zip(self._tallied, torch.t_copy(state.tallies).unbind(), strict=True)),
         }
         observation = {
             "latent": state.latent.clone(memory_format=torch.contiguous_format),
@@ -242,7 +238,7 @@ class Engine:
 
     def reward(self) -> Tensor:
         """Of the last step. (envs,)"""
-        return torch.stack([self.state.tallies[name] for name in self._reward_terms]).sum(0)
+        return self.state.tallies[:, EARNED : EARNED + len(self._reward_terms)].sum(1)
 
     def save(self) -> Snapshot:
         return self._live().take(torch.arange(self.envs, device=self.device))
@@ -279,55 +275,33 @@ class Engine:
         self.state = copy.episodes
         self.simulator.load(copy.sim)
 
-    def _draw(self, seeds: Sequence[int | None], mask: np.ndarray | None, choices: a.Choices) -> Tensor:
-        """Draw episodes for the envs of `mask`, which it returns as a tensor."""
-        mask = np.ones(self.envs, bool) if mask is None else mask
-        draws, chosen = self.state.draws, torch.tensor(mask, device=self.device)
-        if seeded := [env for env, seed in enumerate(seeds) if seed is not None and mask[env]]:
-            draws[seeded, a.SEED :] = draws.new_tensor(
-                [(seed % 2**63, 0) for env in seeded if (seed := seeds[env]) is not None]
-            )
-        launch(a.draw_episode, self.envs, self.device, chosen, choices, draws)
-        return chosen
-
-    def _start(self, mask: Tensor) -> None:
-        """Begin the episodes that were drawn, reading any windows that are not resident."""
-        draws = self.state.draws
-        busy, hazard_key = set(draws[~mask, a.SLOT].tolist()), int(draws[mask, a.KEY].sum())
-        draws[mask, a.SLOT] = draws.new_tensor(self.pool.require(draws[mask, a.WINDOW].tolist(), busy, hazard_key))
-        self._begin(mask)
-
     @torch.no_grad()
     def _begin(self, mask: Tensor) -> None:
         state = self.state
-        _, slot, frame, _, _, _, _ = state.draws.T.contiguous()
+        slot, frame = state.draws[:, a.SLOT], state.draws[:, a.FRAME].contiguous()
         self.simulator.start(slot, frame, mask)
         if self.simulator.seats and self.settings.attacked_share:
             self.simulator.take_over(self.seats.choose(state.draws, mask, self.settings.attacked_share), mask)
-        latent = self.pool.latent_at(slot, frame)
+        rows = self._rows_worth_picking(mask) if self.pool.resident else mask.nonzero()[:, 0]
+        state.latent = _fill(mask, rows, lambda rows: self.pool.latent_at(slot, frame, rows), state.latent)
         # The stored latent shows the log, so it does not serve where an edit shows.
         if self.store.edited or self.settings.hazards:
             touched = self.pool.bank.slots.padded.touched[slot, frame]
-            latent = self._observe(Anchor(latent, frame), touched & mask, latent)
-        state.latent, state.end = choose(mask, latent, state.latent), state.end.masked_fill(mask, RUNNING)
-        tallies = torch.stack(list(state.tallies.values())).masked_fill(mask, 0)
-        state.tallies = dict(zip(state.tallies, tallies, strict=True))
+            state.latent = self._observe(Anchor(state.latent, frame), touched & mask, state.latent)
+        state.end = state.end.masked_fill(mask, RUNNING)
+        state.tallies.masked_fill_(mask[:, None], 0)
         fresh = self.planner.initial_state(self.envs, self.device)
         state.memory = choose_each(mask, fresh, state.memory)
         state.next_memory = choose_each(mask, fresh, state.next_memory)
 
     def _observe(self, anchor: Anchor, mask: Tensor, others: Tensor) -> Tensor:
         """The present latents of the envs in `mask`, and `others` for the rest. (envs, C, H, W)"""
-        keys = self.state.draws[:, a.KEY].contiguous()
-        if (rows := self._rows_worth_picking(mask)) is None:
-            return choose(mask, self.source(self.simulator, anchor, keys).float(), others)
-        if not len(rows):
-            return others
-        return others.index_copy(0, rows, self.source(self.simulator, anchor, keys, rows).float())
+        keys, rows = self.state.draws[:, a.KEY].contiguous(), self._rows_worth_picking(mask)
+        return _fill(mask, rows, lambda rows: self.source(self.simulator, anchor, keys, rows).float(), others)
 
     def _rows_worth_picking(self, mask: Tensor) -> Tensor | None:
-        """None where a network had better run on the whole batch. On a GPU, finding rows would wait for the host."""
-        return None if self.device.type != "cpu" or mask.all() else mask.nonzero()[:, 0]
+        """None on a GPU, where finding them would wait for the device, and each number of them would need a graph."""
+        return mask.nonzero()[:, 0] if self.network_device.type == "cpu" else None
 
     def _score(self, plans: Tensor, moving: Tensor, reset_frame: Tensor) -> Tensors:
         """NAVSIM's scores of the plans from the present state, where the reward is one of them."""
@@ -347,10 +321,29 @@ class Engine:
             raise InputError(
                 "A reward function must return a tensor with one value per env, or a dict of such tensors."
             )
-        return {f"reward_{name}": term.float() for name, term in terms.items()}
+        return {f"reward_{name}": term for name, term in terms.items()}
 
-    def _refresh_choices(self) -> None:
-        self._choices = self.anchors.choices(self.anchors.drawable(self._usual_rows), self._horizon)
+
+def _fill(mask: Tensor, rows: Tensor | None, make: Callable[[Tensor | None], Tensor], others: Tensor) -> Tensor:
+    """`others`, but for the envs of `mask`, whose `rows` may be known. `make(None)` makes every row."""
+    if rows is None:
+        return choose(mask, make(None), others)
+    if len(rows) == len(mask):
+        return make(None)
+    return others.index_copy(0, rows, make(rows)) if len(rows) else others
+
+
+def _suits_the_host(settings: Settings, envs: int, planner: Planner) -> bool:
+    few = envs <= MOST_HOSTED_ENVS and envs * math.prod(planner.latent_shape) <= MOST_HOSTED_VALUES
+    expecting_the_gpu = settings.tensors or callable(settings.adversary) or callable(settings.reward)
+    return few and is_replayable(planner.plan) and not expecting_the_gpu
+
+
+def _inference_of(planner: Planner, device: torch.device, precision: str) -> Inference | None:
+    if not is_replayable(planner.plan):
+        return None
+    placed = placed_on(planner, device)
+    return Inference(lambda latent, status: placed.plan(latent, status, {}, None)[0], placed, device, precision)
 
 
 @cache

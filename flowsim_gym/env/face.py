@@ -25,6 +25,7 @@ from flowsim_gym.viz.window import Viewer
 
 METADATA: dict[str, Any] = {"render_modes": list(RENDER_MODES), "render_fps": round(1 / FRAME_S)}
 RESIDUAL_REACH = 3.0  # a residual action of 1 is this many of the usual perturbations
+PINNED_BYTES = 1e6
 LARGEST = float(np.finfo(np.float16).max)  # stores hold latents as float16
 
 
@@ -43,6 +44,18 @@ def take_seeds(seed: Any, envs: int, entropy: np.random.Generator | None) -> lis
     if len(seeds) != envs:
         raise InputError(f"Give one seed, or a list of {envs}; this list has {len(seeds)}.")
     return [int(entropy.integers(2**62)) if each is None and entropy else each for each in seeds]
+
+
+def all_finite(batch: Tensor) -> Tensor:
+    """Whether each row is. Only a finite number less itself is 0, which takes fewer operations than `isfinite`."""
+    return (batch - batch).flatten(1).sum(1) == 0
+
+
+def to_host(tensor: Tensor) -> np.ndarray:
+    """A large tensor leaves a GPU many times faster for pinned memory, which torch reuses once the array is gone."""
+    if tensor.is_cuda and tensor.nbytes >= PINNED_BYTES:
+        return torch.empty_like(tensor, device="cpu", pin_memory=True).copy_(tensor).numpy()
+    return tensor.cpu().numpy()
 
 
 class Face:
@@ -178,15 +191,17 @@ class Face:
         engine = self.engine
         if not self._residual:
             plans = self._take(action, (engine.planner.poses, 3), "action")
-            return plans, plans.isfinite().flatten(1).all(1)
+            return plans, all_finite(plans)
         amounts = self._take(action, (MODES,), "residual action")
         plans = Perturbations(engine.own_plans()).apply(RESIDUAL_REACH * amounts.clamp(-1, 1)[:, None])[:, 0]
-        return plans, plans.isfinite().flatten(1).all(1) & amounts.isfinite().all(1)
+        return plans, all_finite(plans) & all_finite(amounts)
 
     def _take(self, value: Any, shape: tuple[int, ...], what: str) -> Tensor:
         """A user's array or tensor as a batch on the device."""
         try:
-            tensor = value if isinstance(value, Tensor) else torch.from_numpy(np.array(value, np.float32, order="C"))
+            tensor = (
+                value if isinstance(value, Tensor) else torch.from_numpy(np.require(value, np.float32, ["C", "W", "E"]))
+            )
         except (TypeError, ValueError) as error:
             raise InputError(
                 f"The {what} must be an array of numbers with shape {(*self._batch, *shape)}: {error}"
@@ -198,7 +213,7 @@ class Face:
 
     def _give(self, batch: Tensor) -> Any:
         tensor = batch if self._batch else batch[0]
-        return tensor if self._tensors else tensor.cpu().numpy()
+        return tensor if self._tensors else to_host(tensor)
 
     def _give_each(self, batches: Tensors) -> dict[str, Any]:
         return {key: self._give(batch) for key, batch in batches.items()}

@@ -12,11 +12,12 @@ from gymnasium.utils import EzPickle
 from pettingzoo import ParallelEnv
 from torch import Tensor
 
-from flowsim_gym.env.engine import RESET_OPTIONS, Engine, Outcome
-from flowsim_gym.env.face import METADATA, Face, take_seeds
+from flowsim_gym.env.engine import Engine, Outcome
+from flowsim_gym.env.face import METADATA, Face, all_finite, take_seeds
 from flowsim_gym.env.refusals import Refusals
 from flowsim_gym.env.rewards import adversary_terms
 from flowsim_gym.env.settings import read_settings
+from flowsim_gym.env.starts import RESET_OPTIONS
 from flowsim_gym.env.state import RUNNING
 from flowsim_gym.errors import InputError, unknown
 from flowsim_gym.sim import state as s
@@ -79,7 +80,7 @@ class Game(Face):
             plans, finite = self._take_action(actions[EGO])
         else:
             plans = engine.own_plans() if self._ego == "planner" else log_plans(engine.simulator)
-            finite = plans.isfinite().flatten(1).all(1)
+            finite = all_finite(plans)
         steering = plans.new_zeros(*playing.shape, 2)
         for seat, name in enumerate(self._adversaries):
             if name in players:

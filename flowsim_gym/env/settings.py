@@ -18,6 +18,7 @@ from flowsim_gym.latent.protocols import PROTOCOLS
 from flowsim_gym.latent.sources import SOURCES
 from flowsim_gym.planners.base import Planner
 from flowsim_gym.planners.checkpoints import DEFAULT_PLANNER, NAMED_PLANNERS, names_a_file
+from flowsim_gym.planners.inference import PRECISIONS
 from flowsim_gym.planners.lightning import HUB
 from flowsim_gym.scenes.columns import FRAME_S
 from flowsim_gym.scenes.store import HEADER, Store
@@ -41,6 +42,7 @@ class Settings:
     reward: str | Reward = "dense"
     horizon_s: float | tuple[float, float] = (4.0, 8.0)
     device: str | torch.device | None = None
+    precision: str = "auto"
     tensors: bool = False
     render_mode: str | None = None
     pool_mb: float = 1000.0
@@ -62,6 +64,7 @@ class Settings:
         choices = {
             "protocol": PROTOCOLS,
             "traffic": TRAFFIC,
+            "precision": PRECISIONS,
             "actions": ["plan", "residual"],
             "reward": list(REWARDS),
             "render_mode": RENDER_MODES,

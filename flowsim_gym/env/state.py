@@ -9,19 +9,21 @@ from torch import Tensor
 from flowsim_gym.planners.base import Tensors
 from flowsim_gym.sim.state import SimState
 
-# Why an episode ended, by code. Where several apply, the first wins. The first two terminate; the others truncate.
+# Why an episode ended, by code. The first two terminate; the others truncate.
 ENDS = (None, "collision", "off_road", "struck", "out_of_range", "horizon")
 RUNNING, COLLISION, OFF_ROAD, STRUCK, OUT_OF_RANGE, HORIZON = range(len(ENDS))
+# The columns of `tallies`. The reward's terms and its sub-scores are those from EARNED on.
+PROGRESS_M, ANCHOR_DISTANCE_M, EARNED = range(3)
 
 
 @dataclass
 class EpisodeState:
-    """Every tensor has the envs as its first axis. Only `draws` is changed in place."""
+    """Every tensor has the envs as its first axis. Only `draws` and `tallies` are changed in place."""
 
     draws: Tensor  # (envs, 7); `anchors` names the columns
     latent: Tensor  # (envs, C, H, W)
     end: Tensor  # (envs,), an index into ENDS
-    tallies: Tensors  # (envs,) each: the figures that `info` reports, which are all 0 at a reset
+    tallies: Tensor  # (envs, figures): those that `info` reports, which are all 0 at a reset
     trail: Tensor  # (envs, 41, 11), the last plan as tracked, where the reward needs it; else (envs, 0, 0)
     memory: Tensors  # the planner's
     next_memory: Tensors  # what the last call of `plan` made of it; the next step keeps that

@@ -112,11 +112,10 @@ class FlowSimVectorEnv(Face, VectorEnv[dict[str, Any], Any, Any], EzPickle):
 
     def _final(self, outcome: Outcome, ended: Tensor) -> dict[str, Any]:
         """The last observation and info of the episodes that a same-step reset replaced."""
-        observation, mask = self._give_each(outcome.observation), self._give(ended)
-        final: Any = observation
+        final: Any = outcome.observation
+        mask = self._give(ended)
         if not self._tensors:
+            last = self._give_each({key: values[ended] for key, values in final.items()})
             final = np.full(self.num_envs, None, object)
-            final[mask] = [
-                {key: value[env].copy() for key, value in observation.items()} for env in np.flatnonzero(mask)
-            ]
+            final[mask] = [{key: values[row].copy() for key, values in last.items()} for row in range(mask.sum())]
         return {"final_obs": final, "_final_obs": mask, "final_info": self._info(outcome, mask), "_final_info": mask}

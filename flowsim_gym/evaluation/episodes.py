@@ -10,9 +10,10 @@ from torch import Tensor
 
 from flowsim_gym.env.anchors import KEY
 from flowsim_gym.env.engine import Engine
-from flowsim_gym.env.rewards import discomfort, read_step
+from flowsim_gym.env.rewards import dense
 from flowsim_gym.env.settings import horizon_steps
 from flowsim_gym.env.state import COLLISION, OFF_ROAD, RUNNING
+from flowsim_gym.env.step import Step
 from flowsim_gym.errors import InputError
 from flowsim_gym.progress import progress
 from flowsim_gym.scenes.store import Store
@@ -126,8 +127,9 @@ def _play_batch(engine: Engine, driver: Driver, scored: bool) -> Episodes:
         made.append(plans := check_plans(engine, driver(engine)))
         pdms = engine.score(plans[:, None])["pdms"][:, 0] if scored else torch.full_like(sums[0], torch.nan)
         engine.step(plans)
-        step = read_step(engine.simulator.state, {})[0]
-        sums += torch.stack([running, engine.reward(), discomfort(step) == 0, step.ran_red, pdms]).where(running, 0)
+        step = Step(engine.simulator.state)
+        smooth = dense(step)["comfort"] == 0
+        sums += torch.stack([running, engine.reward(), smooth, step.ran_red, pdms]).where(running, 0)
     (steps, total, comfortable, reds, pdms), info = sums, engine.outcome().info
     columns = (
         info["scene"],

@@ -52,14 +52,18 @@ class Anchor(NamedTuple):
 def build_conditions(simulator: Simulator, anchor: Anchor, layout: Layout, rows: Tensor | None = None) -> Conditions:
     """The conditions for predicting the present from its anchor, for each env or for those in `rows`."""
     count, device, state = simulator.envs if rows is None else len(rows), simulator.device, simulator.state
+    # A CPU thread clears each picture itself, so that it is in its cache to draw on. A GPU thread is too slow.
+    clearing = device.type == "cpu"
+    canvas = torch.empty if clearing else torch.zeros
     conditions = Conditions(
-        picture=torch.zeros(count, layout.pixels, layout.pixels, raster.CHANNELS, device=device),
+        picture=canvas(count, layout.pixels, layout.pixels, raster.CHANNELS, device=device),
         agents=torch.zeros(count, layout.agents, AGENT_FEATURES, device=device),
-        ego=torch.zeros(count, EGO_FEATURES, device=device),
+        ego=torch.empty(count, EGO_FEATURES, device=device),
     )
+    cleared = conditions.picture.flatten(1) if clearing else conditions.ego.new_empty(count, 0)
     depths = torch.full((count, 2, raster.BEARINGS), 2.0 * layout.reach_m, device=device)
     then = anchor.frame, anchor.simulated is None, *(anchor.simulated or (state.ego, state.agents))
-    simulator.run_on(rows, write_conditions, *then, float(layout.reach_m), depths, conditions)
+    simulator.run_on(rows, write_conditions, *then, float(layout.reach_m), depths, cleared, conditions)
     return conditions
 
 
@@ -102,6 +106,7 @@ def write_conditions(
     anchor_agents: Array,
     reach_m: float,
     all_depths: Array,
+    cleared: Array,
     conditions: Conditions,
 ) -> None:
     env = envs[row]
@@ -114,6 +119,8 @@ def write_conditions(
     if len(picture) == 0:
         return
 
+    for value in range(cleared.shape[1]):
+        cleared[row, np.uint64(value)] = 0.0
     for drawing in range(2):  # first every shadow, then every agent
         for index in range(len(window.bodies)):
             agent, body = agents[index], window.bodies[index]

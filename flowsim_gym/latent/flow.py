@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from flowsim_gym.latent.conditions import Conditions
 from flowsim_gym.latent.network import Block, Network, Noise, Sizes, blend, picture_reader, resized
+from flowsim_gym.planners.inference import replayable
 from flowsim_gym.sim import raster
 
 ONE_PASS_START_SHARE = 0.9  # of training samples sit at the start of the flow, which is all that one pass uses
@@ -48,6 +49,7 @@ class FlowPredictor(Network):
         noisy = noise(torch.randn, *target.shape[1:]).lerp(target, time[:, None, None, None])
         return self(noisy, time, anchor, conditions)
 
+    @replayable
     def predict(self, anchor: Tensor, conditions: Conditions, noise: Tensor) -> Tensor:
         anchor, latent, passes = self.standardise(anchor), noise, self.sizes.passes
         for step in range(passes):

@@ -10,14 +10,15 @@ from torch import Tensor
 
 from flowsim_gym.scenes.hazards import with_hazards
 from flowsim_gym.scenes.latents import Latents
-from flowsim_gym.scenes.window import MAX_STEPS, Window, cut_window, window_spans
+from flowsim_gym.scenes.window import MAX_STEPS, WINDOW_ANCHORS, Window, cut_window, window_spans
 from flowsim_gym.sim.bank import Bank, grown, put_padded
 from flowsim_gym.sim.noise import mix
 
 TURN_STEPS = MAX_STEPS + 24  # longer than any episode, so a half is idle by the time that it is refilled
+STEPS_PER_ANCHOR, MOST_COUNTED_ENVS = 4, 256  # see `turn_steps_for`
 LOAD_BYTES = 50e6  # are read and placed at a time
 HAZARDOUS_HALF = 300  # windows at most, since drawing their hazards takes time at each swap
-LARGEST_RESIDENT_BYTES = 1e6  # of one latent
+LARGE_LATENT_BYTES, FEWEST_WINDOWS = 1e6, 8
 
 Loaded = list[tuple[Window, np.ndarray, np.ndarray]]  # with the latents that it has, and which frames they are of
 
@@ -30,7 +31,7 @@ class Pool:
     is read in the background. They swap at fixed ticks, in an order that the seed fixes and that covers every window.
     With `hazards` (a minute), each reading of a window adds new ones, so the pool always swaps.
 
-    Latents as large as UniAD's would fill the budget with one window, so they stay on disk and are read as needed.
+    Latents as large as UniAD's stay on disk and are read as needed, unless the budget holds several windows of them.
     """
 
     def __init__(
@@ -40,15 +41,16 @@ class Pool:
         spans = [(scene, *span) for scene, mask in enumerate(latents.encoded) for span in window_spans(len(mask))]
         self.spans = np.array(spans)  # (windows, 3): scene, first frame, end
         latent = latents.read(0, 0, 1)[0]
-        self._resident = latent.nbytes <= LARGEST_RESIDENT_BYTES
+        self._longest = int(np.ptp(self.spans[:, 1:], axis=1).max())
+        fits = FEWEST_WINDOWS * self._longest * latent.nbytes <= budget_mb * 1e6
+        self.resident = fits or latent.nbytes <= LARGE_LATENT_BYTES
         self.bank = Bank(device, [self._load([0], 0)[0][0]])
         self.latents = torch.zeros(
             (0, 0, *latent.shape), dtype=torch.float16, device=device
         )  # (slots, frames, C, H, W)
         self.encoded = torch.zeros((0, 0), dtype=torch.bool, device=device)  # (slots, frames)
         self._window_in = {0: 0}  # by slot
-        self._longest = int(np.ptp(self.spans[:, 1:], axis=1).max())
-        slot_bytes = self._longest * latent.nbytes * self._resident + latents.store.summary.window_bytes.max(0).sum()
+        slot_bytes = self._longest * latent.nbytes * self.resident + latents.store.summary.window_bytes.max(0).sum()
         self.capacity, self._load_batch = max(int(budget_mb * 1e6 / slot_bytes), 2), int(LOAD_BYTES / slot_bytes) + 1
         self.drawable: dict[int, int] = {}  # the slot of each window that resets may draw now
         self._reserved = 0
@@ -64,6 +66,14 @@ class Pool:
             self._take_turn(ticks // turn_steps)
         else:
             self.hold(windows)
+
+    def turn_steps_for(self, envs: int) -> int:
+        """Long enough for each frame to serve a few steps, so that reading takes a small share of the time.
+
+        A GPU's thousands of envs take little longer over a step than hundreds do.
+        """
+        steps = STEPS_PER_ANCHOR * WINDOW_ANCHORS * (self.capacity // 2) // min(envs, MOST_COUNTED_ENVS)
+        return TURN_STEPS if self._hazards else max(steps, TURN_STEPS)
 
     def hold(self, windows: np.ndarray) -> None:
         """Make just these windows resident, whatever the budget."""
@@ -89,14 +99,16 @@ class Pool:
         slot_of = self.drawable | dict(zip(missing, spare, strict=False))
         return [slot_of[window] for window in windows]
 
-    def latent_at(self, slot: Tensor, frame: Tensor) -> Tensor:
-        """Of encoded frames; any other gives some other latent. (envs, C, H, W), float32"""
-        if not self._resident:
+    def latent_at(self, slot: Tensor, frame: Tensor, rows: Tensor | None = None) -> Tensor:
+        """Of encoded frames, for each env or those in `rows`; any other frame gives some other latent. (n, C, H, W)"""
+        if rows is not None:
+            slot, frame = slot[rows], frame[rows]
+        if not self.resident:
             spans = self.spans[[self._window_in[at] for at in slot.tolist()]].tolist()
             wanted = [(scene, start + at) for (scene, start, _), at in zip(spans, frame.tolist(), strict=True)]
             latents = np.concatenate([self.source.read(scene, at, at + 1) for scene, at in wanted])
             return torch.from_numpy(latents).to(self.device).float()
-        return self.latents.flatten(0, 1).index_select(0, slot * self.latents.shape[1] + frame).float()
+        return self.latents.flatten(0, 1).index_select(0, frame.add(slot, alpha=self.latents.shape[1])).float()
 
     def put(
         self, slots: Sequence[int], windows: Sequence[int] | np.ndarray, loaded: Loaded | None = None, key: int = 0
@@ -112,7 +124,7 @@ class Pool:
         self.bank.put(slots, contents)
         frames = self.bank.slots.padded.ego.shape[1]
         self.encoded = put_padded(self.encoded, slots, [np.pad(mask, (0, frames - len(mask))) for mask in encoded])
-        if self._resident:
+        if self.resident:
             self.latents = grown(self.latents, (max(*slots, self._reserved - 1) + 1, self._longest, 0, 0, 0))
             rows = np.concatenate(
                 [slot * self._longest + np.flatnonzero(mask) for slot, mask in zip(slots, encoded, strict=True)]
@@ -141,6 +153,6 @@ class Pool:
             if self._hazards:
                 window = with_hazards(window, self._hazards, np.random.default_rng([key, number]))
             loaded.append(
-                (window, self.source.read(scene, start, stop)[encoded] if self._resident else np.zeros(0), encoded)
+                (window, self.source.read(scene, start, stop)[encoded] if self.resident else np.zeros(0), encoded)
             )
         return loaded

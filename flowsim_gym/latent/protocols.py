@@ -55,8 +55,9 @@ class Protocol:
         if previous is not None and previous.simulated is not None:
             distance_m = (state.ego[:, :2] - previous.simulated[0][:, :2]).norm(dim=1).float()
             return Choice(previous, distance_m, distance_m > self._range[2])
-        frame, distance_m = reset_frame.clone(), torch.zeros(simulator.envs, device=simulator.device)
-        untrained = torch.zeros_like(distance_m, dtype=torch.bool)
+        frame = reset_frame.clone(memory_format=torch.contiguous_format)
+        distance_m = torch.empty(simulator.envs, device=simulator.device)
+        untrained = torch.empty_like(distance_m, dtype=torch.bool)
         simulator.run(find_anchor, self.name == "nearest", pool.encoded, *self._range, frame, distance_m, untrained)
         return Choice(Anchor(pool.latent_at(state.slot, frame), frame), distance_m, untrained)
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from flowsim_gym.errors import InputError, unknown
+from flowsim_gym.planners.inference import PRECISIONS
 from flowsim_gym.scenes.columns import FRAME_S
 from flowsim_gym.scenes.window import MAX_STEPS
 
 MOST_SPARSE_CELLS, FEWEST_FULL_CHANNELS = 256, 128
-PRECISIONS = ("auto", "float32", "bfloat16")
 
 PRESETS: dict[str, dict[str, dict[str, Any]]] = {
     "compact": {

@@ -2,6 +2,7 @@
 
 import math
 import os
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -9,11 +10,13 @@ from torch import Tensor
 
 from flowsim_gym.errors import InputError, MismatchError, unknown
 from flowsim_gym.latent.checkpoints import load_predictor
-from flowsim_gym.latent.conditions import Anchor, build_conditions
+from flowsim_gym.latent.conditions import Anchor, Conditions, build_conditions
 from flowsim_gym.latent.predictor import CopyAnchor, Predictor, WarpAnchor
 from flowsim_gym.latent.recipes import kind_for
 from flowsim_gym.planners.base import Planner, placed_on
 from flowsim_gym.planners.checkpoints import WEIGHTS, names_a_file
+from flowsim_gym.planners.inference import Inference, count_parts, is_replayable
+from flowsim_gym.sim.raster import CHANNELS
 from flowsim_gym.sim.simulator import Simulator
 from flowsim_gym.world.sensor import sense
 
@@ -31,27 +34,51 @@ class Source(Protocol):
 
 
 class Predicted:
-    def __init__(self, predictor: Predictor, planner: Planner, device: torch.device) -> None:
-        self.predictor, self.name = placed_on(predictor, device), predictor.name
+    """The predictor runs on `device`, wherever the simulator is."""
+
+    def __init__(self, predictor: Predictor, planner: Planner, device: torch.device, precision: str) -> None:
+        self.predictor, self.name, self._device = placed_on(predictor, device), predictor.name, device
         self.gaps_s, self.max_distance_m = predictor.gaps_s, predictor.max_distance_m
-        if predictor.uses_noise:
-            # Noise is a slice of one fixed table, so it costs one copy and depends only on where the slice starts.
-            size = math.prod(planner.latent_shape)
-            table = torch.randn(NOISE_OFFSETS + size, generator=torch.Generator().manual_seed(0))
-            self._noises = table.to(device).unfold(0, size, 1)
+        size = math.prod(planner.latent_shape)
+        self._values = size + predictor.layout.pixels**2 * CHANNELS
+        self._run = partial(_predict, self.predictor, _noise_table(size, device) if predictor.uses_noise else None)
+        self._inference = None
+        if is_replayable(predictor.predict):
+            self._inference = Inference(self._run, self.predictor, device, precision)
 
     def __call__(self, simulator: Simulator, anchor: Anchor, keys: Tensor, rows: Tensor | None = None) -> Tensor:
-        conditions = build_conditions(simulator, anchor, self.predictor.layout, rows)
-        latent, noise = anchor.latent, self.noise(simulator, keys, anchor.latent.shape)
+        parts = count_parts(simulator.envs if rows is None else len(rows), self._values, self._device)
+        if parts > 1:  # here, so that the conditions of a large batch never exist all at once
+            rows = torch.arange(simulator.envs, device=simulator.device) if rows is None else rows
+            return torch.cat([self(simulator, anchor, keys, part) for part in rows.tensor_split(parts)])
+        latent, keys = anchor.latent, noise_keys(simulator, keys)
         if rows is not None:
-            latent, noise = latent[rows], noise[rows]
-        return self.predictor.predict(latent, conditions, noise)
+            latent, keys = latent.index_select(0, rows), keys.index_select(0, rows)
+        return self.predict(latent, build_conditions(simulator, anchor, self.predictor.layout, rows), keys)
 
-    def noise(self, simulator: Simulator, keys: Tensor, shape: torch.Size) -> Tensor:
-        if not self.predictor.uses_noise:
-            return torch.zeros((), device=keys.device).expand(shape)
-        offsets = keys.add(simulator.state.frame, alpha=FRAME_STRIDE) % NOISE_OFFSETS  # keys are hashes already
-        return self._noises.index_select(0, offsets).view(shape)
+    def predict(self, anchor: Tensor, conditions: Conditions, keys: Tensor) -> Tensor:
+        """With the noise that these `noise_keys` name."""
+        if self._inference is not None:
+            return self._inference(anchor, keys, *conditions)
+        return self._run(*(tensor.to(self._device) for tensor in (anchor, keys, *conditions))).to(anchor.device)
+
+
+def noise_keys(simulator: Simulator, keys: Tensor) -> Tensor:
+    """For the present frame of episodes with these keys, which are hashes already."""
+    return keys.add(simulator.state.frame, alpha=FRAME_STRIDE)
+
+
+def _noise_table(size: int, device: torch.device) -> Tensor:
+    """Noise is a slice of one fixed table, so it costs one copy and depends only on where the slice starts."""
+    return torch.randn(NOISE_OFFSETS + size, generator=torch.Generator().manual_seed(0)).to(device).unfold(0, size, 1)
+
+
+def _predict(predictor: Predictor, table: Tensor | None, anchor: Tensor, keys: Tensor, *conditions: Tensor) -> Tensor:
+    if table is None:
+        noise = anchor.new_zeros(()).expand_as(anchor)
+    else:
+        noise = table.index_select(0, keys % NOISE_OFFSETS).view(anchor.shape)
+    return predictor.predict(anchor, Conditions(*conditions), noise)
 
 
 class Sensed:
@@ -64,7 +91,9 @@ class Sensed:
         return self.planner.encode({"bev": sense(simulator, keys, rows)})
 
 
-def open_source(source: str | os.PathLike[str] | Predictor, planner: Planner, device: torch.device) -> Source:
+def open_source(
+    source: str | os.PathLike[str] | Predictor, planner: Planner, device: torch.device, precision: str = "float32"
+) -> Source:
     if source == "sensor":
         if not planner.reads_builtin_sensor:
             raise InputError(
@@ -90,4 +119,4 @@ def open_source(source: str | os.PathLike[str] | Predictor, planner: Planner, de
             f"has encoder {planner.fingerprint}. Fit one with `flowsim train STORE OUT --planner {planner.name}`, "
             "and give OUT as the source."
         )
-    return Predicted(predictor, planner, device)
+    return Predicted(predictor, planner, device, precision)

@@ -22,6 +22,7 @@ from flowsim_gym.latent.salience import Salience
 from flowsim_gym.planners.base import Planner, fresh_start, placed_on
 from flowsim_gym.planners.encoding import open_latents
 from flowsim_gym.planners.imitation.dagger import plan_loss
+from flowsim_gym.planners.inference import choose_precision
 from flowsim_gym.planners.optimise import optimise
 from flowsim_gym.planners.run import finishing
 from flowsim_gym.progress import progress
@@ -51,7 +52,7 @@ def train_predictor(
     """Train a predictor of `planner`'s latents, write it to `out`, and return a report. A team shares each batch."""
     store.check_trainable(settings.allow_test_split)
     weight = SALIENCE_WEIGHT * planner.has_gradient if settings.salience_weight is None else settings.salience_weight
-    precision = _precision(settings.precision, device)
+    precision = choose_precision(settings.precision, device)
     recipe = asdict(settings) | {"precision": precision, "salience_weight": weight}
     recipe |= {"store": store.identity, "encoder": planner.fingerprint}
     team.agree(device, recipe)
@@ -118,13 +119,6 @@ def _split(
         )
     held = min(math.ceil(settings.validation_share * len(logs)), MOST_VALIDATION_LOGS, len(logs) - 1)
     return pairs_of(logs[held:], 0.9, settings.seed, settings.swap_share), pairs_of(logs[:held], 0.1, 0, 0)
-
-
-def _precision(wanted: str, device: torch.device) -> str:
-    if wanted != "auto":
-        return wanted
-    native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return "bfloat16" if native else "float32"
 
 
 def _batches(pairs: Pairs, count: int, predictor: Network, title: str) -> Iterator[Batch]:

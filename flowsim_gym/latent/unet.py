@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from flowsim_gym.latent.conditions import Conditions
 from flowsim_gym.latent.network import Block, GridConvolution, Neighbours, Network, Noise, Sizes, blend, resized
+from flowsim_gym.planners.inference import replayable
 from flowsim_gym.sim import raster
 
 
@@ -65,5 +66,6 @@ class UNetPredictor(Network):
     def attempt(self, anchor: Tensor, conditions: Conditions, target: Tensor, noise: Noise) -> Tensor:
         return self(anchor, conditions)
 
+    @replayable
     def predict(self, anchor: Tensor, conditions: Conditions, noise: Tensor) -> Tensor:
         return self.restore(self(self.standardise(anchor), conditions))

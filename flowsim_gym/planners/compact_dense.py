@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from flowsim_gym.planners.base import Tensors
 from flowsim_gym.planners.compact import CompactPlanner, Residual, convolution
+from flowsim_gym.planners.inference import replayable
 from flowsim_gym.scenes.columns import FRAME_S
 from flowsim_gym.sim.raster import REACH_M
 from flowsim_gym.world import sensor
@@ -113,6 +114,7 @@ class CompactDense(CompactPlanner):
     ) -> tuple[Tensors, Tensors]:
         return self.perception(latent) | {"plan": self.plan_head(latent, status)}, state
 
+    @replayable
     def plan(
         self, latent: Tensor, status: Tensor, state: Tensors, generator: torch.Generator | None
     ) -> tuple[Tensor, Tensors]:

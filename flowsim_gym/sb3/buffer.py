@@ -34,7 +34,7 @@ class LatentRolloutBuffer(DictRolloutBuffer):
             shape = (self.n_envs, self.buffer_size, *obs["latent"].shape[1:])
             check_room(2 * math.prod(shape), self.device, f"{shape[1]} steps of {shape[0]} envs", "n_steps or num_envs")
             self._latents = torch.empty(shape, dtype=torch.float16, device=self.device)
-        self._latents[:, self.pos] = torch.from_numpy(obs["latent"])
+        self._latents[:, self.pos] = torch.from_numpy(obs["latent"]).to(self.device)  # a GPU halves them faster
         super().add(obs, *rest, **named)
 
     def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> DictRolloutBufferSamples:  # type: ignore[override]

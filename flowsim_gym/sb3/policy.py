@@ -107,7 +107,7 @@ def make_ppo(venv: VecEnv, noise: float = GENTLE_NOISE, allow_test_split: bool =
     engine.store.check_trainable(allow_test_split)
     if (normaliser := unwrap_vec_normalize(venv)) and normaliser.norm_obs:
         raise InputError("A planner needs its latents and status as they are. Give VecNormalize norm_obs=False.")
-    ours = {"device": engine.device, "rollout_buffer_class": LatentRolloutBuffer}
+    ours = {"device": engine.network_device, "rollout_buffer_class": LatentRolloutBuffer}
     # The planner is saved with the model, which could not be loaded without a GPU if it were on one.
     policy = {"planner": placed_on(engine.planner, torch.device("cpu")), "noise": noise} | keywords.pop(
         "policy_kwargs", {}

@@ -49,23 +49,27 @@ class Bank:
         return Window(*(tensor[slot, :rows].cpu().numpy() for tensor, rows in fields))
 
 
-@torch.inference_mode(False)  # or else the result could be changed only under inference mode
 def grown(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     """`tensor`, or a zero-padded copy if it is smaller than `shape` along any axis."""
     if all(have >= need for have, need in zip(tensor.shape, shape, strict=True)):
         return tensor
-    larger = tensor.new_zeros([max(pair) for pair in zip(tensor.shape, shape, strict=True)])
-    larger[tuple(map(slice, tensor.shape))] = tensor
+    with torch.inference_mode(False):  # or else the result could be changed only under inference mode
+        larger = tensor.new_zeros([max(pair) for pair in zip(tensor.shape, shape, strict=True)])
+        larger[tuple(map(slice, tensor.shape))] = tensor
     return larger
 
 
 def put_padded(tensor: Tensor, rows: Sequence[int], arrays: Sequence[np.ndarray]) -> Tensor:
     """Write arrays of differing shapes into rows of `tensor`, or of a larger copy, and return it."""
-    tensor = grown(tensor, [max(rows) + 1, *np.max([array.shape for array in arrays], 0).clip(1)])
-    block = np.zeros((len(arrays), *tensor.shape[1:]), arrays[0].dtype)
-    for row, array in zip(block, arrays, strict=True):
-        row[tuple(map(slice, array.shape))] = array
-    tensor[list(rows)] = torch.from_numpy(block).to(tensor.device)
+    largest = (max(*sizes, 1) for sizes in zip(*(array.shape for array in arrays), strict=True))
+    tensor = grown(tensor, [max(rows) + 1, *largest])
+    # On the host, straight into place. To a GPU, all in one copy.
+    block = tensor.numpy() if tensor.is_cpu else np.empty((len(arrays), *tensor.shape[1:]), arrays[0].dtype)
+    for row, array in zip(rows if tensor.is_cpu else range(len(rows)), arrays, strict=True):
+        block[row] = 0
+        block[row][tuple(map(slice, array.shape))] = array
+    if not tensor.is_cpu:
+        tensor[list(rows)] = torch.from_numpy(block).to(tensor.device)
     return tensor
 
 

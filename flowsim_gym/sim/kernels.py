@@ -38,6 +38,13 @@ def brief(function: Function) -> Function:
     return scalar(function)
 
 
+class Lasting:
+    """An argument of many launches, whose tensors are turned into arrays only once."""
+
+    def __init__(self, value: Any) -> None:
+        self.value, self.arrays = value, None
+
+
 def launch(body: Callable[..., None], items: int, device: torch.device, *arguments: Any) -> None:
     """Call `body(item, *arguments)` for each item. Tensors, alone or in named tuples, arrive as arrays."""
     if device.type == "cuda":
@@ -94,6 +101,9 @@ def _cuda_works() -> bool:
 def _convert(value: Any, to_array: Callable[[torch.Tensor], Any]) -> Any:
     if isinstance(value, torch.Tensor):
         return to_array(value)
+    if isinstance(value, Lasting):
+        value.arrays = value.arrays or _convert(value.value, to_array)
+        return value.arrays
     if isinstance(value, tuple):
         return getattr(value, "_make", tuple)([_convert(item, to_array) for item in value])
     return value

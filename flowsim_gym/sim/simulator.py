@@ -22,7 +22,7 @@ from flowsim_gym.sim.geometry import (
     route_row,
     seen_from,
 )
-from flowsim_gym.sim.kernels import Array, brief, launch, scalar
+from flowsim_gym.sim.kernels import Array, Lasting, brief, launch, scalar
 from flowsim_gym.sim.polygons import corners_on_road
 from flowsim_gym.sim.state import SimState
 
@@ -42,6 +42,7 @@ class Simulator:
         self.bank, self.envs, self.poses, self.reactive, self.seats = bank, envs, poses, reactive, seats
         self.device = bank.device
         self.state = s.empty_state(envs, self.device, seats)
+        self._slots = self._state = Lasting(None)
         self._all = torch.ones(envs, dtype=torch.bool, device=self.device)
         self._rows = torch.arange(envs, device=self.device)
         self._plain_styles = self.state.ego.new_tensor(expert.PLAIN_STYLE).repeat(envs, 1)
@@ -94,12 +95,17 @@ class Simulator:
 
     def run(self, kernel: Any, *arguments: Any) -> None:
         """Launch `kernel(env, slots, state, *arguments)` for every env."""
-        launch(kernel, self.envs, self.device, self.bank.slots, self.state, *arguments)
+        launch(kernel, self.envs, self.device, *self._scene(), *arguments)
 
     def run_on(self, rows: Tensor | None, kernel: Any, *arguments: Any) -> None:
         """Launch `kernel(row, rows, slots, state, *arguments)` for some envs, or for all. Its env is `rows[row]`."""
         rows = self._rows if rows is None else rows
-        launch(kernel, len(rows), self.device, rows, self.bank.slots, self.state, *arguments)
+        launch(kernel, len(rows), self.device, rows, *self._scene(), *arguments)
+
+    def _scene(self) -> tuple[Lasting, Lasting]:
+        if self._slots.value is not self.bank.slots or self._state.value is not self.state:
+            self._slots, self._state = Lasting(self.bank.slots), Lasting(self.state)
+        return self._slots, self._state
 
     def _fit_bank(self) -> None:
         if (agents := self.bank.max_agents) > self.state.agents.shape[1]:

@@ -18,7 +18,7 @@ from flowsim_gym.evaluation.stopwatch import Stopwatch
 from flowsim_gym.evaluation.tally import Tally
 from flowsim_gym.latent.conditions import Anchor, Conditions, build_conditions
 from flowsim_gym.latent.protocols import Protocol
-from flowsim_gym.latent.sources import Predicted, Source, open_source
+from flowsim_gym.latent.sources import Predicted, Source, noise_keys, open_source
 from flowsim_gym.scenes.columns import FRAME_S
 
 BASELINES = ("warp", "copy")
@@ -143,9 +143,9 @@ class _Walk:
 
     def _shuffled(self, source: Predicted) -> dict[str, Tensor]:
         """Predictions from the next sample's anchor, and from its conditions."""
-        anchor, simulator, predict = self._anchor.latent, self._stage.simulator, source.predictor.predict
+        anchor, simulator, predict = self._anchor.latent, self._stage.simulator, source.predict
         conditions = build_conditions(simulator, self._anchor, source.predictor.layout)
-        noise = source.noise(simulator, self._stage.keys, anchor.shape)
+        noise = noise_keys(simulator, self._stage.keys)
         return {
             "anchor": predict(anchor.roll(1, 0), conditions, noise),
             "conditions": predict(anchor, Conditions(*(part.roll(1, 0) for part in conditions)), noise),

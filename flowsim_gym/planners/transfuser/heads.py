@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from flowsim_gym.planners.base import Planner, Tensors
+from flowsim_gym.planners.inference import replayable
 
 GRID, STATUS, CLASSES, BOX_REACH_M = 8, 8, 7, 32.0
 
@@ -75,7 +76,8 @@ class TransFuserHeads(nn.Module):
             tokens = layer.norm1(wanted + attend(layer.self_attn, wanted, tokens)).expand(len(memory), -1, -1)
             tokens = layer.norm2(tokens + attend(layer.multihead_attn, tokens, memory))
             tokens = layer.norm3(tokens + layer.linear2(layer.linear1(tokens).relu()))
-        plan = self.plan_head(tokens[:, 0]).unflatten(1, (-1, 3))
+        with torch.autocast(latent.device.type, enabled=False):  # at 40 m, bfloat16 has steps of 0.25 m
+            plan = self.plan_head(tokens[:, 0].float()).unflatten(1, (-1, 3))
         outputs = {"plan": torch.cat([plan[..., :2], math.pi * plan[..., 2:].tanh()], -1)}
         if boxes:
             box = self.box_head(tokens[:, 1:])
@@ -96,6 +98,7 @@ class TransFuserPlanner(Planner):
     ) -> tuple[Tensors, Tensors]:
         return self.heads(latent, status) | {"segmentation": self.heads.segment(latent)}, state
 
+    @replayable
     def plan(
         self, latent: Tensor, status: Tensor, state: Tensors, generator: torch.Generator | None
     ) -> tuple[Tensor, Tensors]:
