@@ -1,5 +1,6 @@
 """Progress bars, on standard error."""
 
+import logging
 import sys
 import threading
 from collections.abc import Iterable, Iterator
@@ -7,10 +8,12 @@ from contextlib import contextmanager
 from typing import Any
 
 from tqdm import tqdm
+from tqdm.contrib.logging import logging_redirect_tqdm
 
 from flowsim_gym.team import leads
 
 TICK_S = 0.5
+above_bars = tqdm.external_write_mode  # for what prints while a bar may be showing
 
 
 def say(message: str) -> None:
@@ -46,3 +49,14 @@ def waiting(title: str, after_s: float = 0.0) -> Iterator[None]:
     finally:
         done.set()
         thread.join()
+
+
+@contextmanager
+def running(command: str) -> Iterator[None]:
+    """A clock for a whole command on a terminal, so that nothing slow is silent, not even importing torch."""
+    if not sys.stderr.isatty():
+        yield
+        return
+    logging.basicConfig(format="%(message)s")
+    with logging_redirect_tqdm(), waiting(command, after_s=1.0):
+        yield

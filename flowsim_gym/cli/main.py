@@ -25,6 +25,7 @@ from flowsim_gym.cli.options import (
 )
 from flowsim_gym.cli.report import show
 from flowsim_gym.errors import FlowSimError
+from flowsim_gym.progress import running
 from flowsim_gym.team import check_alone, joined
 
 app = typer.Typer(
@@ -37,9 +38,11 @@ app = typer.Typer(
 
 
 @app.callback()
-def _refuse_a_team(context: typer.Context) -> None:
+def _begin(context: typer.Context) -> None:
+    command = f"flowsim {context.invoked_subcommand}"
     if context.invoked_subcommand not in ("train", "encode", "drive", "attack"):
-        check_alone(f"flowsim {context.invoked_subcommand}")
+        check_alone(command)
+    context.with_resource(running(command))
 
 
 @app.command()

@@ -8,11 +8,13 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from flowsim_gym.progress import above_bars
 from flowsim_gym.team import leads
 
 Rows = list[dict[str, Any]]
 
 
+@above_bars()
 def show(report: dict[str, Any], as_json: bool) -> None:
     """A list of dicts is a table. There and elsewhere, NAME_95 is the confidence interval of NAME."""
     if not leads():
