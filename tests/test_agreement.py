@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from conftest import encoded
+from pages import read_page
 from roads import road_scene, store_of
 from scipy.stats import binomtest
 
@@ -66,7 +67,8 @@ def test_intervals_cover_the_mean_although_samples_of_a_scene_are_alike():
 
 def test_the_sensor_agrees_with_itself_and_a_copy_does_not(store, tmp_path, capsys):
     true, copied = (
-        agreement(store, sources=name, anchors=40, episodes=24, horizons_s=[2]) for name in ("sensor", "copy")
+        agreement(store, sources=name, anchors=40, episodes=24, horizons_s=[2], html=html, filmed=1)
+        for name, html in [("sensor", None), ("copy", tmp_path / "copy.html")]
     )
     assert all(row["plan_ade_m"] == 0 for row in true["off_log"] + true["follows"] if row["samples"])
     assert true["spearman"] == pytest.approx(1) and true["closed_loop"][2]["extra_failure_rate"] == 0
@@ -76,6 +78,8 @@ def test_the_sensor_agrees_with_itself_and_a_copy_does_not(store, tmp_path, caps
     assert ghosts > 0.8 > 0.2 > inserted
     default, later, _ = (row["plan_moves_m"] for row in copied["changed_future"])
     assert default == 0 and later > 0.3
+    on_copies, _, on_true, _ = next(iter(read_page(tmp_path / "copy.html").clips.values()))
+    assert on_copies[-1].endswith(("collision", "road")) != on_true[-1].endswith(("collision", "road"))
 
     copied["scenes"] = r"[red]$\nonsense$"
     show(copied, as_json=False)

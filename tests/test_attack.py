@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import shapely
 from limits import assert_within_limits
+from pages import read_page
 from roads import agent, road_scene, store_of
 
 from flowsim_gym import SceneEdit, open_scenes, save_edits
@@ -24,9 +25,8 @@ from flowsim_gym.scenes.window import cut_window
 @pytest.fixture(scope="module")
 def attacked(store, tmp_path_factory):
     out = tmp_path_factory.mktemp("attack") / "out"
-    report = campaign.attack(
-        Settings(store, horizon_s=6.0), out, Budget(64, scenes=12, seed=3), out.with_suffix(".mp4"), 1
-    )
+    settings, budget = Settings(store, horizon_s=6.0), Budget(64, scenes=12, seed=3)
+    report = campaign.attack(settings, out, budget, out.with_suffix(".mp4"), 1, html=out / "report.html")
     return out, report, json.loads((out / "attack.json").read_text())["cases"]
 
 
@@ -37,6 +37,16 @@ def test_most_scenes_yield_a_crash_and_the_report_adds_up(attacked):
     assert max(case["rollouts"] for case in cases) <= 64 and len(report["kinds"]) > 1
     assert all(case["failure_rate"] > 0.5 and case["detected"] in (True, False) for case in cases)
     assert len(imageio.imread(out.with_suffix(".mp4"))) > 12 and not Path(f"{out}.resume").exists()
+
+
+def test_the_page_plays_the_hardest_crash_beside_its_escape(attacked):
+    out, report, cases = attacked
+    page, hardest = read_page(out / "report.html"), max(cases, key=lambda case: case["impact_mps"])
+    ((title, (planner, _, expert)),) = page.clips.items()
+    assert title.endswith(hardest["scene"]) and len(planner) == 2 * hardest["failure_s"] + 1
+    assert planner[-1].endswith("At-fault collision") and expert[-1].endswith("Reached the horizon")
+    assert sorted(row["scene"] for row in page.figures["crashes"]) == sorted(case["scene"] for case in cases)
+    assert f"{len(cases)} of {report['attacked']} attacked" in page.text and len(open_scenes(out)) == len(cases)
 
 
 def test_drive_replays_every_failure_and_every_escape(attacked, flowsim):

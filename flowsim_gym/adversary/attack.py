@@ -13,6 +13,7 @@ from torch import nn
 
 from flowsim_gym.adversary.cases import Case, confirmed, store_of
 from flowsim_gym.adversary.escape import AFTERMATH
+from flowsim_gym.adversary.page import attack_page, varied
 from flowsim_gym.adversary.search import FEWEST, Budget, Search
 from flowsim_gym.adversary.trials import Trials
 from flowsim_gym.env import anchors as a
@@ -20,7 +21,8 @@ from flowsim_gym.env.engine import Engine
 from flowsim_gym.env.settings import Settings, horizon_steps
 from flowsim_gym.errors import InputError
 from flowsim_gym.evaluation.episodes import BATCH_VALUES
-from flowsim_gym.evaluation.film import check_video, film
+from flowsim_gym.evaluation.film import film
+from flowsim_gym.evaluation.pages import caveat_of
 from flowsim_gym.files import check_free, dump_header, parse_header, write_atomically
 from flowsim_gym.planners.base import fingerprint_of
 from flowsim_gym.planners.checkpoints import load_planner
@@ -31,6 +33,8 @@ from flowsim_gym.scenes.edits import SceneEdit, save_view
 from flowsim_gym.scenes.store import Store
 from flowsim_gym.sim.kernels import choose_device
 from flowsim_gym.team import ALONE, Team
+from flowsim_gym.viz.page import check_page, write_page
+from flowsim_gym.viz.video import check_video
 from flowsim_gym.world.generator import open_scenes
 
 VERSION, CASES = 1, "attack.json"
@@ -41,7 +45,13 @@ FIRST_WAVE = 8  # groups of scenes; a power of two
 
 
 def attack(
-    settings: Settings, out: Path, budget: Budget, video: Path | None = None, filmed: int = 6, team: Team = ALONE
+    settings: Settings,
+    out: Path,
+    budget: Budget,
+    video: Path | None = None,
+    filmed: int = 6,
+    team: Team = ALONE,
+    html: Path | None = None,
 ) -> dict[str, Any]:
     """Write the kept scenes to the store `out`, and return the report. `out.resume` holds what is found till then.
 
@@ -59,6 +69,8 @@ def attack(
         check_free(out)
     if video and team.leads:
         check_video(video)
+    if html and team.leads:
+        check_page(html)
     engine = _open_engine(settings, budget)
     settings, store = replace(engine.settings, planner=engine.planner), engine.store
     recipe = {"store" if key == "scenes" else key: value for key, value in engine.describe().items()}
@@ -74,16 +86,20 @@ def attack(
     report = _report(recipe, scenes, cases)
     if not team.leads:
         return report
+    replay, shown = None, varied(cases)[:filmed]
+    written: dict[str, Any] = {"out": str(out) if cases else None}
     if cases:
         kept = save_view(out, store_of(store, cases, settings, budget.seed))
         write_atomically(out / CASES, dump_header("attack", VERSION, report=report, cases=cases).encode())
-    if video and cases:
-        kinds = [case["kind"] for case in cases]
-        shown = sorted(range(len(cases)), key=lambda number: kinds[:number].count(kinds[number]))[:filmed]
         replay = replace(settings, scenes=kept, adversary=None, adversaries=None)
+    if video and replay:
         film(replay, video, shown, budget.seed, drivers=("planner", "expert"))
+        written["video"] = str(video)
+    if html:
+        write_page(html, attack_page(report | written, cases, caveat_of(engine), replay, shown))
+        written["report"] = str(html)
     journal.unlink(missing_ok=True)
-    return report | {"out": str(out) if cases else None} | ({"video": str(video)} if video and cases else {})
+    return report | written
 
 
 def _open_engine(settings: Settings, budget: Budget) -> Engine:

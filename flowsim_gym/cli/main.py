@@ -17,6 +17,7 @@ from flowsim_gym.cli.options import (
     Json,
     PlannerName,
     Protocol,
+    Report,
     Scenes,
     Seed,
     SourceName,
@@ -59,8 +60,9 @@ def demo(
     """Drive the built-in test scenes on predicted latents, print a summary and write a video."""
     from flowsim_gym.env.settings import Settings
     from flowsim_gym.evaluation.drive import drive
-    from flowsim_gym.evaluation.film import check_video, film
+    from flowsim_gym.evaluation.film import film
     from flowsim_gym.files import free_path
+    from flowsim_gym.viz.video import check_video
 
     check_video(video := video.expanduser() if video else free_path(Path("demo.mp4")))
     settings = Settings("builtin:test", horizon_s=8.0, device=device)
@@ -91,26 +93,23 @@ def agreement(
     episode_s: Annotated[float | None, Option(help="By default drawn from 4 to 8 s.")] = None,
     only_on_log: Annotated[bool, Option("--only-on-log", help="Leave out all that needs the built-in sensor.")] = False,
     plot: Annotated[Path | None, Option(help="A .png, .svg or .pdf file to write.")] = None,
+    report: Report = None,
+    filmed: Filmed = 6,
     seed: Seed = 0,
     device: Device = None,
     as_json: Json = False,
 ) -> None:
     """Compare what the heads decode from predicted and real latents: on the log, off it, and in closed loop."""
     from flowsim_gym.evaluation.agreement import report as evaluation
-    from flowsim_gym.files import check_free
-    from flowsim_gym.viz.agreement import FORMATS, plot_agreement
+    from flowsim_gym.viz.agreement import check_plot, plot_agreement
 
     if plot:
-        if plot.suffix.lower() not in FORMATS:
-            raise typer.BadParameter(f"The name must end in one of {', '.join(FORMATS)}.", param_hint="--plot")
-        check_free(plot := plot.expanduser())
+        check_plot(plot := plot.expanduser())
     chosen = given(sources=source or None, horizons_s=horizon_s or None, episode_s=episode_s, device=device)
-    report = evaluation.agreement(
-        store, planner, anchors=anchors, episodes=episodes, only_on_log=only_on_log, seed=seed, **chosen
-    )
-    show(report, as_json)
+    chosen |= {"anchors": anchors, "episodes": episodes, "only_on_log": only_on_log, "seed": seed}
+    show(figures := evaluation.agreement(store, planner, html=report, filmed=filmed, **chosen), as_json)
     if plot:
-        plot_agreement(report, plot)
+        plot_agreement(figures, plot)
 
 
 @app.command()
@@ -130,6 +129,7 @@ def drive(
     against: Annotated[str | None, Option(help="Another planner, to compare with on the same episodes.")] = None,
     against_source: Annotated[str | None, Option(help="Its source, if its encoder is another.")] = None,
     video: Annotated[Path | None, Option(help="An .mp4 file to write, of the worst episodes.")] = None,
+    report: Report = None,
     filmed: Filmed = 6,
     seed: Annotated[int | None, Option(min=0, max=2**32 - 1, help="By default 0.")] = None,
     device: Device = None,
@@ -142,11 +142,10 @@ def drive(
     chosen = given(protocol=protocol, traffic=traffic, horizon_s=horizon_s, adversary=adversary, device=device)
     settings = read_settings(scenes=store, planner=planner, source=source, reward=reward, **chosen)
     rival = replace(settings, planner=against, source=against_source or source) if against else None
+    video, report = (path and path.expanduser() for path in (video, report))
     with joined() as team:
-        report = evaluation.drive(
-            settings, episodes, seed, driver, rival, video and video.expanduser(), filmed, team=team
-        )
-    show(report, as_json)
+        figures = evaluation.drive(settings, episodes, seed, driver, rival, video, filmed, team=team, html=report)
+    show(figures, as_json)
 
 
 @app.command()
@@ -164,6 +163,7 @@ def attack(
     search: Annotated[str, Option(help="guided, or the baseline: random.")] = "guided",
     adversary: Annotated[str | None, Option(help="A learned adversary, to play once at each start instead.")] = None,
     video: Annotated[Path | None, Option(help="An .mp4 file to write, of crashes and their escapes.")] = None,
+    report: Report = None,
     filmed: Filmed = 6,
     seed: Seed = 0,
     device: Device = None,
@@ -177,9 +177,10 @@ def attack(
     chosen = given(protocol=protocol, traffic=traffic, adversary=adversary, device=device)
     settings = Settings(store, planner, source, horizon_s=horizon_s, **chosen)
     budget = Budget(rollouts, starts, scenes, search, seed)
+    video, report = (path and path.expanduser() for path in (video, report))
     with joined() as team:
-        report = campaign.attack(settings, out.expanduser(), budget, video and video.expanduser(), filmed, team=team)
-    show(report, as_json)
+        figures = campaign.attack(settings, out.expanduser(), budget, video, filmed, team, report)
+    show(figures, as_json)
 
 
 @app.command()

@@ -10,12 +10,16 @@ from flowsim_gym.env.engine import Engine
 from flowsim_gym.env.settings import Settings
 from flowsim_gym.env.state import ENDS, HORIZON
 from flowsim_gym.errors import InputError, unknown
+from flowsim_gym.evaluation.drive_page import drive_page
 from flowsim_gym.evaluation.episodes import DRIVERS, Episodes, batch_for, play, seeds_of
-from flowsim_gym.evaluation.film import check_video, film
+from flowsim_gym.evaluation.film import film
+from flowsim_gym.evaluation.pages import LISTED
 from flowsim_gym.evaluation.tally import estimate
 from flowsim_gym.planners.checkpoints import load_planner
 from flowsim_gym.scenes.store import Store
 from flowsim_gym.team import ALONE, Team
+from flowsim_gym.viz.page import check_page, write_page
+from flowsim_gym.viz.video import check_video
 from flowsim_gym.world.generator import open_scenes
 
 KEPT_PACE = 0.85  # of the expert's progress
@@ -32,10 +36,12 @@ def drive(
     filmed: int = 6,
     scored: bool = True,
     team: Team = ALONE,
+    html: Path | None = None,
 ) -> dict[str, Any]:
     """How a driver fares, with the expert on the same episodes as the measure of progress.
 
-    The planner of `against` plays them too. The video shows the `filmed` worst. `scored` adds the plans' PDMS.
+    The planner of `against` plays them too. The video and the `html` report show the `filmed` worst.
+    `scored` adds the plans' PDMS.
     By default it plays 1,000 episodes from seed 0, or each failure in a store from `attack` as it happened.
     """
     if driver not in DRIVERS:
@@ -46,7 +52,9 @@ def drive(
     seed = seed if seed is not None else replay["seed"] if replay else 0
     if episodes < 1 or seed < 0:
         raise InputError(f"Give 1 or more episodes and a seed of 0 or more, not {episodes} and {seed}.")
-    video = video if team.leads else None
+    video, html = (video, html) if team.leads else (None, None)
+    if html:
+        check_page(html)
     if video:
         check_video(video)
     planner = load_planner(settings.planner)
@@ -69,24 +77,28 @@ def drive(
     del engine  # each holds a batch of windows
     expert = play(Engine(replace(opened, source="copy"), envs), DRIVERS["expert"], episodes, seed, "Expert", team=team)
 
-    report |= {"scenes_driven": len(np.unique(played.scene)), "ends": _ends(played)}
+    report |= {"scenes_driven": len(np.unique(played.scene)), "ends": played.count_ends()}
     measures = _measures(played, expert)
     for name, values in measures.items():
         report[name], report[f"{name}_95"] = estimate(values, played.scene)
     report["expert_progress_m"] = float(expert.progress_m.mean())
     if rival:
         other = play(rival, DRIVERS["planner"], episodes, seed, "The other planner", scored=scored, team=team)
-        report |= {"against": rival.planner.name, "against_source": rival.source.name, "against_ends": _ends(other)}
+        report |= {"against": rival.planner.name, "against_source": rival.source.name}
+        report["against_ends"] = other.count_ends()
         report |= _compare(measures, _measures(other, expert), played.scene)
-    worst = np.lexsort([played.total_reward, ~played.failed]).tolist()
+    also_failed = played.failed & other.failed if rival else played.failed
+    worst = np.lexsort([played.total_reward, also_failed, ~played.failed]).tolist()
     if video:
         film(opened, video, worst[:filmed], seed, [played.plans[n] for n in worst[:filmed]])
         report["video"] = str(video)
-    return report | {"worst": [_row(played, n, seed, store) for n in worst[:LISTED_WORST]]}
-
-
-def _ends(played: Episodes) -> dict[str, int]:
-    return {name: int((played.end == code).sum()) for code, name in enumerate(ENDS) if name}
+    listed = max(LISTED_WORST, filmed, min(played.failed.sum(), LISTED))
+    rows = [_row(played, number, seed, store) for number in worst[:listed]]
+    if html:
+        rivalry = (replace(rival.settings, planner=rival.planner), other) if rival else None
+        write_page(html, drive_page(report | {"worst": rows}, opened, played, expert, rivalry, worst[:filmed]))
+        report["report"] = str(html)
+    return report | {"worst": rows[:LISTED_WORST]}
 
 
 def _measures(played: Episodes, expert: Episodes) -> dict[str, np.ndarray]:

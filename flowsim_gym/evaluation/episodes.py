@@ -12,7 +12,7 @@ from flowsim_gym.env.anchors import KEY
 from flowsim_gym.env.engine import Engine
 from flowsim_gym.env.rewards import dense
 from flowsim_gym.env.settings import horizon_steps
-from flowsim_gym.env.state import COLLISION, OFF_ROAD, RUNNING
+from flowsim_gym.env.state import COLLISION, ENDS, OFF_ROAD, RUNNING
 from flowsim_gym.env.step import Step
 from flowsim_gym.errors import InputError
 from flowsim_gym.progress import progress
@@ -61,6 +61,9 @@ class Episodes(NamedTuple):
     @property
     def failed(self) -> np.ndarray:
         return np.isin(self.end, [COLLISION, OFF_ROAD])
+
+    def count_ends(self) -> dict[str, int]:
+        return {name: int((self.end == code).sum()) for code, name in enumerate(ENDS) if name}
 
 
 def batch_for(episodes: int, latent_shape: tuple[int, ...] = ()) -> int:

@@ -13,7 +13,6 @@ from flowsim_gym.env.state import RUNNING
 from flowsim_gym.evaluation.episodes import DRIVERS, begin
 from flowsim_gym.progress import progress
 from flowsim_gym.scenes.columns import FRAME_S
-from flowsim_gym.viz.video import check_video as check_video
 from flowsim_gym.viz.video import write_video
 
 SPEED_UP = 2

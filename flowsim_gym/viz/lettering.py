@@ -1,5 +1,6 @@
-"""The font of every picture, and users' text made fit for it."""
+"""The font of every picture, and users' text made fit to be shown."""
 
+from collections.abc import Callable
 from functools import cache
 
 from PIL import ImageFont
@@ -13,10 +14,14 @@ def font(size_px: int) -> ImageFont.FreeTypeFont:
     return ImageFont.truetype(f"{matplotlib.get_data_path()}/fonts/ttf/DejaVuSans.ttf", size_px)
 
 
-def legible(text: str, most: int, any_glyph: bool = False) -> str:
-    """One line of at most `most` characters. One that the font lacks is written as its escape, and not as a box."""
-    drawn = (each.isprintable() and (any_glyph or ord(each) in _glyphs()) for each in text)
-    text = "".join(each if can else ascii(each)[1:-1] for each, can in zip(text, drawn, strict=True))
+def escaped(text: str, shown: Callable[[str], bool] = str.isprintable) -> str:
+    """With control characters spelt out, since they would steer a terminal or turn the text around."""
+    return "".join(each if shown(each) else ascii(each)[1:-1] for each in text)
+
+
+def legible(text: str, most: int) -> str:
+    """One line of at most `most` characters. One that the font lacks is spelt out, and not drawn as a box."""
+    text = escaped(text, lambda each: each.isprintable() and ord(each) in _glyphs())
     return text if len(text) <= most else f"{text[: (most - 1) // 2]}…{text[len(text) - most // 2 :]}"
 
 

@@ -72,8 +72,10 @@ class _Canvas:
         if facing:
             self.lines(0.75 * boxes[:, [0, 3]] + 0.25 * boxes[:, [1, 2]], INK, 0.15)
 
-    def finish(self, plan: np.ndarray | None) -> np.ndarray:
+    def ego(self) -> None:
         self.bodies(ego_boxes(self.pose)[None], EGO, facing=True)
+
+    def finish(self, plan: np.ndarray | None) -> np.ndarray:
         self.pose = np.zeros(3)
         if plan is not None:
             self.lines(np.vstack([self.pose, plan])[None], PLAN, 0.3)
@@ -101,6 +103,7 @@ def draw_scene(window: Window, frame: int, ego: np.ndarray, agents: np.ndarray, 
     agents, bodies = agents[present], window.bodies[present]
     sizes, hostile = bodies[:, :2].clip(SMALLEST_M), (agents[:, DRIVEN] == STEERED) | (bodies[:, c.SCRIPTED] > 0)
     canvas.polygons(box_corners(agents, sizes + 1)[hostile], ADVERSARY)
+    canvas.ego()  # under the agents, or it would hide a pedestrian that it hits
     for kind, colour in enumerate(KIND_COLOURS):
         canvas.bodies(box_corners(agents, sizes)[bodies[:, c.KIND] == kind], colour, facing=kind == c.VEHICLE)
     return canvas.finish(plan)
@@ -117,6 +120,7 @@ def draw_decoded(
     ego = np.zeros(c.EGO_COLUMNS)
     ego[c.BODY] = body
     canvas = _Canvas(ego, None if scores is None else _best_classes(scores, reach_m, ahead_m))
+    canvas.ego()
     if "boxes" in outputs:
         sure = outputs["box_logits"] > 0
         boxes = outputs["boxes"][sure]

@@ -8,7 +8,8 @@ import imageio.v2 as imageio
 import numpy as np
 from PIL import Image
 
-from flowsim_gym.viz.output import check_output, write_output
+from flowsim_gym.files import write_new
+from flowsim_gym.viz.output import check_output
 
 GIF_COLOURS = 48
 
@@ -28,4 +29,4 @@ def write_video(path: Path, pictures: Iterable[np.ndarray], fps: float) -> None:
         with imageio.get_writer(file, "mp4", fps=fps, quality=7, ffmpeg_log_level="error") as writer:  # type: ignore[arg-type]
             for picture in pictures:
                 writer.append_data(picture)
-    write_output(path, file.getvalue())
+    write_new(path, file.getvalue())

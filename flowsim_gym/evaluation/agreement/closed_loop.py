@@ -11,7 +11,7 @@ from torch import Tensor
 from flowsim_gym.env.engine import Engine
 from flowsim_gym.env.settings import Settings
 from flowsim_gym.env.state import OUT_OF_RANGE
-from flowsim_gym.evaluation.episodes import DRIVERS, Driver, batch_for, play
+from flowsim_gym.evaluation.episodes import DRIVERS, Driver, Episodes, batch_for, play
 from flowsim_gym.evaluation.tally import estimate
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.sim.baselines import constant_velocity_plans
@@ -56,10 +56,11 @@ POLICIES: dict[str, Driver] = {
 }
 
 
-def closed_loop(settings: Settings, episodes: int, seed: int) -> dict[str, Any]:
+def closed_loop(settings: Settings, episodes: int, seed: int) -> tuple[dict[str, Any], tuple[Episodes, Episodes]]:
     """Each policy plays the same episodes on both sources, and the planner also with other noise and on copies.
 
     A source that fails everywhere shares every failure too, so read `same_failures_ratio` beside `overlap_share`.
+    With the figures come the planner's episodes on predicted latents and on true ones.
     """
     engines = {
         name: Engine(replace(settings, source=source), batch_for(episodes))
@@ -101,4 +102,4 @@ def closed_loop(settings: Settings, episodes: int, seed: int) -> dict[str, Any]:
         "spearman": float(spearmanr(*rates).statistic) if np.ptp(rates, axis=1).all() else None,
         "closed_loop": runs,
         "policies": policies,
-    }
+    }, (predicted, true)

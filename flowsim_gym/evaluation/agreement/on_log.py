@@ -3,7 +3,9 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from heapq import nlargest
+from itertools import compress, islice, repeat
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,14 +21,27 @@ from flowsim_gym.evaluation.tally import Tally
 from flowsim_gym.latent.conditions import Anchor, Conditions, build_conditions
 from flowsim_gym.latent.protocols import Protocol
 from flowsim_gym.latent.sources import Predicted, Source, noise_keys, open_source
+from flowsim_gym.planners.base import Tensors
 from flowsim_gym.scenes.columns import FRAME_S
+from flowsim_gym.sim.simulator import Simulator
 
 BASELINES = ("warp", "copy")
 Case = tuple[str, str, int]  # source, protocol, and steps since the anchor
+LISTED_WORST = 10
+
+
+class Moment(NamedTuple):
+    """Of one log, as a batch of one."""
+
+    steps: int  # since the anchor
+    simulator: Simulator
+    real: Tensors  # what the heads decode from the real latent
+    other: Tensors  # and from a source's
 
 
 def on_log(
     engine: Engine,
+    name: str,
     sources: Sequence[Source],
     foreign: Sequence[ForeignLatents],
     horizons: Sequence[int],
@@ -36,6 +51,7 @@ def on_log(
     """A row for each source, protocol and horizon; at one horizon, every row is of the same frames.
 
     What shuffling does is also given sample by sample over all horizons, which tells smaller effects.
+    The source called `name` also gets a list of its largest errors.
     """
     rows = engine.anchors.select(max(horizons))
     scenes, frames = engine.anchors.locate(rows)
@@ -45,11 +61,11 @@ def on_log(
             f"No frame at these horizons after an anchor of {engine.store.label} has a latent from every source. "
             "Choose other horizons, or add latents."
         )
-    baselines = [open_source(name, engine.planner, engine.device) for name in BASELINES]
     tallies: dict[Case, Tally] = defaultdict(Tally)
     changes: dict[str, dict[str, Tally]] = defaultdict(lambda: defaultdict(Tally))
+    errors: list[tuple[float, int, int, int]] = []  # plan ADE, steps, scene and anchor
     for stage in stages(engine, rows, anchors, seed, "On the log"):
-        walk = _Walk(stage, sources, baselines, foreign)
+        walk = _Walk(stage, sources, foreign)
         if not tallies:  # first calls compile, which is not to be timed
             walk.go_to(0)
             list(walk.latents(1))
@@ -67,16 +83,46 @@ def on_log(
                 metrics = measured[source, protocol] = compare(stage.decode(latent), reference)
                 metrics["latent_l1"] = (latent - real).abs().mean((1, 2, 3)).cpu().numpy()
                 if protocol.startswith("shuffled"):
-                    for name, values in metrics.items():
-                        change = {protocol.replace(" ", "_"): values - measured[source, "anchored"][name]}
-                        changes[name][protocol].add(stage.scenes, change, counted)
+                    for metric, values in metrics.items():
+                        change = {protocol.replace(" ", "_"): values - measured[source, "anchored"][metric]}
+                        changes[metric][protocol].add(stage.scenes, change, counted)
                 cost = {"time_ms": np.full(len(counted), 1000 * seconds / len(counted))}
                 tallies[source, protocol, steps].add(stage.scenes, metrics | cost, counted)
+            for metrics in [each for (source, _), each in measured.items() if source == name and steps][:1]:
+                found = zip(metrics["plan_ade_m"].tolist(), repeat(steps), stage.scenes, stage.log_frames)
+                errors += compress(found, counted)
     shuffled = [
-        {"metric": name} | {key: value for tally in both.values() for key, value in tally.summary().items()}
-        for name, both in changes.items()
+        {"metric": metric} | {key: value for tally in both.values() for key, value in tally.summary().items()}
+        for metric, both in changes.items()
     ]
-    return {"on_log": _table(tallies), "change_when_shuffled": shuffled or None}
+    by_scene = {error[2]: error for error in sorted(errors)}  # the largest of each
+    worst = [
+        {"scene": engine.store.names[scene], "frame": int(frame), "after_s": steps * FRAME_S, "plan_ade_m": error_m}
+        for error_m, steps, scene, frame in nlargest(LISTED_WORST, by_scene.values())
+    ]
+    return {"on_log": _table(tallies), "change_when_shuffled": shuffled or None, "worst_on_log": worst}
+
+
+@torch.no_grad()
+def revisit(
+    engine: Engine,
+    name: str,
+    sources: Sequence[Source],
+    foreign: Sequence[ForeignLatents],
+    horizons: Sequence[int],
+    seed: int,
+    scene: str,
+    frame: int,
+) -> Iterator[Moment]:
+    """Each horizon at which `on_log` measured the source called `name` from one anchor."""
+    stage = Stage(engine, engine.anchors.select(max(horizons), scene, frame)[:1], seed)
+    walk = _Walk(stage, sources, foreign)
+    for steps in range(max(horizons) + 1):
+        walk.go_to(steps)
+        if steps in horizons and _comparable(engine, foreign, stage.scenes, stage.log_frames, steps).all():
+            real = engine.pool.latent_at(stage.slot, stage.frame + steps)
+            for latent in islice((latent for source, _, latent, _ in walk.latents(steps) if source == name), 1):
+                yield Moment(steps, stage.simulator, stage.decode(real), stage.decode(latent))
 
 
 def _table(tallies: dict[Case, Tally]) -> list[dict[str, Any]]:
@@ -103,10 +149,9 @@ def _comparable(
 class _Walk:
     """Follows the logs from their anchors, with an autoregressive chain for each source."""
 
-    def __init__(
-        self, stage: Stage, sources: Sequence[Source], baselines: Sequence[Source], foreign: Sequence[ForeignLatents]
-    ) -> None:
-        self._stage, self._sources, self._baselines, self._foreign = stage, sources, baselines, foreign
+    def __init__(self, stage: Stage, sources: Sequence[Source], foreign: Sequence[ForeignLatents]) -> None:
+        self._stage, self._sources, self._foreign = stage, sources, foreign
+        self._baselines = [open_source(name, stage.engine.planner, stage.engine.device) for name in BASELINES]
         self._anchor = Anchor(stage.pool.latent_at(stage.slot, stage.frame), stage.frame)
         self._chains = {source: (self._anchor.latent, 0.0) for source in sources if _trained_for(source, 1)}
 

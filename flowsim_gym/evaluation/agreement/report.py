@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -16,12 +17,14 @@ from flowsim_gym.errors import InputError, MissingError, unknown
 from flowsim_gym.evaluation.agreement.closed_loop import closed_loop
 from flowsim_gym.evaluation.agreement.foreign import ForeignLatents
 from flowsim_gym.evaluation.agreement.off_log import SHIFT_STEPS, off_log
-from flowsim_gym.evaluation.agreement.on_log import BASELINES, on_log
+from flowsim_gym.evaluation.agreement.on_log import BASELINES, on_log, revisit
+from flowsim_gym.evaluation.agreement.page import agreement_page
 from flowsim_gym.latent.predictor import Predictor
 from flowsim_gym.latent.sources import SOURCES, open_source
 from flowsim_gym.planners.base import Planner
 from flowsim_gym.planners.checkpoints import DEFAULT_PLANNER, load_planner
 from flowsim_gym.scenes.columns import FRAME_S
+from flowsim_gym.viz.page import check_page, write_page
 from flowsim_gym.world.generator import Scenes
 
 HORIZONS_S = (0.5, 1.0, 1.5, 2.0, 2.5, 4.0)  # those of the paper's tables
@@ -43,12 +46,17 @@ def agreement(
     only_on_log: bool = False,
     seed: int = 0,
     device: str | torch.device | None = None,
+    html: str | os.PathLike[str] | None = None,
+    filmed: int = 6,
 ) -> dict[str, Any]:
     """How well the frozen heads agree on each source's latents and on the real ones.
 
     A source is any of the env's, or a folder of latents. Where the built-in sensor serves the planner, the first
-    that is not a folder is also measured off the log, and in `episodes` closed-loop episodes.
+    that is not a folder is also measured off the log, and in `episodes` closed-loop episodes. `html` names a page
+    to write, which also plays the `filmed` worst cases.
     """
+    if html:
+        check_page(html := Path(html).expanduser())
     names = [sources] if isinstance(sources, str | os.PathLike | Predictor) else list(dict.fromkeys(sources))
     if anchors < 2 or episodes < 0 or seed < 0 or not names or not horizons_s:
         raise InputError("Give a source, a horizon, 2 or more anchors, 0 or more episodes and a seed of 0 or more.")
@@ -83,16 +91,29 @@ def agreement(
     ] or None
     if on_gpu := engine.device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(engine.device)
-    report |= {"batch": engine.envs} | on_log(engine, opened, foreign, horizons, anchors, seed)
+    report |= {"batch": engine.envs} | on_log(engine, report["source"], opened, foreign, horizons, anchors, seed)
     report["gpu_memory_gb"] = torch.cuda.max_memory_allocated(engine.device) / 1e9 if on_gpu else None
-    if not sensed:
-        return report | {"protocol": "by row", "traffic": "log"}
-    report |= off_log(engine, anchors, seed)
-    wanted = (engine.source.name, "anchored", SHIFT_STEPS * FRAME_S)
+    pair = None
+    if sensed:
+        report |= _beside_the_log(off_log(engine, anchors, seed), report)
+    else:
+        report |= {"protocol": "by row", "traffic": "log"}
+    if sensed and episodes:
+        figures, pair = closed_loop(replace(settings, scenes=engine.store), episodes, seed)
+        report |= figures
+    if html:
+        follow = partial(revisit, engine, report["source"], opened, foreign, horizons, seed)
+        write_page(Path(html), agreement_page(report, engine, follow, pair, filmed))
+        report["report"] = str(html)
+    return report
+
+
+def _beside_the_log(off: dict[str, Any], report: dict[str, Any]) -> dict[str, Any]:
+    wanted = (report["source"], "anchored", SHIFT_STEPS * FRAME_S)
     on_log_m = {(row["source"], row["protocol"], row["horizon_s"]): row["plan_ade_m"] for row in report["on_log"]}
-    for row in report["off_log"]:
+    for row in off["off_log"]:
         row["times_on_log"] = row["plan_ade_m"] and on_log_m.get(wanted) and row["plan_ade_m"] / on_log_m[wanted]
-    return report | (closed_loop(replace(settings, scenes=engine.store), episodes, seed) if episodes else {})
+    return off
 
 
 def _is_folder(name: SourceName) -> bool:

@@ -1,0 +1,36 @@
+"""What the HTML reports share."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from flowsim_gym.env.engine import Engine
+from flowsim_gym.env.picture import View
+from flowsim_gym.viz.page import Still
+
+SETUP = ("origin", "planner", "source", "protocol", "traffic", "adversary", "horizon_s", "seed")
+LISTED = 1000  # rows of a table of episodes
+
+
+def setup_of(report: dict[str, Any], scenes: str, *more: str) -> dict[str, Any]:
+    return {"scenes": scenes} | {key: report[key] for key in (*SETUP, *more) if key in report}
+
+
+def caveat_of(engine: Engine) -> str:
+    """What is synthetic, if anything."""
+    parts = {
+        "The scenes are generated, not recorded.": engine.store.origin == "generated",
+        "The planner sees a simulated sensor, not cameras or lidar.": engine.planner.reads_builtin_sensor,
+    }
+    said = [part for part, holds in parts.items() if holds]
+    return " ".join([*said, "These are not NAVSIM or nuScenes results."]) if said else ""
+
+
+def scene_track(views: Iterable[View]) -> list[Still]:
+    return [Still(view.scene, view.note, view.ending, view.failed) for view in views]
+
+
+def both_tracks(title: str, views: Iterable[View]) -> dict[str, list[Still]]:
+    """The scene, and what the planner makes of it."""
+    views = list(views)
+    decoded = [Still(view.decoded, f"{view.latent} latent") for view in views]
+    return {title: scene_track(views), f"{title}: decoded": decoded}
