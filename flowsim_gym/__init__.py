@@ -17,9 +17,12 @@ if TYPE_CHECKING:
     from flowsim_gym.planners.navsim_agent import NavsimAgent
     from flowsim_gym.planners.worker.planner import WorkerPlanner
     from flowsim_gym.scenes.edits import SceneEdit, save_edits
+    from flowsim_gym.scenes.own import make_map, make_scene, save_scenes
+    from flowsim_gym.scenes.roadmap import Lane
     from flowsim_gym.world.generator import open_scenes
 
 __all__ = [
+    "Lane",
     "NavsimAgent",
     "Planner",
     "Predictor",
@@ -28,14 +31,18 @@ __all__ = [
     "agreement",
     "check_planner",
     "load_planner",
+    "make_map",
+    "make_scene",
     "open_scenes",
     "parallel_env",
     "parallel_vector_env",
     "save_edits",
     "save_planner",
+    "save_scenes",
     "score_plans",
 ]
 _HOMES = {
+    "Lane": "scenes.roadmap",
     "NavsimAgent": "planners.navsim_agent",
     "Planner": "planners.base",
     "Predictor": "latent.predictor",
@@ -44,11 +51,14 @@ _HOMES = {
     "agreement": "evaluation.agreement.report",
     "check_planner": "planners.checking",
     "load_planner": "planners.checkpoints",
+    "make_map": "scenes.own",
+    "make_scene": "scenes.own",
     "open_scenes": "world.generator",
     "parallel_env": "env.games",
     "parallel_vector_env": "env.games",
     "save_edits": "scenes.edits",
     "save_planner": "planners.checkpoints",
+    "save_scenes": "scenes.own",
     "score_plans": "evaluation.score",
 }
 

@@ -5,8 +5,10 @@ import os
 import pickle
 import shutil
 import signal
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import gymnasium as gym
@@ -270,6 +272,23 @@ def test_a_missing_or_damaged_map_is_named(frames, flowsim):
     assert "Nothing could be converted" in flowsim("convert", "navsim", "root", "store", "--skip-bad-logs")
     file.write_bytes(whole)
     assert flowsim("convert", "navsim", "root", "store")["skipped_logs"] == 0
+
+
+def test_a_shape_may_be_absent_from_a_map_but_not_unreadable(frames, flowsim):
+    for shape, refused in {"null": False, "substr(geom, 1, 60)": True}.items():
+        file = Path(f"root/maps/{LOCATIONS[0]}/9.1/map.gpkg")
+        with closing(sqlite3.connect(file, isolation_level=None)) as database:
+            for (trigger,) in database.execute("select name from sqlite_master where type = 'trigger'").fetchall():
+                database.execute(f'drop trigger "{trigger}"')
+            database.execute(f"update intersections set geom = {shape} where fid % 2 = {int(refused)}")
+        assert ("shapes that cannot be read" in flowsim("convert", "navsim", "root", str(refused))) == refused
+
+
+def test_a_copy_of_a_log_is_not_counted_twice(frames, flowsim):
+    shutil.copy(LOGS / "b.pkl", LOGS / "b (1).pkl")
+    assert "'b (1)' and 'b' both have the token" in flowsim("convert", "navsim", "root", "store")
+    (LOGS / "b (1).pkl").unlink()
+    assert flowsim("convert", "navsim", "root", "store")["logs"] == 3
 
 
 def test_a_full_disk_a_kill_and_two_workers_all_end_in_the_same_store(frames, flowsim, monkeypatch):

@@ -125,7 +125,7 @@ class _Library:
             places = np.array([(self.store.find(scene), index(frame)) for scene, frame in pairs], int).reshape(-1, 2)
         except InputError:
             raise
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, OverflowError) as error:
             raise InputError(
                 "anchors must be a list of tokens, or of (scene, frame) pairs with whole numbers as frames."
             ) from error
@@ -207,8 +207,8 @@ def _as_tensor(value: Any, what: str, device: torch.device) -> Tensor:
         return (value.detach() if isinstance(value, Tensor) else torch.from_numpy(np.array(value, np.float32))).to(
             device, torch.float32
         )
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{what} must be an array of numbers: {error}") from error
+    except (TypeError, ValueError, OverflowError) as error:
+        raise InputError(f"{what} must be an array of numbers ({error}).") from error
 
 
 def _refuse_unless(good: Tensor, complaint: str) -> None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import shapely
 
+from flowsim_gym.scenes.limits import check_map
 from flowsim_gym.scenes.roadmap import SCORED_REACH_M, Lane
 from flowsim_gym.scenes.route import RUN_ON_M
 
@@ -51,8 +52,9 @@ class Atlas:
 
         number_of = {lane: n for n, lane in enumerate(sorted({*self.lane_tree.query(region)[1].tolist(), *also}))}
         chosen = [self.lanes[lane] for lane in number_of]
+        lines, areas = [shapely.LineString(lane.centre - origin) for lane in chosen], inside(self._areas)
+        check_map(lines_m=shapely.length(lines).sum(), vertices=shapely.get_num_coordinates(areas).sum())
         outlines = shapely.simplify(moved(self.outlines[list(number_of)]), TOLERANCE_M, preserve_topology=False)
-        lines = [shapely.LineString(lane.centre - origin) for lane in chosen]
         centres = shapely.simplify(lines, TOLERANCE_M, preserve_topology=False)
         lanes = [
             Lane(centre, outline, lane.limit_mps, renumbered(lane.successors), renumbered(lane.neighbours))
@@ -60,7 +62,7 @@ class Atlas:
         ]
         crosswalks = inside(self._crosswalks)
         crossings = list(map(_long_axis, crosswalks[shapely.area(crosswalks) > 0]))
-        return Excerpt(number_of, lanes, inside(self._areas), inside(self._intersections), crossings)
+        return Excerpt(number_of, lanes, areas, inside(self._intersections), crossings)
 
 
 def region_around(poses: np.ndarray) -> np.ndarray:

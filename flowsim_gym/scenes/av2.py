@@ -150,8 +150,8 @@ def _read_map(archive: dict[str, Any], origin: np.ndarray) -> tuple[list[Lane], 
 
     segments = [segment for segment in archive["lane_segments"].values() if segment["lane_type"] != "BIKE"]
     number_of = {segment["id"]: number for number, segment in enumerate(segments)}
-    if len(number_of) < len(segments):
-        raise ValueError("two lanes have the same id")
+    if not 0 < len(number_of) == len(segments):
+        raise ValueError("it has no lanes, or two with the same id")
     lanes = [
         Lane(
             centre=xy(segment["centerline"]),

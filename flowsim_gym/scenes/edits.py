@@ -280,5 +280,5 @@ def _present(track: np.ndarray) -> np.ndarray:
 def finite_numbers(value: Any, what: str) -> np.ndarray:
     try:
         return np.asarray_chkfinite(value, float)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{what} must be finite numbers: {error}") from error
+    except (TypeError, ValueError, OverflowError) as error:
+        raise InputError(f"{what} must be finite numbers ({error}).") from error

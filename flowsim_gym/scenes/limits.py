@@ -1,4 +1,4 @@
-"""How large a scene may be. Readers ask before the work that grows with it; docs/formats.md has the table."""
+"""How large a scene may be. Readers ask before the work that grows with it; docs/data.md has the table."""
 
 import numpy as np
 
@@ -9,6 +9,7 @@ MAX_FRAMES = 20_000
 MAX_WINDOW_AGENTS = 20_000
 MAX_REACH_M = 100_000.0  # from the origin; float32 has a step of 8 mm there
 MAX_EGO_MPS, MAX_AGENT_MPS = 200.0, 10_000.0  # an annotation that jumps gives an agent a wild speed
+MAX_EGO_MPS2 = 1000.0
 MAX_BOX_M = 200.0
 MAX_LANE_M = 10_000.0
 MAX_NUMBER = 1e9  # of any other value; its square still fits in float32
@@ -36,6 +37,20 @@ def check_sizes(sizes: np.ndarray) -> None:
 def check_lanes(lengths_m: np.ndarray) -> None:
     if not (lengths_m <= MAX_LANE_M).all():
         raise InputError(f"Its map has a lane of over {MAX_LANE_M / 1000:g} km. Repair the map, or split that lane.")
+
+
+def check_map(area_m2: float = 0.0, lines_m: float = 0.0, vertices: int = 0) -> None:
+    """Of the part that one scene keeps."""
+    for found, most, what in [
+        (area_m2 / 1e6, MAX_AREA_M2 / 1e6, "km² of road"),
+        (lines_m / 1000, MAX_LINES_M / 1000, "km of lanes and kerbs"),
+        (vertices, MAX_EDGES, "vertices"),
+    ]:
+        if found > most:
+            raise InputError(
+                f"Its map has {found:,.0f} {what}, and the limit is {most:,.0f}. "
+                "Check that it is in metres; simplify it, or split the log."
+            )
 
 
 def check_drive(poses: np.ndarray) -> None:

@@ -7,9 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import shapely
 
-from flowsim_gym.errors import InputError
 from flowsim_gym.scenes import columns as c
-from flowsim_gym.scenes.limits import MAX_AREA_M2, MAX_EDGES, MAX_LINES_M, check_reach
+from flowsim_gym.scenes.limits import check_map, check_reach
 from flowsim_gym.scenes.polyline import arc_lengths, resample, within_reach
 
 MARK_M = 2.0
@@ -87,8 +86,7 @@ def build_map(
     rings, owner = shapely.get_rings(parts, return_index=True)
     points, ring = shapely.get_coordinates(rings, return_index=True)
     check_reach("map", points)
-    if len(points) > MAX_EDGES:
-        raise InputError(f"Its map has {len(points):,} vertices, and the limit is {MAX_EDGES:,}. Simplify it.")
+    check_map(vertices=len(points))
     same_ring = ring[1:] == ring[:-1]
     counts = np.bincount(owner[ring[1:][same_ring]], minlength=len(parts))
     polygons = np.column_stack([shapely.bounds(parts), counts.cumsum() - counts, counts.cumsum(), layers, numbers])
@@ -109,12 +107,7 @@ def closed(area: shapely.Geometry, seam_m: float) -> shapely.Geometry:
 def _check_size(lines: list[np.ndarray], drivable: shapely.Geometry) -> None:
     """The work grows with these, however few the vertices."""
     check_reach("map", np.vstack([*lines, np.reshape(drivable.bounds, (2, 2))]))
-    length_m = drivable.length + sum(arc_lengths(line)[-1] for line in lines)
-    if drivable.area > MAX_AREA_M2 or length_m > MAX_LINES_M:
-        raise InputError(
-            f"Its map has {drivable.area / 1e6:,.1f} km² of road and {length_m / 1000:,.0f} km of lanes and kerbs; "
-            f"the limits are {MAX_AREA_M2 / 1e6:g} km² and {MAX_LINES_M / 1000:,g} km. Check that it is in metres."
-        )
+    check_map(drivable.area, drivable.length + sum(arc_lengths(line)[-1] for line in lines))
 
 
 def _polygons(geometry: shapely.Geometry | np.ndarray) -> np.ndarray:

@@ -9,6 +9,7 @@ from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.limits import (
     MAX_AGENT_MPS,
     MAX_EGO_MPS,
+    MAX_EGO_MPS2,
     MAX_NUMBER,
     MAX_WINDOW_AGENTS,
     check_drive,
@@ -51,6 +52,8 @@ def check_scene(scene: Scene) -> None:
         check_drive(scene.ego)
         if np.abs(scene.ego[:, [c.SPEED, c.SIDE_SPEED]]).max() > MAX_EGO_MPS:
             raise InputError(f"Its ego is faster than {MAX_EGO_MPS:g} m/s. Repair the log.")
+        if np.abs(scene.ego[:, [c.ACCELERATION, c.SIDE_ACCELERATION]]).max() > MAX_EGO_MPS2:
+            raise InputError(f"Its ego accelerates at over {MAX_EGO_MPS2:,g} m/s². Repair the log.")
         _check_agents(scene.bodies, scene.tracks, len(scene.ego))
         _check_agents(scene.overlay.bodies, scene.overlay.tracks, len(scene.ego))
         check_crowd(np.vstack([scene.bodies, scene.overlay.bodies]), len(scene.ego))
@@ -82,8 +85,8 @@ def _check_arrays(scene: Scene) -> None:
 
 def _check_agents(bodies: np.ndarray, tracks: np.ndarray, frames: int) -> None:
     first, last = bodies[:, c.FIRST], bodies[:, c.LAST]
-    lives = _among(first, frames) and _among(last, frames) and (first <= last).all()
-    if not lives or not _among(bodies[:, c.KIND], c.STATIC + 1) or (last - first + 1).sum(dtype=int) != len(tracks):
+    lives = among(first, frames) and among(last, frames) and (first <= last).all()
+    if not lives or not among(bodies[:, c.KIND], c.STATIC + 1) or (last - first + 1).sum(dtype=int) != len(tracks):
         raise InputError("Its bodies do not match its tracks, or have an unknown kind. Build it with make_scene.")
     check_sizes(bodies[:, :2])
     check_reach("tracks", tracks[:, :2])
@@ -97,22 +100,22 @@ def _check_references(scene: Scene) -> None:
     tokens, commands, _ = scene.recording
     sound = {
         "anchors": len(scene.anchors) == frames,
-        "lights": scene.light_states.shape == (len(scene.lights), frames) and _among(scene.light_states, c.RED + 1),
+        "lights": scene.light_states.shape == (len(scene.lights), frames) and among(scene.light_states, c.RED + 1),
         "route": min(len(scene.route), len(scene.centre_line)) > 1
-        and _among(scene.route[:, c.COMMAND] - c.UNSAID, c.UNKNOWN + 2),
-        "road": _among(road.marks[:, c.LINE], c.CROSSING + 1)
-        and _among(road.polygons[:, c.EDGE_START : c.EDGE_STOP + 1], len(road.edges) + 1)
+        and among(scene.route[:, c.COMMAND] - c.UNSAID, c.UNKNOWN + 2),
+        "road": among(road.marks[:, c.LINE], c.CROSSING + 1)
+        and among(road.polygons[:, c.EDGE_START : c.EDGE_STOP + 1], len(road.edges) + 1)
         and (np.diff(road.polygons[:, c.LAYER]) >= 0).all(),
         "overlay": len(overlay.originals) == len(overlay.bodies)
-        and _among(np.append(overlay.hidden, overlay.originals[overlay.originals != -1]), agents)
-        and _among(np.append(overlay.frames, overlay.spoiled), frames)
-        and _among(overlay.scripted, len(overlay.bodies)),
-        "recording": {len(tokens), len(commands)} <= {0, frames} and _among(commands, c.UNKNOWN + 1),
+        and among(np.append(overlay.hidden, overlay.originals[overlay.originals != -1]), agents)
+        and among(np.append(overlay.frames, overlay.spoiled), frames)
+        and among(overlay.scripted, len(overlay.bodies)),
+        "recording": {len(tokens), len(commands)} <= {0, frames} and among(commands, c.UNKNOWN + 1),
     }
     if unsound := [part for part, holds in sound.items() if not holds]:
         raise InputError(f"The arrays of its {unsound[0]} do not fit the rest. Build it with make_scene.")
 
 
-def _among(values: np.ndarray, count: int) -> bool:
+def among(values: np.ndarray, count: int) -> bool:
     """Whether all are whole numbers from 0 to `count` - 1."""
-    return bool(((values >= 0) & (values < count) & (values == values.astype(int))).all())
+    return bool(((values >= 0) & (values < count) & (values % 1 == 0)).all())

@@ -15,6 +15,7 @@ from pyproj import Transformer
 
 from flowsim_gym.errors import InputError, MissingError
 from flowsim_gym.scenes.atlas import Atlas
+from flowsim_gym.scenes.limits import MAX_EGO_MPS
 from flowsim_gym.scenes.polyline import arc_lengths
 from flowsim_gym.scenes.roadmap import Lane
 
@@ -69,7 +70,12 @@ class City(Atlas):
         shapes = shapely.transform(shapely.from_wkb(shapes), lambda points: np.column_stack(project(*points.T)))
         if not np.isfinite(shapely.get_coordinates(shapes)).all():
             raise ValueError(f"the layer {name} has points outside its coordinate system")
-        shapes[shapely.is_missing(shapes)] = shapely.Polygon()
+        if (missing := shapely.is_missing(shapes)).any():  # GDAL gives a damaged shape as it gives an absent one
+            column = pyogrio.read_info(self._path, name)["geometry_name"]
+            absent = pyogrio.raw.read(self._path, name, where=f'"{column}" IS NULL', return_fids=True)[1]
+            if len(absent) < missing.sum():
+                raise ValueError(f"the layer {name} has shapes that cannot be read")
+        shapes[missing] = shapely.Polygon()
         broken = ~shapely.is_valid(shapes)
         shapes[broken] = shapely.make_valid(shapes[broken])
         return _Layer(list(map(str, ids)), shapes, dict(zip(meta["fields"], values, strict=True)))
@@ -102,6 +108,8 @@ class City(Atlas):
             """A lane that lacks a part is left out. NAVSIM itself fails wherever it meets one."""
             path_of, named = dict(zip(paths.keys(path_key), paths.shapes, strict=True)), {}
             limits = np.nan_to_num(layer.columns["speed_limit_mps"].astype(float))
+            if not ((limits >= 0) & (limits <= MAX_EGO_MPS)).all():
+                raise ValueError("a speed limit is negative or huge")
             for name, outline, block, limit in zip(layer.ids, outlines, blocks, limits, strict=True):
                 if name in path_of and path_of[name].length > 0 and outline is not None and block is not None:
                     named[name] = len(self.lanes)
@@ -137,5 +145,5 @@ def _read_city(path: Path, written_at: int) -> City:
     try:
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # GDAL's, on the file's dialect
             return City(path)
-    except (RuntimeError, ValueError, LookupError, TypeError, shapely.errors.ShapelyError) as error:
+    except (RuntimeError, ValueError, LookupError, TypeError, OverflowError, shapely.errors.ShapelyError) as error:
         raise InputError(f"{path} is damaged or is not a nuPlan map ({error!r:.200}). Download it again.") from error

@@ -71,6 +71,8 @@ def _arrays(frames: list[dict[str, Any]]) -> Log:
         raise ValueError("its frames differ in their map_location")
     if (np.sort(commands := column("driving_command", 4)) != [0, 0, 0, 1]).any():
         raise ValueError("a driving_command is not one-hot")
+    if any(is_red not in (False, True) for frame in frames for _, is_red in frame["traffic_lights"]):
+        raise ValueError("a traffic light's state is not true or false")
     cameras = frames[0]["cams"]
     files = {camera: [str(frame["cams"][camera]["data_path"]) for frame in frames] for camera in cameras}
     return Log(

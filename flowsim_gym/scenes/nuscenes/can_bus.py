@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from flowsim_gym.errors import InputError
+from flowsim_gym.scenes.limits import MAX_NUMBER
 
 SPAN_US = 100_000  # how far a keyframe may be from a message, and half the time over which acceleration is taken
 KEYS = ("pos", "orientation", "accel", "rotation_rate", "vel")
@@ -25,8 +26,8 @@ class CanBus:
             self._time_us = np.array([row["utime"] for row in messages], np.int64)
             numbers = [[number for key in KEYS for number in row[key]] for row in messages]
             self._values = np.array(numbers, float).reshape(len(messages), 16)
-            if not np.isfinite(self._values).all():
-                raise ValueError("it holds NaN or infinity")
+            if not (np.abs(self._values) < MAX_NUMBER).all():
+                raise ValueError("it holds NaN, infinity or a huge number")
         except (ValueError, LookupError, TypeError, OverflowError) as error:
             raise InputError(f"{file} is damaged ({error!r:.200}). Download the CAN bus expansion again.") from error
 

@@ -105,5 +105,6 @@ def _recording(tables: NuScenes, samples: list[Row], shots: list[dict[str, Row]]
         }
         for sample, shot in zip(samples, shots, strict=True)
     ]
+    _poses([*rig.values(), *(pose for each in readings for pose in each["ego_pose"].values())])  # which checks them
     tokens = np.array([sample["token"] for sample in samples], f"S{TOKEN_BYTES}")[:, None].view(np.uint8)
     return Recording(tokens, np.zeros(0, np.int32), pack_sensors(files, rig, readings))
