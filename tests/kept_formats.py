@@ -1,0 +1,122 @@
+"""Stores and models as earlier releases wrote them. After raising a format's version, run this file to add an archive.
+
+The archives in formats/ are never changed or removed. Their weights repeat, so that they pack into a few kilobytes.
+"""
+
+import json
+import tarfile
+import tempfile
+from operator import attrgetter
+from pathlib import Path
+
+import numpy as np
+import torch
+from openscene import log_frames, write_log
+from roads import CPU, straight
+from town import town_drive, town_map
+from toys import Dawdler
+
+from flowsim_gym import SceneEdit, load_planner, save_edits, save_planner, score_plans
+from flowsim_gym.env.adversary_policy import AdversaryPolicy, load_adversary
+from flowsim_gym.latent import conditions as cond
+from flowsim_gym.latent.checkpoints import ARCHITECTURES as PREDICTORS
+from flowsim_gym.latent.checkpoints import load_predictor, save_predictor
+from flowsim_gym.latent.network import Sizes
+from flowsim_gym.planners import checkpoints
+from flowsim_gym.planners.base import fresh_start
+from flowsim_gym.planners.encoding import open_latents
+from flowsim_gym.scenes import columns as c
+from flowsim_gym.scenes import latents, shard
+from flowsim_gym.scenes.navsim.convert import convert_navsim
+from flowsim_gym.scenes.sensors import SensorLog
+from flowsim_gym.scenes.store import Store
+from flowsim_gym.sim import raster
+from flowsim_gym.sim.adversary_view import FEATURES
+from flowsim_gym.world import sensor
+from flowsim_gym.world.generator import generate
+
+FOLDER = Path(__file__).with_name("formats")
+NEWEST = FOLDER / f"store-{shard.VERSION}-latents-{latents.VERSION}-weights-{checkpoints.VERSION}.tar.xz"
+ARRAYS = [
+    *["origin", "look", "ego", "anchors", "bodies", "tracks", "lights", "light_states", "route", "centre_line"],
+    *["road.marks", "road.edges", "road.polygons", "road.links", "overlay.bodies", "overlay.tracks", "overlay.hidden"],
+    *["overlay.originals", "overlay.frames", "overlay.spoiled", "overlay.scripted", "recording.commands"],
+    *["courses.of_frame", "courses.lanes", "courses.centres", "courses.reds", "courses.sizes"],
+]
+
+
+def pattern(*shape, start=0):
+    """Values from -1 to 1 that look random, and are the same on every machine."""
+    steps = torch.arange(int(np.prod(shape))) + start
+    return (steps**2 % 251 / 128 - 1).reshape(shape)
+
+
+def sketch(values):
+    """A few numbers that change with any of the values, or with their order."""
+    values = np.asarray(values, float)
+    return [*values.shape, values.sum() / max(values.size, 1), (values * pattern(*values.shape).numpy()).sum() / 100]
+
+
+@torch.no_grad()
+def read(folder):
+    """What this release makes of an archive's files."""
+    found, planner = {}, load_planner(folder / "compact-sparse.planner")
+    for store in map(Store, [folder / "edited", folder / "recorded"]):
+        scene, name = store[0], store.path.name
+        found |= {f"{name} {key}": sketch(attrgetter(key)(scene)) for key in ARRAYS}
+        found[f"{name} header"] = repr([store.names, store.origin, store.split, store.tokens])
+        found[f"{name} columns"] = sketch([*scene.ego[:, c.SPEED], *scene.bodies[:, c.KIND], *scene.tracks[:, c.VX]])
+        plans = [[straight(speed, aside) for speed in (0, 6, 14) for aside in (0, 9)]]
+        found[f"{name} scores"] = score_plans(store, [(0, 3)], plans, reference_progress_m=[30])["pdms"][0].tolist()
+    found["sensor"] = SensorLog(scene, Path("sensors")).path("CAM_F0", 3).as_posix()
+    stored = open_latents(Store(folder / "edited"), planner)
+    found |= {"latents": sketch(stored.read(0, 0, 33)), "encoded": sketch(stored.encoded[0])}
+    for file in folder.glob("compact-*.planner"):
+        planner = load_planner(file)
+        latent = planner.encode({"bev": pattern(1, sensor.CHANNELS, sensor.PIXELS, sensor.PIXELS)})
+        plan = planner.plan(latent, pattern(1, 8), *fresh_start(planner, latent))[0]
+        found |= {file.name: sketch(latent) + plan.ravel().tolist(), f"{file.name} encoder": planner.fingerprint}
+    found["tuned"] = [load_planner(Dawdler(), weights=folder / "own.planner").speed.item()]
+    for file in folder.glob("*.predictor"):
+        picture, agents = pattern(1, 16, 16, raster.CHANNELS).abs(), pattern(1, 4, cond.AGENT_FEATURES)
+        predictor, given = load_predictor(file), cond.Conditions(picture, agents, pattern(1, cond.EGO_FEATURES))
+        found[file.name] = sketch(predictor.predict(pattern(1, 32, 8, 8), given, pattern(1, 32, 8, 8, start=9)))
+        found[f"{file.name} range"] = [*predictor.gaps_s, predictor.max_distance_m]
+    return found | {"adversary": load_adversary(folder / "adversary", CPU)(pattern(1, FEATURES))[0].tolist()}
+
+
+def patterned(module):
+    for start, weight in enumerate(module.parameters()):
+        weight.data = pattern(*weight.shape, start=start) * (weight[0].numel() ** -0.5 if weight.ndim else 1)
+    return module
+
+
+def write(folder, scratch):
+    for name, kind in checkpoints.ARCHITECTURES.items():
+        save_planner(patterned(kind()), folder / f"{name}.planner", steps=0)
+    save_planner(patterned(Dawdler()), folder / "own.planner")
+    fingerprint = load_planner(folder / "compact-sparse.planner").fingerprint
+    for name, kind in PREDICTORS.items():
+        predictor = patterned(kind(Sizes((32, 8, 8), 32.0, width=8, blocks=1, pixels=16, agents=4)))
+        predictor.fingerprint, predictor.gaps_s, predictor.max_distance_m = fingerprint, (-8.0, 8.0), 100.0
+        save_predictor(predictor, folder / f"{name}.predictor", steps=0)
+    adversary = patterned(AdversaryPolicy(*([torch.nn.Linear(FEATURES, n)] for n in (2, 1))))
+    checkpoints.save_weights(folder / "adversary", "adversary", adversary.state_dict(), widths=[[2], [1]], training={})
+
+    def encode(_, frames):
+        yield frames, pattern(len(frames), 32, 8, 8).numpy()
+
+    parent = generate(scratch / "generated", 1, seed=2)
+    latents.Latents(parent, fingerprint).write(encode, (32, 8, 8), "kept", [np.arange(33) % 3 < 2])
+    save_edits(folder / "edited", SceneEdit(parent, 0).move(0, left_m=1).remove(1).add(parent[0].ego[9, :3]))
+    (city := town_map(2)).write(scratch / "maps")
+    write_log(scratch, log_frames(town_drive("town", 2, 15, crowd=4), city))
+    convert_navsim(scratch, folder / "recorded", maps=scratch / "maps")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as temporary:
+        write(kept := Path(temporary, "kept"), Path(temporary))
+        (kept / "expected.json").write_text(json.dumps(read(kept)))
+        with tarfile.open(NEWEST, "x:xz") as archive:
+            archive.add(kept, ".")
