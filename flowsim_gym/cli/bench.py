@@ -4,23 +4,35 @@ from typing import Annotated
 
 from typer import Option
 
-from flowsim_gym.cli.options import PLANNER, Device, Json, PlannerName, Scenes, SourceName, given
+from flowsim_gym.cli.options import PLANNER, Device, Json, Precision, Scenes, SourceName, given
 from flowsim_gym.cli.report import show
 
 
 def bench(
     store: Scenes = "builtin:train",
-    planner: PlannerName = PLANNER,
+    planner: Annotated[
+        str, Option(help="As for drive. Or full-sparse or full-dense: full size, with seeded weights.")
+    ] = PLANNER,
     source: SourceName = "flowsim",
     envs: Annotated[
-        list[int] | None, Option(min=1, help="A batch size; repeat for more. By default 64 and 512.")
+        list[int] | None, Option(min=1, help="A batch size; repeat for more. By default 64 and 512, or 4096 on a GPU.")
     ] = None,
-    seconds: Annotated[float, Option(help="For each case.")] = 5.0,
+    only: Annotated[
+        list[str] | None,
+        Option(
+            help="A case; repeat for more. single, pettingzoo, numpy, tensors, sb3, ppo, stock-ppo, pettingzoo-batch, "
+            "reset, render, score, generate, convert, encode, train or attack."
+        ),
+    ] = None,
+    seconds: Annotated[float, Option(help="For each case, and for each thing that it is compared with.")] = 2.0,
+    precision: Precision = "auto",
+    pool_mb: Annotated[float | None, Option(help="The vector env's memory for scenes. By default 1000.")] = None,
     device: Device = None,
     as_json: Json = False,
 ) -> None:
-    """Time the single env, the vector envs and score_plans, and highway-env where it is installed."""
-    from flowsim_gym.evaluation import bench as timing
+    """Time every interface, beside the bare networks, and highway-env and NAVSIM's scorer if they are installed."""
+    from flowsim_gym.bench import run
+    from flowsim_gym.env.settings import Settings
 
-    chosen = given(batches=envs or None, seconds=seconds, scenes=store, planner=planner, source=source, device=device)
-    show(timing.bench(**chosen), as_json)
+    settings = Settings(store, planner, source, **given(precision=precision, pool_mb=pool_mb, device=device))
+    show(run.bench(settings, envs or (), seconds, only or ()), as_json)

@@ -15,6 +15,7 @@ SourceName = Annotated[str, Option(help="flowsim, warp, copy, sensor, or a predi
 Protocol = Annotated[str | None, Option(help="nearest (the default), anchored or autoregressive.")]
 Traffic = Annotated[str | None, Option(help="reactive (the default) or log.")]
 Device = Annotated[str | None, Option(help="cpu or cuda. By default, CUDA where it works.")]
+Precision = Annotated[str, Option(help="float32, bfloat16, or auto: bfloat16 on GPUs that have it.")]
 Seed = Annotated[int, Option(min=0, max=2**32 - 1)]
 Count = Annotated[int, Option(min=1)]
 Filmed = Annotated[int, Option(min=1, max=50, help="How many episodes to film.")]

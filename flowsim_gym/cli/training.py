@@ -4,7 +4,19 @@ from typing import Annotated
 
 from typer import Option
 
-from flowsim_gym.cli.options import PLANNER, AllowTest, Device, Json, NewModel, PlannerName, Scenes, Seed, Tuning, given
+from flowsim_gym.cli.options import (
+    PLANNER,
+    AllowTest,
+    Device,
+    Json,
+    NewModel,
+    PlannerName,
+    Precision,
+    Scenes,
+    Seed,
+    Tuning,
+    given,
+)
 from flowsim_gym.cli.report import show
 from flowsim_gym.team import joined
 
@@ -55,7 +67,7 @@ def train(
     ] = None,
     swap_share: Annotated[float | None, Option(help="Of samples get another's anchor. By default 0.2.")] = None,
     validation_share: Annotated[float | None, Option(help="Of the logs are held out. By default 0.05.")] = None,
-    precision: Annotated[str, Option(help="float32, bfloat16, or auto: bfloat16 on GPUs that have it.")] = "auto",
+    precision: Precision = "auto",
     pool_mb: Annotated[float | None, Option(help="Memory for data; a larger store streams. By default 4000.")] = None,
     allow_test_split: AllowTest = False,
     seed: Seed = 0,

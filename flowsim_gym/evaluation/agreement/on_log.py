@@ -16,7 +16,7 @@ from flowsim_gym.errors import InputError
 from flowsim_gym.evaluation.agreement.foreign import ForeignLatents
 from flowsim_gym.evaluation.agreement.metrics import Metrics, compare
 from flowsim_gym.evaluation.agreement.stage import Stage, stages
-from flowsim_gym.evaluation.stopwatch import Stopwatch
+from flowsim_gym.evaluation.clock import now
 from flowsim_gym.evaluation.tally import Tally
 from flowsim_gym.latent.conditions import Anchor, Conditions, build_conditions
 from flowsim_gym.latent.protocols import Protocol
@@ -197,9 +197,8 @@ class _Walk:
         }
 
     def _timed(self, make: Callable[[], Tensor]) -> tuple[Tensor, float]:
-        now = Stopwatch(self._stage.engine.device).now
-        start = now()
-        return make(), now() - start
+        start = now(device := self._stage.engine.network_device)
+        return make(), now(device) - start
 
 
 def _trained_for(source: Source, steps: int) -> bool:

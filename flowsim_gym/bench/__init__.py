@@ -1,0 +1,1 @@
+"""Times every interface, beside the bare networks and the peers that are installed."""

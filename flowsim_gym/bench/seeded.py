@@ -1,0 +1,103 @@
+"""Full-size networks with seeded weights, which cost what trained ones do, and need no data set."""
+
+import math
+from abc import ABC
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from flowsim_gym.latent.recipes import training_settings
+from flowsim_gym.latent.training import build_predictor
+from flowsim_gym.planners.base import Planner, Tensors
+from flowsim_gym.planners.encoding import encode_store
+from flowsim_gym.planners.inference import replayable
+from flowsim_gym.planners.transfuser.heads import GRID, HeadSizes, TransFuserHeads, TransFuserPlanner
+from flowsim_gym.scenes.columns import FRAME_S
+from flowsim_gym.scenes.store import Store
+from flowsim_gym.scenes.writing import write_store
+from flowsim_gym.world.sensor import CHANNELS
+
+POOLS = 4  # the store's latents would fill this many, if it has scenes enough
+
+
+class _Seeded(Planner, ABC):
+    """Its latent is the built-in sensor's picture, stretched. It coasts, since seeded weights would go nowhere."""
+
+    reads_builtin_sensor = True
+
+    @property
+    def fingerprint(self) -> str:
+        return self.name
+
+    def encode(self, sensors: Tensors) -> Tensor:
+        channels = torch.arange(self.latent_shape[0], device=sensors["bev"].device) % CHANNELS
+        return functional.interpolate(sensors["bev"], self.latent_shape[1:])[:, channels]
+
+    def coasting(self, status: Tensor) -> Tensor:
+        return functional.pad((status[:, None, 4:5] * FRAME_S).expand(-1, self.poses, 1).cumsum(1), (0, 2))
+
+
+class FullSparse(_Seeded, TransFuserPlanner):
+    """TransFuser's latent and heads."""
+
+    name, latent_shape = "full-sparse", (HeadSizes.latent_channels, GRID, GRID)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.heads = TransFuserHeads(HeadSizes())
+
+    @replayable
+    def plan(self, latent: Tensor, status: Tensor, state: Tensors, generator: Any) -> tuple[Tensor, Tensors]:
+        return self.coasting(status) + 0.01 * super().plan(latent, status, state, generator)[0], state
+
+
+class FullDense(_Seeded):
+    """UniAD's latent, without its heads."""
+
+    name, latent_shape, latent_reach_m, poses, has_gradient = "full-dense", (256, 200, 200), 51.2, 6, False
+
+    def decode(self, latent: Tensor, status: Tensor, state: Tensors, generator: Any) -> tuple[Tensors, Tensors]:
+        return {"plan": self.coasting(status)}, state
+
+    @replayable
+    def plan(self, latent: Tensor, status: Tensor, state: Tensors, generator: Any) -> tuple[Tensor, Tensors]:
+        return self.coasting(status), state
+
+
+SEEDED: dict[str, type[_Seeded]] = {kind.name: kind for kind in (FullSparse, FullDense)}
+
+
+def seeded_networks(name: str) -> tuple[Planner, nn.Module]:
+    """The planner, and the predictor that `flowsim train` would build for it."""
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        planner = SEEDED[name]()
+        predictor = build_predictor(planner, training_settings(planner.latent_shape))
+    predictor.name = "seeded"
+    return planner.eval().requires_grad_(False), predictor.eval().requires_grad_(False)
+
+
+def seeded_task(name: str, store: Store, folder: Path, pool_mb: float, device: torch.device) -> dict[str, Any]:
+    """The env's keywords, with a copy of the first of the store's scenes, encoded, in `folder`."""
+    planner, predictor = seeded_networks(name)
+    sizes_mb = store.summary.frames.cumsum() * 2e-6 * math.prod(planner.latent_shape)
+    scenes = copy_scenes(store, int(sizes_mb.searchsorted(POOLS * pool_mb)) + 1, folder)
+    encode_store(scenes, planner, device)
+    return {"scenes": scenes, "planner": planner, "source": predictor}
+
+
+def copy_scenes(store: Store, count: int, folder: Path) -> Store:
+    """The first few, without latents."""
+    copy = write_store(
+        folder,
+        store.names[:count],
+        lambda indices: [store[index] for index in indices],
+        origin=store.origin,
+        split="train",
+        recipe={},
+    )
+    copy.label = store.label
+    return copy

@@ -1,0 +1,32 @@
+"""Rates of things that take turns, so that all of them meet the same load on the machine."""
+
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import torch
+
+from flowsim_gym.evaluation.clock import now
+
+ROUNDS = 5
+WARM_UP_CALLS = 20  # by when episodes have begun to end
+
+Work: TypeAlias = Callable[[], Any]  # returns how much it did, as a number or as a tensor that may stay on its device
+
+
+def race(works: Mapping[str, Work], seconds: float, device: torch.device) -> dict[str, float]:
+    """What each does in a second, over about `seconds` of its own, and at least one call."""
+    for work in works.values():
+        work()  # which may compile
+        start = now(device)
+        for _ in range(WARM_UP_CALLS):
+            if now(device) - start < seconds:
+                work()
+    done, spent = dict.fromkeys(works, 0), dict.fromkeys(works, 0.0)
+    for turn in range(1, ROUNDS + 1):
+        for name, work in works.items():
+            start = now(device) - spent[name]
+            while not spent[name] or time.perf_counter() - start < seconds * turn / ROUNDS:
+                done[name], spent[name] = done[name] + work(), time.perf_counter() - start
+            spent[name] = now(device) - start
+    return {name: float(done[name]) / spent[name] for name in works}
