@@ -1,5 +1,4 @@
 PYTHON ?= python3
-TEST_EXTRAS ?= dev
 BIN := .venv/bin
 
 .PHONY: demo test lint bench
@@ -28,7 +27,7 @@ $(BIN)/pip:
 	touch $@
 
 .venv/.dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --constraint constraints.txt -e ".[$(TEST_EXTRAS)]"
+	$(BIN)/pip install --quiet --constraint constraints.txt -e ".[dev]"
 # The nuscenes extra would take numpy back to 1.26. The devkit runs on numpy 2, given just what it imports.
 	$(BIN)/pip install --quiet --no-compile --no-deps nuscenes-devkit==1.2.0
 	$(BIN)/pip install --quiet --no-compile --no-warn-conflicts \
