@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import tracemalloc
 from dataclasses import replace
@@ -79,6 +80,15 @@ def test_missing_newer_and_damaged_stores_name_the_cause(tmp_path, scenes):
     header.write_text(json.dumps(json.loads(header.read_text()) | {"version": 99}))
     with pytest.raises(InputError, match="Upgrade"):
         Store(tmp_path)
+
+
+def test_a_shard_that_changes_under_an_open_store_is_noticed(tmp_path, scenes):
+    store = store_of(tmp_path, scenes[:1])
+    shard, ego = next(tmp_path.glob("scenes/*")), store[0].ego
+    shard.write_bytes(shard.read_bytes().replace(ego.tobytes(), (ego + 1).tobytes()))
+    os.utime(shard, (0, 0))  # the file system's clock may not have ticked yet
+    with pytest.raises(InputError, match="checksum of scene 'é/0' differs"):
+        store[0]
 
 
 def test_a_scene_with_nan_is_refused(tmp_path, scenes):

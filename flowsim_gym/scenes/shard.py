@@ -119,9 +119,13 @@ def pack_scenes(scenes: Sequence[Scene], skipped: Sequence[Skipped] = ()) -> byt
     return safetensors.numpy.save(packed | index, {"flowsim": header})
 
 
-def read_scene(path: Path, position: int, name: str, expected: int) -> Scene:
-    """One scene of a shard, which must have the `expected` checksum. The rest of the file is not read."""
+def read_scene(path: Path, position: int, name: str, expected: int, verified: dict[str, int]) -> Scene:
+    """One scene of a shard, which must have the `expected` checksum. The rest of the file is not read.
+
+    Scenes are read again and again, so those that are `verified` are compared anew only once their file changes.
+    """
     with open_arrays(path) as file:
+        changed_at = path.stat().st_mtime_ns
 
         def read(key: str) -> Any:
             shapes = file.get_tensor(f"{key}.shapes")
@@ -134,8 +138,9 @@ def read_scene(path: Path, position: int, name: str, expected: int) -> Scene:
 
         held = PARTS.keys() & {key.partition(".")[0] for key in file.keys()}  # noqa: SIM118
         arrays = {key: read(key) for key in SCENE_ARRAYS + [key for part in held for key in _keys_of(part)]}
-    if checksum(arrays) != expected:
+    if verified.get(name) != changed_at and checksum(arrays) != expected:
         raise damaged(path, f"the checksum of scene {name!r} differs")
+    verified[name] = changed_at
     parts = {part: PARTS[part](*map(arrays.pop, _keys_of(part))) for part in held}
     return Scene(name, **parts, **arrays)
 

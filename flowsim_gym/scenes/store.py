@@ -45,6 +45,7 @@ class Store(Sequence[Scene]):
         self.files = list(header["shards"])
         self.shards = [range(*ends) for ends in pairwise(accumulate(header["shards"].values(), initial=0))]
         self._index_checksum: int = header["index"]
+        self._verified: dict[str, int] = {}
         self._shard_of = np.arange(len(self.shards)).repeat(list(header["shards"].values()))
 
     def __len__(self) -> int:
@@ -53,7 +54,8 @@ class Store(Sequence[Scene]):
     def __getitem__(self, index: int) -> Scene:  # type: ignore[override]
         name = self.names[index]
         shard, position = self.place(index)
-        return read_scene(shard_path(self.path, self.files[shard]), position, name, self.summary.checksums[index])
+        path = shard_path(self.path, self.files[shard])
+        return read_scene(path, position, name, self.summary.checksums[index], self._verified)
 
     def describe(self) -> dict[str, Any]:
         report = {"store": self.label, "origin": self.origin, "split": self.split, "logs": len(set(self.logs))}

@@ -69,7 +69,8 @@ def read_filter(name: str | os.PathLike[str]) -> SceneFilter:
         # The base loader leaves every value as text, so an unquoted token such as 0123e456 does not become a number.
         given = yaml.load(path.read_bytes(), _Loader)
     except yaml.YAMLError as error:
-        raise InputError(f"{path} is not valid YAML in UTF-8: {error}\nCorrect it, and save it as UTF-8.") from error
+        cure = "Correct it, and save it as UTF-8. In pasted text, look for no-break spaces."
+        raise InputError(f"{path} is not valid YAML in UTF-8: {error}\n{cure}") from error
     if not isinstance(given, dict) or not given.keys() & KEYS:
         raise InputError(f"{path} is not a scene filter. Give a file from {FOLDER} in NAVSIM's repository.")
     for key in given:
