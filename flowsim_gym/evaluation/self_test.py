@@ -38,7 +38,11 @@ def network_error_m(device: torch.device) -> float:
     planner, generator = load_planner(), torch.Generator().manual_seed(0)
     bev = torch.rand(2, sensor.CHANNELS, sensor.PIXELS, sensor.PIXELS, generator=generator).gt(0.9).float()
     status = torch.rand(2, STATUS, generator=generator)
-    exact = _plans(copy.deepcopy(planner).double(), bev.double(), status.double())
+    precise = copy.deepcopy(planner).double()
+    for module in precise.modules():  # some heads cast their input to float32
+        if isinstance(module, torch.nn.Linear):
+            module.register_forward_pre_hook(lambda _, inputs: inputs[0].double())
+    exact = _plans(precise, bev.double(), status.double())
     return float((_plans(planner.to(device), bev.to(device), status.to(device)).cpu() - exact).abs().max())
 
 
