@@ -18,7 +18,7 @@ ROOT = Path(__file__).parent.parent
 SHARED = Path(os.environ.get("FLOWSIM_SHARED", ROOT.parent / "shared"))
 CPU = torch.device("cpu")
 # Under xdist, a file that needs no kernels runs while the other worker compiles, and the slow ones do not come last.
-FIRST = ["test_shipped_models", "test_transfuser", "test_agents", "test_cuda", "test_cli", "test_docs", "test_worker"]
+FIRST = [f"test_{name}" for name in ("shipped_models", "transfuser", "team", "agents", "training", "cuda", "docs")]
 
 
 def shared(folder):

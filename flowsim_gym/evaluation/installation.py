@@ -23,6 +23,7 @@ DISTRIBUTION = "flowsim-gym"
 OK, NOTE, FAULT = "ok", "note", "fault"
 # What to import of a package, where that is not its name.
 MODULES = {
+    "cuda-toolkit": "numba.cuda",  # it has only libraries
     "numba-cuda": "numba.cuda",
     "nuscenes-devkit": "nuscenes",
     "pillow": "PIL",
