@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import cached_property
+from functools import cache
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -25,13 +25,13 @@ if TYPE_CHECKING:
 
 Value = TypeVar("Value")
 
-# gloo notices at once when a process ends, so it can wait as long as any work takes. NCCL cannot always tell, so it
-# carries only tensors on GPUs, which all processes are about to send.
-PATIENCE, GPU_PATIENCE = timedelta(days=20), timedelta(minutes=30)
+# Once connected, gloo notices at once when a process ends, so it can wait as long as any work takes. NCCL cannot always
+# tell, so it carries only tensors on GPUs, which all processes are about to send.
+PATIENCE = {"start": timedelta(minutes=5), "gloo": timedelta(days=20), "nccl": timedelta(minutes=30)}
 
 
 class TeamError(FlowSimError, RuntimeError):
-    """Another process of the job has stopped."""
+    """Another process of the job has stopped, or never came."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Team:
         values = [value] * self.size
         if self.size > 1:
             with _talking() as distributed:
-                distributed.all_gather_object(values, value)
+                distributed.all_gather_object(values, value, _group("gloo"))
         return values
 
     def lead(self, work: Callable[[], Value]) -> Value:
@@ -66,7 +66,7 @@ class Team:
         result: list[Any] = [work() if self.leads else None]
         if self.size > 1:
             with _talking() as distributed:
-                distributed.broadcast_object_list(result, src=0)
+                distributed.broadcast_object_list(result, 0, _group("gloo"))
         return result[0]
 
     def sum(self, tensor: Tensor) -> Tensor:
@@ -74,7 +74,7 @@ class Team:
         if self.size > 1:
             tensor = tensor.detach().contiguous().clone()
             with _talking() as distributed:
-                distributed.all_reduce(tensor, group=self._gpus if tensor.is_cuda else None)
+                distributed.all_reduce(tensor, group=_group("nccl" if tensor.is_cuda else "gloo"))
         return tensor.detach()
 
     def sum_gradients(self, weights: Sequence[Tensor]) -> None:
@@ -112,11 +112,6 @@ class Team:
                     f"The processes do not all see the same {folder}. Put it on a file system that their machines "
                     "share, or use one machine."
                 )
-
-    @cached_property
-    def _gpus(self) -> Any:
-        with _talking() as distributed:
-            return distributed.new_group(backend="nccl", timeout=GPU_PATIENCE)
 
 
 ALONE = Team()
@@ -156,11 +151,26 @@ def joined() -> Iterator[Team]:
         torch.cuda.set_device(gpu)
     if not team.leads:
         logging.getLogger("flowsim_gym").setLevel(logging.ERROR)
-    distributed.init_process_group("gloo", timeout=PATIENCE)
+    try:
+        distributed.init_process_group("gloo", timeout=PATIENCE["start"])
+        _group("gloo")
+    except RuntimeError as error:
+        raise TeamError(
+            f"The processes of this job could not all meet: {error}\nSee the others' output, and check that their "
+            "machines can reach each other; GLOO_SOCKET_IFNAME chooses the network interface."
+        ) from error
     yield team
     # Not after an error, when the others would never come. They learn of that as this process ends.
     team.gather(None)
     distributed.destroy_process_group()
+    _group.cache_clear()
+
+
+@cache
+def _group(backend: str) -> Any:
+    from torch import distributed
+
+    return distributed.new_group(backend=backend, timeout=PATIENCE[backend])
 
 
 @contextmanager

@@ -3,9 +3,11 @@
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 from contextlib import chdir
+from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +21,7 @@ from teamwork import JOBS, TRAIN, do
 from flowsim_gym import open_scenes
 from flowsim_gym.errors import InputError
 from flowsim_gym.scenes import writing
-from flowsim_gym.team import Team
+from flowsim_gym.team import PATIENCE, Team
 
 
 @pytest.fixture(scope="module")
@@ -109,6 +111,15 @@ def test_when_one_vanishes_the_other_stops_and_a_single_process_resumes(folders,
         resumed = do(f"train STORE deserted {TRAIN}", store.path)
     assert_same_training(resumed, folders[1] / "deserted", alone["train"], folders[0] / "predictor")
     assert "25/40" in capsys.readouterr().err
+
+
+def test_a_process_that_never_comes_is_not_awaited_for_ever(flowsim, store, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free.getsockname()[1], "WORLD_SIZE": 2}
+    for name, value in (place | dict.fromkeys(["TORCHELASTIC_RUN_ID", "RANK", "LOCAL_RANK"], 0)).items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.setitem(PATIENCE, "start", timedelta(seconds=1))
+    assert "could not all meet" in flowsim("drive", store.path)
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 7])
