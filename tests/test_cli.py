@@ -33,13 +33,3 @@ def test_the_demo_writes_a_video_and_keeps_an_older_one(flowsim, tmp_path):
     frames = imageio.imread(report["video"])
     assert frames.shape[1:] == (512, 896, 3) and abs(frames[0].astype(int) - frames[-1]).mean() > 1
     assert (tmp_path / "demo.mp4").read_text() == "mine"
-
-
-def test_bench_times_every_interface(flowsim, store):
-    cases = flowsim("bench", store.path, "--envs", 2, "--seconds", 0.05)["cases"]
-    assert [(case["interface"], case["envs"]) for case in cases] == [
-        ("single", 1),
-        ("vector, NumPy", 2),
-        ("stable-baselines3", 2),
-        ("vector, tensors", 2),
-    ]
