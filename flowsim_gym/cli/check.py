@@ -19,14 +19,14 @@ def check(
     device: Device = None,
     as_json: Json = False,
 ) -> None:
-    """Test that a planner is cut cleanly at its latent, before spending hours on encoding."""
+    """Test that your own planner is cut cleanly at its latent. Do it before spending hours on encoding."""
     from flowsim_gym.planners.checking import check_planner
 
     show(check_planner(planner, store, sensors, tolerance, device), as_json)
 
 
 def info(
-    name: Annotated[str | None, Argument(metavar="[PATH]", help="A store, a planner or a predictor.")] = None,
+    name: Annotated[str | None, Argument(metavar="PATH", help="A store, a planner or a predictor.")] = None,
     device: Device = None,
     as_json: Json = False,
 ) -> None:

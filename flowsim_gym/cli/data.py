@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from flowsim_gym.cli.options import PLANNER, Count, Device, Json, NewStore, PlannerName, Scenes, Seed, given
+from flowsim_gym.cli.options import PLANNER, Device, Json, NewStore, PlannerName, Scenes, Seed, given
 from flowsim_gym.cli.report import show
 from flowsim_gym.team import joined
 
@@ -18,8 +18,13 @@ class DataSet(StrEnum):
     av2 = "av2"
 
 
-def generate(store: NewStore, scenes: Count = 1000, seed: Seed = 0, as_json: Json = False) -> None:
-    """Write synthetic scenes. Seed 0 extends builtin:train and seed 1 builtin:test."""
+def generate(
+    store: NewStore,
+    scenes: Annotated[int, Option(min=1, help="How many to write.")] = 1000,
+    seed: Seed = 0,
+    as_json: Json = False,
+) -> None:
+    """Write synthetic scenes as a store. Seed 0 extends builtin:train and seed 1 builtin:test."""
     from flowsim_gym.world import generator
 
     show(generator.generate(store, scenes, seed).describe(), as_json)
@@ -47,7 +52,7 @@ def convert(
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Read a data set into a store."""
+    """Read NAVSIM, nuScenes or Argoverse 2 into a store."""
     from flowsim_gym.files import require
 
     options = given(scene_filter=scene_filter, maps=maps, workers=workers, skip_bad_logs=skip_bad_logs or None)

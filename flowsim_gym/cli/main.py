@@ -11,8 +11,8 @@ from typer import Argument, Option
 from flowsim_gym.cli import bench, check, data, training
 from flowsim_gym.cli.options import (
     PLANNER,
-    Count,
     Device,
+    Duration,
     Filmed,
     Json,
     PlannerName,
@@ -30,7 +30,12 @@ from flowsim_gym.progress import running
 from flowsim_gym.team import check_alone, joined
 
 app = typer.Typer(
-    help="Closed-loop driving on a planner's own latents.",
+    help="""Closed-loop driving on a planner's own latents, predicted instead of rendered.
+
+    Start with `flowsim demo`. A store is a folder of scenes; builtin:train and builtin:test are generated on first use.
+    For your own data and planner, run convert, encode, train and then drive. Each command has a --help.
+    """,
+    context_settings={"max_content_width": 110, "help_option_names": ["-h", "--help"]},
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,  # its tables cut long option names short
@@ -46,18 +51,17 @@ def _begin(context: typer.Context) -> None:
     context.with_resource(running(command))
 
 
-@app.command()
 def demo(
     video: Annotated[
-        Path | None, Option(help="By default the first free name of demo.mp4, demo-2.mp4 and so on.")
+        Path | None, Option(help="An .mp4 or .gif file to write. By default demo.mp4, or else demo-2.mp4 and so on.")
     ] = None,
-    episodes: Count = 100,
+    episodes: Annotated[int, Option(min=1, help="How many to drive.")] = 100,
     filmed: Filmed = 6,
     seed: Seed = 0,
     device: Device = None,
     as_json: Json = False,
 ) -> None:
-    """Drive the built-in test scenes on predicted latents, print a summary and write a video."""
+    """Drive the built-in scenes and write a video. It needs no data set or GPU."""
     from flowsim_gym.env.settings import Settings
     from flowsim_gym.evaluation.drive import drive
     from flowsim_gym.evaluation.film import film
@@ -72,25 +76,19 @@ def demo(
     show(report | {"video": str(video)}, as_json)
 
 
-for command in (data.generate, data.convert, data.encode, training.imitate, training.train, data.export, check.info):
-    app.command()(command)
-app.command()(check.check)
-
-
-@app.command()
 def agreement(
     store: Scenes,
     planner: PlannerName = PLANNER,
     source: Annotated[
         list[str] | None,
-        Option(help="flowsim, a predictor's path, or a folder of latents as SCENE/FRAME.npy. Repeat to compare."),
+        Option(help="flowsim (the default), a predictor's path, or a folder of SCENE/FRAME.npy. Repeat to compare."),
     ] = None,
     horizon_s: Annotated[
-        list[float] | None, Option(help="Time since the anchor; repeat for more. By default, the paper's.")
+        list[float] | None, Option(help="Seconds to predict ahead; repeat for more. By default 0.5 to 4.")
     ] = None,
-    anchors: Annotated[int, Option(min=2, help="How many to sample, at most.")] = 1000,
-    episodes: Annotated[int, Option(min=0, help="For each policy in closed loop; 0 leaves that out.")] = 1000,
-    episode_s: Annotated[float | None, Option(help="By default drawn from 4 to 8 s.")] = None,
+    anchors: Annotated[int, Option(min=2, help="How many logged frames to predict from, at most.")] = 1000,
+    episodes: Annotated[int, Option(min=0, help="For each policy in closed loop, the slow part; 0 skips it.")] = 1000,
+    episode_s: Duration = None,
     only_on_log: Annotated[bool, Option("--only-on-log", help="Leave out all that needs the built-in sensor.")] = False,
     plot: Annotated[Path | None, Option(help="A .png, .svg or .pdf file to write.")] = None,
     report: Report = None,
@@ -99,7 +97,10 @@ def agreement(
     device: Device = None,
     as_json: Json = False,
 ) -> None:
-    """Compare what the heads decode from predicted and real latents: on the log, off it, and in closed loop."""
+    """Measure how far predicted latents can be trusted.
+
+    It compares what the planner's heads decode from them and from real ones: on the log, off it, and in closed loop.
+    """
     from flowsim_gym.evaluation.agreement import report as evaluation
     from flowsim_gym.viz.agreement import check_plot, plot_agreement
 
@@ -112,30 +113,32 @@ def agreement(
         plot_agreement(figures, plot)
 
 
-@app.command()
 def drive(
     store: Scenes,
     planner: PlannerName = PLANNER,
     source: SourceName = "flowsim",
     driver: Annotated[
-        str, Option(help="planner, or a baseline: expert, log, constant-velocity, other-latent.")
+        str, Option(help="Who drives: planner, or a baseline: expert, log, constant-velocity, other-latent.")
     ] = "planner",
     protocol: Protocol = None,
     traffic: Traffic = None,
-    reward: Annotated[str, Option(help="dense, pdms or epdms.")] = "dense",
-    horizon_s: Annotated[float | None, Option(help="By default drawn from 4 to 8 s.")] = None,
-    episodes: Annotated[int | None, Option(min=1, help="By default 1,000.")] = None,
-    adversary: Annotated[str | None, Option(help="A learned adversary that takes over an agent.")] = None,
+    reward: Annotated[str, Option(help="What the return sums: dense, or NAVSIM's pdms or epdms.")] = "dense",
+    horizon_s: Duration = None,
+    episodes: Annotated[int | None, Option(min=1, help="How many to drive. By default 1,000.")] = None,
+    adversary: Annotated[str | None, Option(help="A learned adversary's file. It takes over one road user.")] = None,
     against: Annotated[str | None, Option(help="Another planner, to compare with on the same episodes.")] = None,
-    against_source: Annotated[str | None, Option(help="Its source, if its encoder is another.")] = None,
-    video: Annotated[Path | None, Option(help="An .mp4 file to write, of the worst episodes.")] = None,
+    against_source: Annotated[str | None, Option(help="That planner's --source, if it needs another.")] = None,
+    video: Annotated[Path | None, Option(help="An .mp4 or .gif file to write, of the worst episodes.")] = None,
     report: Report = None,
     filmed: Filmed = 6,
-    seed: Annotated[int | None, Option(min=0, max=2**32 - 1, help="By default 0.")] = None,
+    seed: Annotated[int | None, Option(min=0, max=2**32 - 1, help="The first episode's. By default 0.")] = None,
     device: Device = None,
     as_json: Json = False,
 ) -> None:
-    """Evaluate a planner in closed loop. A store from `flowsim attack` is replayed as it was found."""
+    """Evaluate a planner in closed loop.
+
+    A store from `flowsim attack` is replayed: each crash once, with the seed, horizon and traffic of the search.
+    """
     from flowsim_gym.env.settings import read_settings
     from flowsim_gym.evaluation import drive as evaluation
 
@@ -148,28 +151,33 @@ def drive(
     show(figures, as_json)
 
 
-@app.command()
 def attack(
     store: Scenes,
-    out: Annotated[Path, Argument(metavar="OUT", help="The store to write. A killed search is resumed.")],
+    out: Annotated[Path, Argument(metavar="OUT", help="The store of crashes to write. A killed search is resumed.")],
     planner: PlannerName = PLANNER,
-    source: Annotated[str, Option(help="flowsim, or a predictor's path.")] = "flowsim",
+    source: Annotated[str, Option(help="flowsim (the shipped predictor), or a predictor's path.")] = "flowsim",
     protocol: Protocol = None,
     traffic: Traffic = None,
-    horizon_s: float = 6.0,
-    rollouts: Annotated[int, Option(min=2, help="The most for each scene.")] = 256,
-    starts: Annotated[int, Option(min=1, max=32, help="How many of a scene's anchors to try.")] = 4,
-    scenes: Annotated[int | None, Option(min=1, help="Attack only this many, evenly spread.")] = None,
+    horizon_s: Annotated[float, Option(help="Seconds in an episode.")] = 6.0,
+    rollouts: Annotated[int, Option(min=2, help="The most episodes to try in a scene.")] = 256,
+    starts: Annotated[int, Option(min=1, max=32, help="How many of a scene's frames to start from.")] = 4,
+    scenes: Annotated[int | None, Option(min=1, help="How many to attack, evenly spread. By default all.")] = None,
     search: Annotated[str, Option(help="guided, or the baseline: random.")] = "guided",
-    adversary: Annotated[str | None, Option(help="A learned adversary, to play once at each start instead.")] = None,
-    video: Annotated[Path | None, Option(help="An .mp4 file to write, of crashes and their escapes.")] = None,
+    adversary: Annotated[
+        str | None, Option(help="A learned adversary's file, to play once from each start in place of a search.")
+    ] = None,
+    video: Annotated[Path | None, Option(help="An .mp4 or .gif file to write, of crashes and escapes.")] = None,
     report: Report = None,
     filmed: Filmed = 6,
     seed: Seed = 0,
     device: Device = None,
     as_json: Json = False,
 ) -> None:
-    """Find scenes in which a planner crashes, by its own fault, and the expert would not."""
+    """Find scenes in which a planner crashes and a good driver would not.
+
+    It steers one road user of each scene, and keeps a crash if it is the planner's fault and the rule-based expert
+    escapes it. Replay them with `flowsim drive OUT`.
+    """
     from flowsim_gym.adversary import attack as campaign
     from flowsim_gym.adversary.search import Budget
     from flowsim_gym.env.settings import Settings
@@ -183,23 +191,27 @@ def attack(
     show(figures, as_json)
 
 
-@app.command()
 def score(
     store: Scenes,
     planner: PlannerName = PLANNER,
-    driver: Annotated[str, Option(help="planner, log (the human) or constant-velocity.")] = "planner",
+    driver: Annotated[str, Option(help="Who drives: planner, log (the human) or constant-velocity.")] = "planner",
     csv: Annotated[Path | None, Option(help="A file to write, with a row for each token and NAVSIM's columns.")] = None,
-    metric: Annotated[str, Option(help="The CSV's: pdms as in NAVSIM v1.1, or epdms as in v2.2.")] = "pdms",
+    metric: Annotated[str, Option(help="The CSV's score: pdms as in NAVSIM v1.1, or epdms as in v2.2.")] = "pdms",
     device: Device = None,
     as_json: Json = False,
 ) -> None:
-    """Evaluate a planner in open loop on real latents, as NAVSIM does."""
+    """Evaluate a planner in open loop, as NAVSIM does. It plans once from each real latent."""
     from flowsim_gym.evaluation import open_loop
 
     show(open_loop.score(store, planner, driver, csv and csv.expanduser(), metric, device), as_json)
 
 
-app.command()(bench.bench)
+for command in (
+    *(demo, drive, attack, score, agreement),
+    *(data.generate, data.convert, check.check, data.encode, training.train, training.imitate, data.export),
+    *(check.info, bench.bench),
+):
+    app.command()(command)  # type: ignore[type-var]
 
 
 def main() -> None:

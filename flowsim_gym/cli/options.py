@@ -5,22 +5,41 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-Scenes = Annotated[str, Argument(metavar="STORE", help="A store's path, builtin:train or builtin:test.")]
+Scenes = Annotated[str, Argument(metavar="STORE", help="A store of scenes: its folder, builtin:train or builtin:test.")]
 NewStore = Annotated[Path, Argument(metavar="STORE", help="The folder to write. An unfinished one is resumed.")]
 NewModel = Annotated[Path, Argument(metavar="OUT", help="The .safetensors file to write. A killed run is resumed.")]
 PlannerName = Annotated[
-    str, Option(help="A shipped planner, transfuser, ltf, a checkpoint, FILE.py:FUNCTION, or a worker's .toml file.")
+    str,
+    Option(
+        help="compact-sparse, compact-sparse-rl or compact-dense, which are shipped; transfuser or ltf; a checkpoint; "
+        "FILE.py:FUNCTION; or a worker's .toml file."
+    ),
 ]
-SourceName = Annotated[str, Option(help="flowsim, warp, copy, sensor, or a predictor's path.")]
-Protocol = Annotated[str | None, Option(help="nearest (the default), anchored or autoregressive.")]
-Traffic = Annotated[str | None, Option(help="reactive (the default) or log.")]
+SourceName = Annotated[
+    str,
+    Option(
+        help="Where latents come from: flowsim (the shipped predictor), a predictor's path, sensor (the true ones), "
+        "or a baseline: warp, copy."
+    ),
+]
+Protocol = Annotated[
+    str | None,
+    Option(
+        help="What each latent is predicted from: nearest (the closest logged frame; the default), anchored "
+        "(the first frame) or autoregressive (the last latent)."
+    ),
+]
+Traffic = Annotated[
+    str | None, Option(help="Other road users: reactive (they yield and follow; the default) or log (a replay).")
+]
 Device = Annotated[str | None, Option(help="cpu or cuda. By default, CUDA where it works.")]
 Precision = Annotated[str, Option(help="float32, bfloat16, or auto: bfloat16 on GPUs that have it.")]
-Seed = Annotated[int, Option(min=0, max=2**32 - 1)]
-Count = Annotated[int, Option(min=1)]
+Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="Fixes all that is random.")]
+Duration = Annotated[float | None, Option(help="Seconds in an episode. By default drawn from 4 to 8.")]
 Filmed = Annotated[int, Option(min=1, max=50, help="How many episodes to film.")]
 Report = Annotated[Path | None, Option(help="An .html file to write, with tables, plots and episodes to play.")]
-Tuning = Annotated[int | None, Option(min=1, help="By default, as for the shipped weights or the preset.")]
+Steps = Annotated[int | None, Option(min=1, help="How many updates. By default, as many as suit the model.")]
+Batch = Annotated[int | None, Option(min=1, help="Samples in an update. By default, as many as suit the model.")]
 AllowTest = Annotated[bool, Option("--allow-test-split", help="Train even on a store of a validation or test split.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object, and nothing else.")]
 PLANNER = "compact-sparse"

@@ -7,6 +7,7 @@ from typer import Option
 from flowsim_gym.cli.options import (
     PLANNER,
     AllowTest,
+    Batch,
     Device,
     Json,
     NewModel,
@@ -14,7 +15,7 @@ from flowsim_gym.cli.options import (
     Precision,
     Scenes,
     Seed,
-    Tuning,
+    Steps,
     given,
 )
 from flowsim_gym.cli.report import show
@@ -25,8 +26,8 @@ def imitate(
     store: Scenes,
     out: NewModel,
     architecture: Annotated[str, Option(help="compact-sparse or compact-dense.")] = PLANNER,
-    steps: Tuning = None,
-    batch: Tuning = None,
+    steps: Steps = None,
+    batch: Batch = None,
     allow_test_split: AllowTest = False,
     seed: Seed = 0,
     device: Device = None,
@@ -54,19 +55,21 @@ def train(
     ] = None,
     preset: Annotated[str | None, Option(help="compact or full. By default, full from 128 channels on.")] = None,
     association: Annotated[bool, Option(help="Pair each agent with itself at the anchor.")] = True,
-    steps: Tuning = None,
-    batch: Tuning = None,
-    width: Annotated[int | None, Option(help="Of the flow's cells, or of the U-Net's finest.")] = None,
+    steps: Steps = None,
+    batch: Batch = None,
+    width: Annotated[int | None, Option(help="Channels of the flow, or of the U-Net's finest scale.")] = None,
     blocks: Annotated[int | None, Option(help="The flow's blocks, or the U-Net's halvings.")] = None,
-    passes: Annotated[int | None, Option(help="Of the flow, for one latent. By default 1.")] = None,
+    passes: Annotated[int | None, Option(help="Steps of the flow for one latent. By default 1.")] = None,
     learning_rate: Annotated[float | None, Option(help="By default, the preset's.")] = None,
-    min_gap_s: Annotated[float | None, Option(help="From anchor to target. By default -8: 8 s before it.")] = None,
-    max_gap_s: Annotated[float | None, Option(help="By default 8.")] = None,
+    min_gap_s: Annotated[float | None, Option(help="Least time from anchor to target. By default -8.")] = None,
+    max_gap_s: Annotated[float | None, Option(help="Most time from anchor to target. By default 8.")] = None,
     salience_weight: Annotated[
-        float | None, Option(help="Of the loss on what moves the plan. By default 3, or 0 (off) for a worker.")
+        float | None, Option(help="Weight of errors that move the plan. By default 3, or 0 for a worker.")
     ] = None,
-    swap_share: Annotated[float | None, Option(help="Of samples get another's anchor. By default 0.2.")] = None,
-    validation_share: Annotated[float | None, Option(help="Of the logs are held out. By default 0.05.")] = None,
+    swap_share: Annotated[
+        float | None, Option(help="Share of samples that get another's anchor. By default 0.2.")
+    ] = None,
+    validation_share: Annotated[float | None, Option(help="Share of the logs to hold out. By default 0.05.")] = None,
     precision: Precision = "auto",
     pool_mb: Annotated[float | None, Option(help="Memory for data; a larger store streams. By default 4000.")] = None,
     allow_test_split: AllowTest = False,
