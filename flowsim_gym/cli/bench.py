@@ -30,7 +30,7 @@ def bench(
     device: Device = None,
     as_json: Json = False,
 ) -> None:
-    """Time every interface, beside the bare networks, and highway-env and NAVSIM's scorer if they are installed."""
+    """Time every interface. Beside them go the bare networks, and highway-env and NAVSIM's scorer if installed."""
     from flowsim_gym.bench import run
     from flowsim_gym.env.settings import Settings
 

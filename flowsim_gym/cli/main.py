@@ -138,6 +138,7 @@ def drive(
     """Evaluate a planner in closed loop.
 
     A store from `flowsim attack` is replayed: each crash once, with the seed, horizon and traffic of the search.
+    Give the planner and its source again.
     """
     from flowsim_gym.env.settings import read_settings
     from flowsim_gym.evaluation import drive as evaluation
@@ -173,7 +174,7 @@ def attack(
     device: Device = None,
     as_json: Json = False,
 ) -> None:
-    """Find scenes in which a planner crashes and a good driver would not.
+    """Find crashes of a planner that a good driver would avoid.
 
     It steers one road user of each scene, and keeps a crash if it is the planner's fault and the rule-based expert
     escapes it. Replay them with `flowsim drive OUT`.

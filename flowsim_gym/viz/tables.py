@@ -74,7 +74,8 @@ def _is_share(key: str) -> bool:
 
 def _words(key: str) -> str:
     *words, last = (word.upper() if word in ACRONYMS else word for word in key.split("_"))
-    return " ".join([*words, f"({UNITS[last]})" if last in UNITS and words and words[-1] != "per" else last])
+    is_unit = last in UNITS and words and words[-1] != "per" and not words[-1].isdigit()
+    return " ".join([*words, f"({UNITS[last]})" if is_unit else last])
 
 
 def _format(key: str, value: Any) -> str:
