@@ -38,11 +38,14 @@ CITY = make_map([lane(-50, 30, 1), lane(30, 400)])
 
 
 def test_own_logs_are_stored_scored_and_driven(tmp_path, planner):
+    files = {"front": [f"{n}.jpg" for n in range(20)]}
     scenes = [
-        make_scene("following", ego(), boxes(20, 8), CITY, sensor_files={"front": [f"{n}.jpg" for n in range(20)]}),
-        make_scene("parked", ego(speed=2), boxes(30), CITY),
-        make_scene("red", ego(speed=2), None, CITY, lights={1: ["red"] * 20}),
+        make_scene("following", ego(), boxes(20, 8), CITY, sensor_files=files),
+        make_scene("parked", ego(speed=2), boxes(30), CITY, sensor_files=files),
+        make_scene("red", ego(speed=2), None, CITY, lights={1: ["red"] * 20}, sensor_files=files),
     ]
+    with pytest.raises(InputError, match="has no sensor_folder"):
+        save_scenes(tmp_path / "store", scenes, split="train")
     store = save_scenes(tmp_path / "store", scenes, split="train", sensor_folder=tmp_path)
     np.testing.assert_allclose(store[0].ego[:, :3] + np.append(store[0].origin, 0), ego(), rtol=0, atol=1e-4)
     np.testing.assert_allclose(store[0].ego[:, c.SPEED], 8, atol=1e-4)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from roads import agent, road_scene, store_of
+from roads import CPU, agent, road_scene, store_of
 from toys import Dawdler
 
 from flowsim_gym import SceneEdit, save_edits, save_planner
@@ -16,6 +16,7 @@ from flowsim_gym.errors import FlowSimError, InputError
 from flowsim_gym.evaluation.agreement.foreign import ForeignLatents
 from flowsim_gym.evaluation.open_loop import score
 from flowsim_gym.files import writing_atomically
+from flowsim_gym.planners.encoding import encode_store
 from flowsim_gym.planners.lightning import export_planner
 from flowsim_gym.scenes import writing
 from flowsim_gym.scenes.store import Store
@@ -121,6 +122,15 @@ def test_a_writer_leaves_a_users_file_folder_and_store_alone(writer, named, tmp_
         with pytest.raises(InputError, match="already"):
             WRITERS[writer](tmp_path / taken, named)
     assert content(tmp_path) == before
+
+
+def test_a_store_is_mended_by_deleting_the_damaged_file(tmp_path, planner):
+    encode_store(generate(tmp_path, 2, seed=3), planner, CPU)
+    whole = content(tmp_path)
+    for file in whole.keys() - {Path("store.json")}:
+        (tmp_path / file).unlink()
+        encode_store(generate(tmp_path, 2, seed=3), planner, CPU)
+        assert content(tmp_path) == whole, file
 
 
 def test_a_file_that_appears_during_the_work_is_kept(tmp_path):

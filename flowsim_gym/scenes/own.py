@@ -103,6 +103,11 @@ def save_scenes(
     """Write scenes as a store. Training refuses one whose `split` is "test". It never replaces other scenes."""
     scenes, digest = list(scenes), hashlib.sha256()
     for scene in scenes:
+        if bool(scene.recording.sensors.size) != bool(sensor_folder):
+            raise InputError(
+                f"Scene {scene.name!r} has {'no sensor_files' if sensor_folder else 'no sensor_folder'}. "
+                "Give sensor_files to every scene and a sensor_folder to the store, or neither."
+            )
         digest.update(pack_scenes([scene]))
     return write_store(
         path,
