@@ -29,7 +29,7 @@ class Page(HTMLParser):
     def handle_data(self, text):
         self.text += text
         if self._inside == "h3":
-            self._tracks = self.clips[text if text not in self.clips else f"{text} again"] = []
+            self._tracks = self.clips[text] = []
         if self._inside == "span":
             self._tracks[-1][-1] += f" {text}"
 

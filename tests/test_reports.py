@@ -45,9 +45,9 @@ def test_a_drives_page_has_its_figures_and_plays_its_failures_first(store, flows
 
 
 def test_names_stay_text_and_name_no_file(odd, flowsim, tmp_path):
-    flowsim("drive", odd.path, "--episodes", 12, "--horizon-s", 0.5, "--filmed", 12, "--report", "a.html")
+    flowsim("drive", odd.path, "--episodes", 12, "--horizon-s", 0.5, "--filmed", 4, "--report", "a.html")
     page = read_page(tmp_path / "a.html")
-    assert {title.partition(" · ")[2].removesuffix(" again") for title in page.clips} == set(NAMES)
+    assert {title.partition(" · ")[2] for title in page.clips} == set(NAMES)  # the scenes take turns
     assert f"on {odd.path}" in page.text and [path.name for path in tmp_path.iterdir()] == ["a.html"]
     assert "simulated sensor" in page.text and "are generated" not in page.text
 

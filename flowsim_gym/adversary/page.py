@@ -1,8 +1,6 @@
 """The HTML report of `flowsim attack`."""
 
-from collections import defaultdict
 from collections.abc import Iterator
-from itertools import count
 from typing import Any
 
 import numpy as np
@@ -10,7 +8,7 @@ import numpy as np
 from flowsim_gym.adversary.cases import Case
 from flowsim_gym.env.engine import Engine
 from flowsim_gym.env.settings import Settings
-from flowsim_gym.evaluation.film import replay
+from flowsim_gym.evaluation.film import in_turns, replay
 from flowsim_gym.evaluation.pages import LISTED, both_tracks, scene_track, setup_of
 from flowsim_gym.progress import progress
 from flowsim_gym.viz import plots
@@ -27,8 +25,7 @@ NOTES = {
 
 def varied(cases: list[Case]) -> list[int]:
     """Their numbers: the hardest crash of each kind, then the second hardest of each, and so on."""
-    turns: dict[str, Iterator[int]] = defaultdict(count)
-    return sorted(_hardest_first(cases), key=lambda number: next(turns[cases[number]["kind"]]))
+    return in_turns(_hardest_first(cases), [case["kind"] for case in cases])
 
 
 def attack_page(

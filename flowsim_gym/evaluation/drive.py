@@ -12,7 +12,7 @@ from flowsim_gym.env.state import ENDS, HORIZON
 from flowsim_gym.errors import InputError, unknown
 from flowsim_gym.evaluation.drive_page import drive_page
 from flowsim_gym.evaluation.episodes import DRIVERS, Episodes, batch_for, play, seeds_of
-from flowsim_gym.evaluation.film import film
+from flowsim_gym.evaluation.film import film, in_turns
 from flowsim_gym.evaluation.pages import LISTED
 from flowsim_gym.evaluation.tally import estimate
 from flowsim_gym.planners.checkpoints import load_planner
@@ -87,8 +87,7 @@ def drive(
         report |= {"against": rival.planner.name, "against_source": rival.source.name}
         report["against_ends"] = other.count_ends()
         report |= _compare(measures, _measures(other, expert), played.scene)
-    also_failed = played.failed & other.failed if rival else played.failed
-    worst = np.lexsort([played.total_reward, also_failed, ~played.failed]).tolist()
+    worst = _worst_first(played, other.failed if rival else played.failed)
     if video:
         film(opened, video, worst[:filmed], seed, [played.plans[n] for n in worst[:filmed]])
         report["video"] = str(video)
@@ -99,6 +98,12 @@ def drive(
         write_page(html, drive_page(report | {"worst": rows}, opened, played, expert, rivalry, worst[:filmed]))
         report["report"] = str(html)
     return report | {"worst": rows[:LISTED_WORST]}
+
+
+def _worst_first(played: Episodes, other_failed: np.ndarray) -> list[int]:
+    """Failures of its own, shared ones, and the rest. Within each, scenes take turns, from the lowest return on."""
+    order, tiers = played.total_reward.argsort(kind="stable"), np.where(played.failed, other_failed, 2)
+    return [number for tier in range(3) for number in in_turns(order[tiers[order] == tier].tolist(), played.scene)]
 
 
 def _measures(played: Episodes, expert: Episodes) -> dict[str, np.ndarray]:

@@ -1,6 +1,8 @@
 """Films episodes."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +19,12 @@ from flowsim_gym.viz.video import write_video
 
 SPEED_UP = 2
 HELD = 4  # pictures of each ending
+
+
+def in_turns(numbers: Iterable[int], groups: Sequence[Hashable] | np.ndarray) -> list[int]:
+    """The first of each group, then the second of each, and so on, so that a few episodes show some variety."""
+    turns: dict[Hashable, Iterator[int]] = defaultdict(count)
+    return sorted(numbers, key=lambda number: next(turns[groups[number]]))
 
 
 def replay(
