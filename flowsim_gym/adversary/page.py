@@ -49,7 +49,7 @@ def attack_page(
     }
     if cases:
         headlines["The commonest kind"] = f"{cell(report['kinds'][0], 'kept_share')} {report['kinds'][0]['kind']}"
-        headlines["Median speed of impact"] = f"{np.median([case['impact_mps'] for case in cases]):.1f} m/s"
+        headlines["Median speed of impact"] = f"{np.median([case['impact_mps'] for case in cases]):.1f}\xa0m/s"
     about = (
         "The hardest crash of each kind comes first. Each plays at twice real time: the planner, what its heads decode "
         "from its latent, and the expert in the same episode."

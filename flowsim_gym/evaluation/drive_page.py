@@ -51,7 +51,7 @@ def drive_page(
         f"Failures in {report['episodes']:,} episodes": cell(report, "failure_rate"),
         "Reached the horizon": cell(report, "success_rate"),
         "Ran a red light": cell(report, "red_light_rate"),
-        "Progress": f"{report['progress_m']:.1f} m; the expert's is {report['expert_progress_m']:.1f}",
+        "Progress": f"{report['progress_m']:.1f}\xa0m (the expert's is {report['expert_progress_m']:.1f})",
     }
     if rival:
         headlines["Failures that only the other has"] = cell(report, "failures_fixed")
