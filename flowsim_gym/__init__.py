@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from flowsim_gym.planners.base import Planner
     from flowsim_gym.planners.checking import check_planner
     from flowsim_gym.planners.checkpoints import load_planner, save_planner
+    from flowsim_gym.planners.inference import replayable
     from flowsim_gym.planners.navsim_agent import NavsimAgent
     from flowsim_gym.planners.worker.planner import WorkerPlanner
     from flowsim_gym.scenes.edits import SceneEdit, save_edits
@@ -36,6 +37,7 @@ __all__ = [
     "open_scenes",
     "parallel_env",
     "parallel_vector_env",
+    "replayable",
     "save_edits",
     "save_planner",
     "save_scenes",
@@ -56,6 +58,7 @@ _HOMES = {
     "open_scenes": "world.generator",
     "parallel_env": "env.games",
     "parallel_vector_env": "env.games",
+    "replayable": "planners.inference",
     "save_edits": "scenes.edits",
     "save_planner": "planners.checkpoints",
     "save_scenes": "scenes.own",

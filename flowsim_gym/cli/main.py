@@ -16,6 +16,7 @@ from flowsim_gym.cli.options import (
     Filmed,
     Json,
     PlannerName,
+    Precision,
     Protocol,
     Report,
     Scenes,
@@ -94,6 +95,7 @@ def agreement(
     report: Report = None,
     filmed: Filmed = 6,
     seed: Seed = 0,
+    precision: Precision = "auto",
     device: Device = None,
     as_json: Json = False,
 ) -> None:
@@ -106,7 +108,9 @@ def agreement(
 
     if plot:
         check_plot(plot := plot.expanduser())
-    chosen = given(sources=source or None, horizons_s=horizon_s or None, episode_s=episode_s, device=device)
+    chosen = given(
+        sources=source or None, horizons_s=horizon_s or None, episode_s=episode_s, precision=precision, device=device
+    )
     chosen |= {"anchors": anchors, "episodes": episodes, "only_on_log": only_on_log, "seed": seed}
     show(figures := evaluation.agreement(store, planner, html=report, filmed=filmed, **chosen), as_json)
     if plot:
@@ -132,6 +136,7 @@ def drive(
     report: Report = None,
     filmed: Filmed = 6,
     seed: Annotated[int | None, Option(min=0, max=2**32 - 1, help="The first episode's. By default 0.")] = None,
+    precision: Precision = "auto",
     device: Device = None,
     as_json: Json = False,
 ) -> None:
@@ -143,7 +148,9 @@ def drive(
     from flowsim_gym.env.settings import read_settings
     from flowsim_gym.evaluation import drive as evaluation
 
-    chosen = given(protocol=protocol, traffic=traffic, horizon_s=horizon_s, adversary=adversary, device=device)
+    chosen = given(
+        protocol=protocol, traffic=traffic, horizon_s=horizon_s, adversary=adversary, precision=precision, device=device
+    )
     settings = read_settings(scenes=store, planner=planner, source=source, reward=reward, **chosen)
     rival = replace(settings, planner=against, source=against_source or source) if against else None
     video, report = (path and path.expanduser() for path in (video, report))
@@ -171,6 +178,7 @@ def attack(
     report: Report = None,
     filmed: Filmed = 6,
     seed: Seed = 0,
+    precision: Precision = "auto",
     device: Device = None,
     as_json: Json = False,
 ) -> None:
@@ -183,7 +191,7 @@ def attack(
     from flowsim_gym.adversary.search import Budget
     from flowsim_gym.env.settings import Settings
 
-    chosen = given(protocol=protocol, traffic=traffic, adversary=adversary, device=device)
+    chosen = given(protocol=protocol, traffic=traffic, adversary=adversary, precision=precision, device=device)
     settings = Settings(store, planner, source, horizon_s=horizon_s, **chosen)
     budget = Budget(rollouts, starts, scenes, search, seed)
     video, report = (path and path.expanduser() for path in (video, report))

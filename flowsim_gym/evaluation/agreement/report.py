@@ -46,6 +46,7 @@ def agreement(
     only_on_log: bool = False,
     seed: int = 0,
     device: str | torch.device | None = None,
+    precision: str = "auto",
     html: str | os.PathLike[str] | None = None,
     filmed: int = 6,
 ) -> dict[str, Any]:
@@ -63,14 +64,15 @@ def agreement(
     horizons, planner = sorted({horizon_steps(horizon)[0] for horizon in horizons_s}), load_planner(planner)
     folders: list[Any] = [name for name in names if _is_folder(name)]
     live = [name for name in names if name not in folders]
-    settings = Settings(scenes, planner, live[0] if live else "copy", device=device)
+    settings = Settings(scenes, planner, live[0] if live else "copy", device=device, precision=precision)
     settings = settings if episode_s is None else replace(settings, horizon_s=episode_s)
     engine = Engine(settings, min(max(BATCH_VALUES // math.prod(planner.latent_shape), 4), LARGEST_BATCH))
     if engine.store.edited:
         raise InputError(
             f"{engine.store.label} has edited scenes, of which no real latents exist. Give the store of their logs."
         )
-    opened = [open_source(name, planner, engine.device) for name in live if name not in (*BASELINES, "sensor")]
+    predictors = [name for name in live if name not in (*BASELINES, "sensor")]
+    opened = [open_source(name, planner, engine.network_device, engine.precision) for name in predictors]
     if len({source.name for source in opened}) < len(opened):
         raise InputError("Two predictors have the same name. Give each its own `name`.")
     foreign = [ForeignLatents(folder, engine.store, planner.latent_shape) for folder in folders]
@@ -89,10 +91,10 @@ def agreement(
         for source in opened
         if math.isfinite(sum(source.gaps_s) + source.max_distance_m)
     ] or None
-    if on_gpu := engine.device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(engine.device)
+    if on_gpu := engine.network_device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(engine.network_device)
     report |= {"batch": engine.envs} | on_log(engine, report["source"], opened, foreign, horizons, anchors, seed)
-    report["gpu_memory_gb"] = torch.cuda.max_memory_allocated(engine.device) / 1e9 if on_gpu else None
+    report["gpu_memory_gb"] = torch.cuda.max_memory_allocated(engine.network_device) / 1e9 if on_gpu else None
     pair = None
     if sensed:
         report |= _beside_the_log(off_log(engine, anchors, seed), report)
