@@ -13,6 +13,8 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 from flowsim_gym.team import leads
 
 TICK_S = 0.5
+# tqdm's own lock spans forked processes, so one that is killed while it draws would hang the others.
+tqdm.set_lock(threading.RLock())
 above_bars = tqdm.external_write_mode  # for what prints while a bar may be showing
 
 
