@@ -81,6 +81,15 @@ def test_a_damaged_scenario_is_named(scenario, tmp_path, message):
         convert_av2(tmp_path / "source", tmp_path / "store")
 
 
+def test_a_damaged_scenario_can_be_skipped_and_is_listed(scenario, tmp_path, flowsim):
+    scenario[1].unlink()
+    shutil.copytree(files()[1].parent, tmp_path / "source/good")
+    assert "add --skip-bad-logs" in flowsim("convert", "av2", tmp_path / "source", "store")
+    report = flowsim("convert", "av2", tmp_path / "source", "store", "--skip-bad-logs")
+    (row,) = report["skipped"]
+    assert report["scenes"] == 1 and row["log"] == files()[0].parent.name and "json is missing" in row["why"]
+
+
 def test_a_folder_without_scenarios_is_refused(tmp_path):
     with pytest.raises(MissingError, match="scenario_"):
         convert_av2(tmp_path, tmp_path / "store")

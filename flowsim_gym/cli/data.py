@@ -48,7 +48,7 @@ def convert(
     maps: Annotated[Path | None, Option(help="navsim: nuPlan's maps. By default $NUPLAN_MAPS_ROOT.")] = None,
     workers: Annotated[int | None, Option(min=1, help="navsim: processes. By default, up to one a core.")] = None,
     skip_bad_logs: Annotated[
-        bool, Option("--skip-bad-logs", help="navsim, nuscenes: finish without the unreadable logs, and list them.")
+        bool, Option("--skip-bad-logs", help="Finish without the unreadable logs, and list them.")
     ] = False,
     as_json: Json = False,
 ) -> None:
@@ -68,12 +68,10 @@ def convert(
         from flowsim_gym.scenes.nuscenes.convert import convert_nuscenes
 
         written = convert_nuscenes(source, store, split, **options)
-    elif options:
-        raise typer.BadParameter("--skip-bad-logs is for navsim and nuscenes.")
     else:
         from flowsim_gym.scenes.av2 import convert_av2
 
-        written = convert_av2(source, store, split)
+        written = convert_av2(source, store, split, **options)
     show(written.describe(), as_json)
 
 

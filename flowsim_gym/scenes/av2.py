@@ -11,7 +11,7 @@ import numpy as np
 import shapely
 from scipy.signal import savgol_filter
 
-from flowsim_gym.errors import InputError, MissingError
+from flowsim_gym.errors import FlowSimError, InputError, MissingError
 from flowsim_gym.files import require
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.limits import MAX_NUMBER, check_drive
@@ -19,7 +19,9 @@ from flowsim_gym.scenes.matching import route_under
 from flowsim_gym.scenes.polyline import direction, interpolate, wrap
 from flowsim_gym.scenes.roadmap import Lane, RoadMap, build_map, closed
 from flowsim_gym.scenes.scene import KINDS, Scene, assemble_scene, steering_for
+from flowsim_gym.scenes.shard import Skipped
 from flowsim_gym.scenes.store import Store
+from flowsim_gym.scenes.validity import check_scene
 from flowsim_gym.scenes.writing import write_store
 
 STEP_S, STEPS_PER_FRAME = 0.1, 5
@@ -40,8 +42,15 @@ BODIES = {
 }
 
 
-def convert_av2(source: str | os.PathLike[str], path: str | os.PathLike[str], split: str | None = None) -> Store:
-    """Write every scenario under `source` to a store."""
+def convert_av2(
+    source: str | os.PathLike[str],
+    path: str | os.PathLike[str],
+    split: str | None = None,
+    *,
+    skip_bad_logs: bool = False,
+) -> Store:
+    """Write every scenario under `source` to a store. One that cannot be read stops it, unless `skip_bad_logs`."""
+    require("av2", "Reading Argoverse 2", "pyarrow")
     folder = Path(source).expanduser()
     files = sorted(folder.rglob("scenario_*.parquet"))
     if not files:
@@ -49,20 +58,27 @@ def convert_av2(source: str | os.PathLike[str], path: str | os.PathLike[str], sp
             f"There is no scenario_*.parquet under {folder}. "
             "Give the folder of an Argoverse 2 Motion Forecasting split, or of one scenario."
         )
+
+    def read(file: Path) -> Scene | Skipped:
+        try:
+            check_scene(scene := read_scenario(file))
+        except FlowSimError as error:
+            if skip_bad_logs:
+                return Skipped(_name(file), str(error))
+            raise type(error)(f"{error} Or add --skip-bad-logs to do without it.") from error
+        return scene
+
     names, split = [_name(file) for file in files], split or folder.absolute().name
-    return write_store(
-        path, names, lambda indices: [read_scenario(files[i]) for i in indices], origin="av2", split=split, recipe={}
-    )
+    return write_store(path, names, lambda at: [read(files[n]) for n in at], origin="av2", split=split, recipe={})
 
 
 def read_scenario(file: Path) -> Scene:
     """The scene of a scenario's parquet file and the map beside it."""
-    require("av2", "Reading Argoverse 2", "pyarrow")
     import pyarrow.parquet
 
     map_file = file.with_name(f"log_map_archive_{_name(file)}.json")
     if not map_file.is_file():
-        raise MissingError(f"{map_file} is missing. Download it, or remove the scenario, and run the command again.")
+        raise MissingError(f"{map_file} is missing. Download it, and run the command again.")
     with _reading(file):
         parquet = pyarrow.parquet.ParquetFile(file, page_checksum_verification=True)
         table = parquet.read(["track_id", "object_type", "timestep", *POSE_COLUMNS])
@@ -92,8 +108,7 @@ def _reading(file: Path) -> Iterator[None]:
     except Exception as error:  # Arrow, GEOS and the wrong type in any place each have their own
         why = error if isinstance(error, ValueError) else f"{type(error).__name__}: {error}"
         raise InputError(
-            f"{file} is not a valid Argoverse 2 file ({why!s:.300}). "
-            "Download it again, or remove the scenario, and run the command again."
+            f"{file} is not a valid Argoverse 2 file ({why!s:.300}). Download it again, and run the command again."
         ) from error
 
 

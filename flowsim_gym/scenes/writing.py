@@ -34,9 +34,12 @@ SHARD_SCENES = 128
 
 
 def write_store(
-    path: str | os.PathLike[str], names: Sequence[str], make_scenes: Callable[[range], Sequence[Scene]], **header: Any
+    path: str | os.PathLike[str],
+    names: Sequence[str],
+    make_scenes: Callable[[range], Sequence[Scene | Skipped]],
+    **header: Any,
 ) -> Store:
-    """Write the scenes called `names`. `header` is as for `write_shards`."""
+    """Write the scenes called `names`, but for those that are made as `Skipped`. `header` is as for `write_shards`."""
     if not names:
         raise InputError("A store needs at least one scene.")
     _check_names(names)
@@ -45,7 +48,9 @@ def write_store(
     def make_shards(wanted: list[int]) -> Iterable[tuple[int, bytes]]:
         with progress("Writing scenes", "scene", total=sum(len(runs[shard]) for shard in wanted)) as bar:
             for shard in wanted:
-                yield shard, pack_scenes(make_scenes(runs[shard]))
+                made = make_scenes(runs[shard])
+                scenes = [each for each in made if isinstance(each, Scene)]
+                yield shard, pack_scenes(scenes, [each for each in made if isinstance(each, Skipped)])
                 bar.update(len(runs[shard]))
 
     return write_shards(path, [[names[index] for index in run] for run in runs], make_shards, **header)
