@@ -27,6 +27,12 @@ def test_convert_reads_every_real_scenario(flowsim):
     assert flowsim("convert", "av2", source, "real")["scenes"] == len(list(source.rglob("*.parquet")))
 
 
+def test_info_knows_the_shipped_predictors_by_name(flowsim):
+    for name in ("compact-sparse", "compact-dense"):
+        assert flowsim("info", f"{name}-flowsim")["encoder"] == flowsim("info", name)["encoder"]
+    assert "compact-dense-flowsim" in flowsim("info", "compact-flowsim")
+
+
 def test_the_demo_writes_a_video_and_keeps_an_older_one(flowsim, tmp_path):
     (tmp_path / "demo.mp4").write_text("mine")
     report = flowsim("demo", "--episodes", 2, "--filmed", 1)

@@ -8,23 +8,24 @@ from typing import Any
 import numpy as np
 
 from flowsim_gym.errors import InputError, MissingError
-from flowsim_gym.latent.checkpoints import load_predictor
+from flowsim_gym.latent.checkpoints import SHIPPED_PREDICTORS, load_predictor
 from flowsim_gym.planners.checkpoints import NAMED_PLANNERS, load_planner, read_weights
 from flowsim_gym.planners.lightning import HUB
 from flowsim_gym.scenes.columns import FRAME_S
 from flowsim_gym.scenes.latents import Latents, encoders
 from flowsim_gym.scenes.store import Store
-from flowsim_gym.world.generator import open_scenes
+from flowsim_gym.world.generator import BUILTIN, open_scenes
 
 HORIZONS_S = (4, 8)
 
 
 def describe(name: str) -> dict[str, Any]:
-    path = Path(name).expanduser()
+    path = SHIPPED_PREDICTORS.get(name) or Path(name).expanduser()
     if name.startswith("builtin:") or path.is_dir():
         return describe_store(open_scenes(name))
     if not (path.is_file() or name in NAMED_PLANNERS or name.startswith(HUB) or ".py:" in name):
-        raise MissingError(f"There is no store or model at {path}. Check the path.")
+        names = ", ".join([*BUILTIN, *NAMED_PLANNERS, *SHIPPED_PREDICTORS])
+        raise MissingError(f"There is no store or model at {path}. Check the path, or give one of {names}.")
     with suppress(InputError, MissingError):  # then it is a planner, or loading it as one says what is wrong
         training = read_weights(path, "predictor")[0]["training"]
         predictor = load_predictor(path)

@@ -148,12 +148,12 @@ def _navsim() -> Finding:
 
 
 def _weights() -> Finding:
-    from flowsim_gym.latent.checkpoints import load_predictor
-    from flowsim_gym.planners.checkpoints import SHIPPED_PLANNERS, TUNED_PLANNER, WEIGHTS, load_planner
+    from flowsim_gym.latent.checkpoints import SHIPPED_PREDICTORS, load_predictor
+    from flowsim_gym.planners.checkpoints import SHIPPED_PLANNERS, TUNED_PLANNER, load_planner
 
     try:
         planners = [load_planner(name) for name in (*SHIPPED_PLANNERS, TUNED_PLANNER)]
-        predictors = [load_predictor(WEIGHTS / f"{name}-flowsim.safetensors") for name in SHIPPED_PLANNERS]
+        predictors = [load_predictor(path) for path in SHIPPED_PREDICTORS.values()]
     except FlowSimError as error:
         return Finding(FAULT, str(error), REINSTALL)
     return Finding(OK, f"{len(planners)} planners and {len(predictors)} predictors load")

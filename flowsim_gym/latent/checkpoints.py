@@ -9,9 +9,10 @@ from flowsim_gym.errors import InputError
 from flowsim_gym.latent.flow import FlowPredictor
 from flowsim_gym.latent.network import Network, Sizes
 from flowsim_gym.latent.unet import UNetPredictor
-from flowsim_gym.planners.checkpoints import put_weights, read_weights, save_weights
+from flowsim_gym.planners.checkpoints import SHIPPED_PLANNERS, WEIGHTS, put_weights, read_weights, save_weights
 
 LARGEST_SIZE = 8192
+SHIPPED_PREDICTORS = {f"{name}-flowsim": WEIGHTS / f"{name}-flowsim.safetensors" for name in SHIPPED_PLANNERS}
 ARCHITECTURES: dict[str, Any] = {kind.architecture: kind for kind in (FlowPredictor, UNetPredictor)}
 
 
