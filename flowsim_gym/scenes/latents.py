@@ -184,9 +184,8 @@ class Latents:
         growing = {self._path(self.store.place(scene)[0]) for scene, some in enumerate(wanted) if len(some)}
         needed = 2 * frames * math.prod(shape) + max(path.stat().st_size if path.exists() else 0 for path in growing)
         free = shutil.disk_usage(self.folder).free
-        message = (
-            f"Encoding {frames:,} frames needs up to {_size(needed)} in {self.folder}, which has {_size(free)} free."
-        )
+        message = f"Storing latents of {frames:,} frames needs up to {_size(needed)} in {self.folder}, "
+        message += f"which has {_size(free)} free."
         if needed > free:
             raise DiskFullError(f"{message} Make room, move the store to a larger disk, or convert fewer scenes.")
         say(message)

@@ -31,7 +31,7 @@ class Process:
         if os.name != "posix":
             raise InputError("Workers run on Linux and macOS. On Windows, use WSL.")
         self._python, self._timeout_s, self._owner = python, timeout_s, os.getpid()
-        self.waited_s = self.computed_s = 0.0  # for calls in all, and by the planner within them
+        self.computed_s = 0.0  # by the planner, within all calls
         (their_in, our_out), (our_in, their_out), memory = os.pipe(), os.pipe(), _shared_memory()
         self._channel = Channel(our_in, our_out, memory)
         inherited = {name: value for name, value in os.environ.items() if name not in HOSTS_OWN}
@@ -64,9 +64,7 @@ class Process:
     def call(self, method: str, *arguments: Any, device: torch.device | None, reply_on: torch.device | str) -> Any:
         """The worker computes on `device`. With none, it is given CPU tensors and stays where it is."""
         call = {"method": method, "arguments": arguments, "device": device and str(device), "reply_on": str(reply_on)}
-        start = time.perf_counter()
         result = self._exchange(method, call)
-        self.waited_s += time.perf_counter() - start
         if method == "load":  # the weights were far larger than any later message
             self._channel.release_memory()
         return result
