@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import gymnasium as gym
@@ -14,7 +15,10 @@ from flowsim_gym import SceneEdit, open_scenes, save_edits
 from flowsim_gym.adversary import attack as campaign
 from flowsim_gym.adversary.kinds import KINDS, kinds_of
 from flowsim_gym.adversary.search import Budget
+from flowsim_gym.env.replay import note_of, recall
 from flowsim_gym.env.settings import Settings
+from flowsim_gym.errors import InputError
+from flowsim_gym.planners.checkpoints import WEIGHTS
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.latents import Latents
 from flowsim_gym.scenes.polyline import box_corners
@@ -131,6 +135,31 @@ def test_an_added_agent_in_a_long_log_is_attacked_under_its_own_number(flowsim, 
     assert (report["kept"], case["agent"], case["frame"], case["kind"]) == (1, 1, 80, "pedestrian")
     replayed = flowsim("drive", "out")
     assert (replayed["traffic"], replayed["failure_rate"]) == ("log", 1)
+
+
+def test_a_replay_uses_the_models_that_were_attacked(flowsim, planner, monkeypatch):
+    store_of(Path("road"), [road_scene(agent(38, -3.2, kind=c.PEDESTRIAN))], planner)
+    mine, flow = Path("mine.safetensors").absolute(), Path("flow.safetensors").absolute()
+    shutil.copy(WEIGHTS / "compact-sparse.safetensors", mine)
+    shutil.copy(WEIGHTS / "compact-sparse-flowsim.safetensors", flow)
+    assert flowsim("attack", "road", "out", "--planner", mine.name, "--source", flow.name)["kept"] == 1
+    monkeypatch.chdir("road")
+    again = flowsim("drive", "../out", "--against", "compact-sparse-rl")
+    assert (again["planner"], again["source"], again["against_source"]) == (str(mine), str(flow), str(flow))
+    assert gym.make("FlowSim-NuScenes-v0", scenes="../out").unwrapped.engine.planner.name == str(mine)
+    shutil.copy(WEIGHTS / "compact-sparse-rl.safetensors", mine)
+    assert "moved or changed. Give that or another as --planner" in flowsim("drive", "../out")
+    assert flowsim("drive", "../out", "--planner", "compact-sparse")["source"] == str(flow)
+
+
+@pytest.mark.parametrize("address", ["mine.py:make", "mine.py:make.ckpt", "worker.toml", "hf://some/one/last.ckpt"])
+def test_a_store_never_has_code_run_or_a_file_fetched(tmp_path, monkeypatch, address):
+    monkeypatch.chdir(tmp_path)
+    for name in (Path(address).name, "weights.ckpt"):
+        Path(name).touch()
+    for note in (note_of(address, ()), note_of("weights.ckpt", ()) | {"name": address}):
+        with pytest.raises(InputError, match="as --planner"):
+            recall(note, "planner", (), "crashes")
 
 
 def test_a_lone_encoded_anchor_keeps_the_room_that_its_store_gave_it(flowsim, planner):

@@ -1,6 +1,5 @@
 """`flowsim attack`: searches a store a group of scenes at a time, and writes what it keeps as a store."""
 
-import math
 import time
 from collections import Counter
 from dataclasses import asdict, replace
@@ -18,9 +17,10 @@ from flowsim_gym.adversary.search import FEWEST, Budget, Search
 from flowsim_gym.adversary.trials import Trials
 from flowsim_gym.env import anchors as a
 from flowsim_gym.env.engine import Engine
-from flowsim_gym.env.settings import Settings, horizon_steps
+from flowsim_gym.env.replay import note_of
+from flowsim_gym.env.settings import NAMES, Settings, horizon_steps
 from flowsim_gym.errors import InputError
-from flowsim_gym.evaluation.episodes import BATCH_VALUES
+from flowsim_gym.evaluation.episodes import most_envs
 from flowsim_gym.evaluation.film import film
 from flowsim_gym.evaluation.pages import caveat_of
 from flowsim_gym.files import check_free, dump_header, parse_header, write_atomically
@@ -72,6 +72,7 @@ def attack(
     if html and team.leads:
         check_page(html)
     engine = _open_engine(settings, budget)
+    models = {key: note_of(getattr(settings, key), NAMES[key]) for key in ("planner", "source")}
     settings, store = replace(engine.settings, planner=engine.planner), engine.store
     recipe = {"store" if key == "scenes" else key: value for key, value in engine.describe().items()}
     recipe |= {"horizon_s": settings.horizon_s} | asdict(budget)
@@ -89,7 +90,9 @@ def attack(
     replay, shown = None, varied(cases)[:filmed]
     written: dict[str, Any] = {"out": str(out) if cases else None}
     if cases:
-        kept = save_view(out, store_of(store, cases, settings, budget.seed))
+        view = store_of(store, cases, settings, budget.seed)
+        view.recipe["replay"]["models"] = models
+        kept = save_view(out, view)
         write_atomically(out / CASES, dump_header("attack", VERSION, report=report, cases=cases).encode())
         replay = replace(settings, scenes=kept, adversary=None, adversaries=None)
     if video and replay:
@@ -105,7 +108,7 @@ def attack(
 def _open_engine(settings: Settings, budget: Budget) -> Engine:
     """With one seat, which the search fills itself."""
     store, planner = open_scenes(settings.scenes), load_planner(settings.planner)
-    most = min(ENVS[choose_device(settings.device).type], BATCH_VALUES // math.prod(planner.latent_shape))
+    most = min(ENVS[choose_device(settings.device).type], most_envs(planner.latent_shape))
     envs = max(min(most, 4 * FEWEST * min(budget.scenes or len(store), len(store))), budget.starts, FEWEST)
     return Engine(replace(settings, scenes=store, planner=planner, adversaries=1, attacked_share=0), envs)
 

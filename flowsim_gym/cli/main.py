@@ -11,6 +11,8 @@ from typer import Argument, Option
 from flowsim_gym.cli import bench, check, data, training
 from flowsim_gym.cli.options import (
     PLANNER,
+    PLANNERS,
+    SOURCES,
     Device,
     Duration,
     Filmed,
@@ -21,7 +23,6 @@ from flowsim_gym.cli.options import (
     Report,
     Scenes,
     Seed,
-    SourceName,
     Traffic,
     given,
 )
@@ -119,8 +120,8 @@ def agreement(
 
 def drive(
     store: Scenes,
-    planner: PlannerName = PLANNER,
-    source: SourceName = "flowsim",
+    planner: Annotated[str | None, Option(help=f"{PLANNERS} By default {PLANNER}.")] = None,
+    source: Annotated[str | None, Option(help=f"{SOURCES} By default flowsim.")] = None,
     driver: Annotated[
         str, Option(help="Who drives: planner, or a baseline: expert, log, constant-velocity, other-latent.")
     ] = "planner",
@@ -142,17 +143,16 @@ def drive(
 ) -> None:
     """Evaluate a planner in closed loop.
 
-    A store from `flowsim attack` is replayed: each crash once, with the seed, horizon and traffic of the search.
-    Give the planner and its source again.
+    A store from `flowsim attack` is replayed: each crash once, and by default with the planner, source, seed, horizon
+    and traffic of the search.
     """
     from flowsim_gym.env.settings import read_settings
     from flowsim_gym.evaluation import drive as evaluation
 
-    chosen = given(
-        protocol=protocol, traffic=traffic, horizon_s=horizon_s, adversary=adversary, precision=precision, device=device
-    )
-    settings = read_settings(scenes=store, planner=planner, source=source, reward=reward, **chosen)
-    rival = replace(settings, planner=against, source=against_source or source) if against else None
+    chosen = given(planner=planner, source=source, protocol=protocol, traffic=traffic, horizon_s=horizon_s)
+    chosen |= given(adversary=adversary, precision=precision, device=device)
+    settings = read_settings(scenes=store, reward=reward, **chosen)
+    rival = replace(settings, planner=against, source=against_source or settings.source) if against else None
     video, report = (path and path.expanduser() for path in (video, report))
     with joined() as team:
         figures = evaluation.drive(settings, episodes, seed, driver, rival, video, filmed, team=team, html=report)

@@ -8,20 +8,16 @@ from typer import Argument, Option
 Scenes = Annotated[str, Argument(metavar="STORE", help="A store of scenes: its folder, builtin:train or builtin:test.")]
 NewStore = Annotated[Path, Argument(metavar="STORE", help="The folder to write. An unfinished one is resumed.")]
 NewModel = Annotated[Path, Argument(metavar="OUT", help="The .safetensors file to write. A killed run is resumed.")]
-PlannerName = Annotated[
-    str,
-    Option(
-        help="compact-sparse, compact-sparse-rl or compact-dense, which are shipped; transfuser or ltf; a checkpoint; "
-        "FILE.py:FUNCTION; or a worker's .toml file."
-    ),
-]
-SourceName = Annotated[
-    str,
-    Option(
-        help="Where latents come from: flowsim (the shipped predictor), a predictor's path, sensor (the true ones), "
-        "or a baseline: warp, copy."
-    ),
-]
+PLANNERS = (
+    "compact-sparse, compact-sparse-rl or compact-dense, which are shipped; transfuser or ltf; a checkpoint; "
+    "FILE.py:FUNCTION; or a worker's .toml file."
+)
+PlannerName = Annotated[str, Option(help=PLANNERS)]
+SOURCES = (
+    "Where latents come from: flowsim (the shipped predictor), a predictor's path, sensor (the true ones), "
+    "or a baseline: warp, copy."
+)
+SourceName = Annotated[str, Option(help=SOURCES)]
 Protocol = Annotated[
     str | None,
     Option(

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from flowsim_gym.env.replay import recall
 from flowsim_gym.env.rewards import REWARDS, Reward
 from flowsim_gym.errors import InputError, unknown
 from flowsim_gym.files import read_toml
@@ -100,19 +101,24 @@ def read_settings(
 ) -> Settings:
     """Settings from keywords, which win over those of a TOML file, which win over those that the store records."""
     from_file = {} if config is None else read_config(Path(config).expanduser())
-    keywords = {"planner": default_planner, "adversaries": default_adversaries} | from_file | keywords
+    keywords = {"adversaries": default_adversaries} | from_file | keywords
     known = [field.name for field in fields(Settings)]
     for key in keywords:
         if key not in known:
             raise unknown("keyword", key, [*known, "config"])
-    return Settings(**recorded_settings(keywords.get("scenes")) | keywords)
+    store = keywords.get("scenes")
+    if isinstance(store, str | os.PathLike) and (Path(store).expanduser() / HEADER).is_file():
+        store = keywords["scenes"] = Store(store)
+    recorded = _recorded_settings(store, keywords) if isinstance(store, Store) else {}
+    keywords = {"planner": default_planner} | recorded | keywords
+    return Settings(**keywords)
 
 
-def recorded_settings(scenes: Any) -> dict[str, Any]:
+def _recorded_settings(store: Store, given: dict[str, Any]) -> dict[str, Any]:
     """Those with which the failures in a store from `flowsim attack` happened."""
-    if isinstance(scenes, str | os.PathLike) and (Path(scenes).expanduser() / HEADER).is_file():
-        scenes = Store(scenes)
-    return scenes.recipe.get("replay", {}).get("settings", {}) if isinstance(scenes, Store) else {}
+    replay = store.recipe.get("replay", {})
+    notes = {key: note for key, note in replay.get("models", {}).items() if key not in given}
+    return replay.get("settings", {}) | {key: recall(note, key, NAMES[key], store.label) for key, note in notes.items()}
 
 
 def horizon_steps(horizon_s: Any) -> tuple[int, int]:

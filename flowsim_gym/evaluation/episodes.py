@@ -66,9 +66,14 @@ class Episodes(NamedTuple):
         return {name: int((self.end == code).sum()) for code, name in enumerate(ENDS) if name}
 
 
+def most_envs(latent_shape: tuple[int, ...]) -> int:
+    """How many have room for their latents at once."""
+    return max(BATCH_VALUES // int(np.prod(latent_shape)), 1)
+
+
 def batch_for(episodes: int, latent_shape: tuple[int, ...] = ()) -> int:
     """How many envs play these episodes in equal batches."""
-    return -(-episodes // -(-episodes // int(np.clip(BATCH_VALUES // np.prod(latent_shape), 1, BATCH))))
+    return -(-episodes // -(-episodes // min(most_envs(latent_shape), BATCH)))
 
 
 def seeds_of(store: Store, numbers: Sequence[int], seed: int) -> list[int]:
