@@ -54,9 +54,10 @@ class ScoredReward(VecEnvWrapper):
     @torch.no_grad()
     def step_async(self, actions: np.ndarray) -> None:
         engine = self.engine
-        taken = torch.as_tensor(actions, device=engine.device)
-        other = self.policy.counterpart(obs_as_tensor(self.obs, engine.device), taken)
-        scores = engine.score(torch.stack([taken, other], 1), taken.new_zeros(len(taken)))
+        taken = torch.as_tensor(actions, device=engine.network_device)
+        other = self.policy.counterpart(obs_as_tensor(self.obs, engine.network_device), taken)
+        pairs = torch.stack([taken, other], 1).to(engine.device)
+        scores = engine.score(pairs, pairs.new_zeros(len(pairs)))
         values = plan_value(scores, engine.simulator.state.events[:, LIMIT_MPS], self.progress_weight)
         self.rewards = ((values[:, 0] - values[:, 1]) / 2).cpu().numpy()
         self.venv.step_async(actions)

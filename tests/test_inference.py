@@ -1,4 +1,9 @@
 import copy
+import gc
+import itertools
+from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import gymnasium as gym
 import pytest
@@ -38,6 +43,53 @@ def test_a_graph_is_recorded_once_for_a_shape_and_its_results_are_never_overwrit
     network.weight.data = network.weight.data * 2  # at another address
     torch.testing.assert_close(run(batches[0]), network(batches[0]))
     assert len(recordings) == 3
+    network.load_state_dict(nn.Linear(4, 3).state_dict(), assign=True)
+    torch.testing.assert_close(run(batches[0]), network(batches[0]))
+    assert len(recordings) == 4
+
+
+def test_living_graphs_share_no_stream_and_none_is_collected_during_a_recording(monkeypatch):
+    streams, recorded_on, collecting = itertools.cycle([Mock() for _ in range(inference.STREAMS)]), [], []
+
+    class Graph:
+        def replay(self):
+            pass
+
+    @contextmanager
+    def graph(_, stream, **keywords):
+        recorded_on.append(stream), collecting.append(gc.isenabled())
+        yield
+
+    standins = {"Stream": streams.__next__, "CUDAGraph": Graph, "graph": graph, "current_stream": Mock()}
+    for name, standin in (standins | {"device": nullcontext, "stream": nullcontext}).items():
+        monkeypatch.setattr(torch.cuda, name, standin)
+    value = torch.zeros(1)
+    living = [inference.record(value.clone, CPU)]
+    for _ in range(40):
+        inference.record(value.clone, CPU)
+    assert recorded_on.count(recorded_on[0]) == 1 and not any(collecting) and gc.isenabled()
+
+    living += [inference.record(value.clone, CPU) for _ in range(inference.STREAMS)]
+    replay, result = living[-1]  # for which no stream was left
+    value += 1
+    replay()
+    assert len(recorded_on) == 40 + inference.STREAMS and result == 1
+
+
+@pytest.mark.parametrize(("memory_gb", "parts"), [(8, 9), (80, 1)])
+def test_a_smaller_gpu_takes_large_latents_in_smaller_parts(monkeypatch, memory_gb, parts):
+    memory = SimpleNamespace(total_memory=memory_gb * 2**30)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: memory)
+    assert inference.count_parts(50, 256 * 200 * 200, torch.device("cuda")) == parts
+
+
+def test_a_users_autocast_or_inference_mode_changes_nothing(store):
+    with torch.inference_mode():
+        envs = gym.make_vec(IDS[0], 2, scenes=store, tensors=True, device="cpu")
+    obs = envs.step(envs.plan(envs.reset(seed=0)[0]))[0]
+    with torch.autocast("cpu", torch.bfloat16):
+        inside = envs.plan(obs)
+    assert inside.equal(envs.plan(obs))
 
 
 @pytest.mark.parametrize("env_id", IDS)

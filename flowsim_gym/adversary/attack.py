@@ -80,7 +80,7 @@ def attack(
     networks = (engine.planner, getattr(engine.source, "predictor", None), engine.adversary)
     weights = [fingerprint_of(network) for network in networks if isinstance(network, nn.Module)]
     identities = {"store": store.identity, "weights": weights, "device": None}
-    team.agree(engine.device, recipe | identities)
+    team.agree(engine.network_device, recipe | identities)
     scenes = _search(engine, budget, journal, recipe | identities, team)
 
     cases = [scene["case"] for scene in scenes if scene["case"]]

@@ -23,7 +23,7 @@ from flowsim_gym.bench.timing import Work, race
 from flowsim_gym.env.settings import Settings
 from flowsim_gym.errors import InputError, unknown
 from flowsim_gym.planners.checkpoints import load_planner
-from flowsim_gym.planners.inference import is_replayable
+from flowsim_gym.planners.inference import is_replayable, most_values
 from flowsim_gym.progress import progress
 from flowsim_gym.scenes.columns import FRAME_S
 from flowsim_gym.sim.kernels import choose_device
@@ -31,7 +31,6 @@ from flowsim_gym.world.generator import open_scenes
 
 CASES = (*ALONE, *BATCHED, *JOBS)
 BATCHES = {"cpu": (64, 512), "cuda": (64, 4096)}
-MOST_VALUES = {"cpu": 2**24, "cuda": 2**29}  # of the latents of a batch that nobody asked for
 
 
 def bench(
@@ -53,7 +52,7 @@ def bench(
         settings, planner = replace(settings, **task), task["planner"]
         report = _describe(settings) | {"weights": "seeded" if seeded else "trained"} | _hardware(device)
 
-        most = max(MOST_VALUES[device.type] // math.prod(planner.latent_shape), 1)
+        most = max(most_values(device) // math.prod(planner.latent_shape), 1)
         batches = batches or sorted({min(envs, most) for envs in BATCHES[device.type]})
         cases = [*((name, 1) for name in ALONE), *((name, envs) for envs in batches for name in BATCHED)]
         trainable = planner.has_gradient and is_replayable(planner.plan)

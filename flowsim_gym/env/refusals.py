@@ -13,6 +13,7 @@ class Refusals:
     Bad actions are then flagged there, and the flags are copied to pinned memory, where a later call finds them.
     """
 
+    @torch.inference_mode(False)
     def __init__(self, engine: Engine) -> None:
         on_gpu = engine.device.type == "cuda"
         self.deferred = engine.settings.tensors and on_gpu

@@ -107,7 +107,7 @@ def play(
     A team's processes take whole batches by turns, so even what depends on the batch is as in one process.
     """
     job = {"scenes": engine.store.identity, "episodes": episodes, "seed": seed}
-    team.agree(engine.device, engine.describe() | job)
+    team.agree(engine.network_device, engine.describe() | job)
     firsts, played = range(0, episodes, engine.envs), {}
     with progress(title, "episode", total=episodes) as bar:
         for first in firsts[team.rank :: team.size]:

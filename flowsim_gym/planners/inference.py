@@ -1,21 +1,27 @@
 """Runs frozen networks quickly: in parts that suit the device, in bfloat16, and as CUDA graphs."""
 
+import gc
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache
-from itertools import chain
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
 PRECISIONS = ("auto", "float32", "bfloat16")
-MOST_VALUES = {"cpu": 2**24, "cuda": 2**29}  # of the inputs that a network is given at once
+MOST_VALUES = {"cpu": 2**24, "cuda": 2**29}
+GPU_BYTES_PER_VALUE = 128  # the full-size predictors work in 30 for each value of their inputs
 ROWS_PER_THREAD = 32  # with more, a network's working memory falls out of a CPU's cache
 MOST_GRAPHED_VALUES = 2**24  # with more, the GPU is busy for longer than Python takes to launch its work
 KEPT_GRAPHS = 4
+STREAMS = 32  # torch has this many for a GPU, and hands them out in turn
 
 Method = TypeVar("Method", bound=Callable[..., Any])
+
+_recorded_on: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # the stream of each living graph
 
 
 def replayable(method: Method) -> Method:
@@ -39,9 +45,16 @@ def choose_precision(wanted: str, device: torch.device) -> str:
     return "bfloat16" if native else "float32"
 
 
+def most_values(device: torch.device) -> int:
+    """Of the inputs that a network is given at once."""
+    if device.type == "cpu":
+        return MOST_VALUES["cpu"]
+    return min(MOST_VALUES["cuda"], torch.cuda.get_device_properties(device).total_memory // GPU_BYTES_PER_VALUE)
+
+
 def count_parts(rows: int, values_per_row: int, device: torch.device) -> int:
     """Into how many a batch is best split."""
-    most = max(MOST_VALUES[device.type] // max(values_per_row, 1), 1)
+    most = max(most_values(device) // max(values_per_row, 1), 1)
     if device.type == "cpu":
         most = min(most, ROWS_PER_THREAD * max(torch.get_num_threads(), 2))
     return math.ceil(rows / most)
@@ -57,7 +70,7 @@ class Inference:
         self, function: Callable[..., Tensor], network: nn.Module, device: torch.device, precision: str
     ) -> None:
         self._function, self._device, self._bfloat16 = function, device, precision == "bfloat16"
-        self._weights = list(chain(network.parameters(), network.buffers()))
+        self._network = network
         self._graphed, self._graphs = device.type == "cuda", {}  # type: bool, dict[Any, _Graph]
         _keep_freed_memory()
 
@@ -72,20 +85,29 @@ class Inference:
         return result.to(inputs[0].device, torch.float32, copy=True, memory_format=torch.contiguous_format)
 
     def _run(self, *inputs: Tensor) -> Tensor:
-        with torch.inference_mode():
-            if not self._bfloat16:
-                return self._function(*inputs)
-            with torch.autocast(self._device.type, torch.bfloat16, cache_enabled=False):
-                return self._function(*inputs)
+        """In its own precision, even inside a user's autocast."""
+        autocast = torch.autocast(self._device.type, torch.bfloat16, enabled=self._bfloat16, cache_enabled=False)
+        with torch.inference_mode(), autocast:
+            return self._function(*inputs)
 
     def _graph_for(self, inputs: tuple[Tensor, ...]) -> "_Graph":
-        """A graph holds addresses, so weights that have moved need another."""
-        key = *(tensor.shape for tensor in inputs), *map(Tensor.data_ptr, self._weights)
+        """A graph holds addresses, so weights that have moved or been replaced need another."""
+        key = *(tensor.shape for tensor in inputs), *_addresses(self._network)
         if key not in self._graphs:
             if len(self._graphs) >= KEPT_GRAPHS:
                 del self._graphs[next(iter(self._graphs))]
             self._graphs[key] = _Graph(self._run, inputs, self._device)
         return self._graphs[key]
+
+
+def _addresses(network: nn.Module) -> list[int]:
+    """Of its parameters and buffers, found in a fraction of the time that `parameters()` and `buffers()` take."""
+    modules, addresses = [network], []
+    for module in modules:
+        modules += [child for child in module._modules.values() if child is not None]
+        weights = *module._parameters.values(), *module._buffers.values()
+        addresses += [weight.data_ptr() for weight in weights if weight is not None]
+    return addresses
 
 
 class _Graph:
@@ -103,18 +125,36 @@ class _Graph:
         return self._result
 
 
-def record(call: Callable[[], Tensor], device: torch.device) -> tuple[Callable[[], None], Tensor]:
+def record(call: Callable[[], Tensor], device: torch.device) -> tuple[Callable[[], Any], Tensor]:
     """A function that repeats the GPU's work for `call`, and the tensor in which that leaves its result."""
     with torch.cuda.device(device):
-        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        # Graphs of one stream share cuBLAS's workspace, which the first of them to go frees (pytorch#193402).
+        taken, streams = list(_recorded_on.values()), (torch.cuda.Stream() for _ in range(STREAMS))
+        if (stream := next((each for each in streams if each not in taken), None)) is None:
+            result = call().clone()
+            return lambda: result.copy_(call()), result
+        graph = torch.cuda.CUDAGraph()
+        _recorded_on[graph] = stream
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             for _ in range(3):  # cuBLAS and cuDNN set themselves up in their first calls, which cannot be recorded
                 call()
         torch.cuda.current_stream().wait_stream(stream)
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        with _without_collecting(), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
             result = call()
     return graph.replay, result
+
+
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Destroying a discarded env's graph would spoil the recording (pytorch#161037)."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 @lru_cache(1)
