@@ -11,6 +11,7 @@ import torch
 from flowsim_gym.cli.main import main
 from flowsim_gym.planners.checkpoints import SHIPPED_PLANNERS, load_planner
 from flowsim_gym.planners.encoding import encode_store
+from flowsim_gym.planners.inference import choose_precision
 from flowsim_gym.scenes.av2 import convert_av2
 from flowsim_gym.world.generator import generate
 
@@ -59,6 +60,14 @@ def _own_cache(tmp_path_factory):
     cache = (folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder) / "cache"
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FLOWSIM_CACHE", os.environ.get("FLOWSIM_CACHE") or str(cache))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _float32_unless_asked():
+    """Tests compare an env's results more closely than a GPU's default of bfloat16 allows."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("flowsim_gym.env.engine.choose_precision", lambda wanted, _: choose_precision(wanted, CPU))
         yield
 
 

@@ -49,7 +49,7 @@ def test_cuda_agrees_with_the_cpu(store, reward):
 @pytest.mark.parametrize(("envs", "tensors"), [(1, False), (8, True), (512, False)])
 def test_graphs_and_bfloat16_on_cuda_plan_as_the_cpu_does(store, env_id, envs, tensors):
     cpu = gym.make_vec(env_id, envs, scenes=store, device="cpu")
-    gpu = gym.make_vec(env_id, envs, scenes=store, device="cuda", tensors=tensors)
+    gpu = gym.make_vec(env_id, envs, scenes=store, device="cuda", tensors=tensors, precision="bfloat16")
     assert gpu.engine.device.type == ("cpu" if envs == 1 else "cuda")
     cpu.reset(seed=0), gpu.reset(seed=0)
     for _ in range(5):
@@ -60,7 +60,7 @@ def test_graphs_and_bfloat16_on_cuda_plan_as_the_cpu_does(store, env_id, envs, t
 
 @pytest.mark.gpu
 def test_a_step_on_cuda_does_not_wait_for_the_device(store):
-    envs = gym.make_vec(ID, 32, scenes=store, tensors=True, device="cuda", horizon_s=1)
+    envs = gym.make_vec(ID, 32, scenes=store, tensors=True, device="cuda", horizon_s=1, precision="bfloat16")
     obs, _ = envs.reset(seed=0)
     obs, *_ = envs.step(envs.plan(obs))
     torch.cuda.set_sync_debug_mode("error")
