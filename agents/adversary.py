@@ -93,7 +93,7 @@ def train_adversary(args: Args, out: Path, start: Path | None, steps: int, **key
     model = PPO("MlpPolicy", venv, policy_kwargs=network, seed=args.seed, device=venv.engine.device, **settings)
     if start:
         adversary_of(model).load_state_dict(load_adversary(start, model.device).state_dict())
-    recipe = venv.engine.describe() | {"steps": steps, "seed": args.seed, "device": None}
+    recipe = venv.engine.describe() | {"steps": steps, "seed": args.seed, "device": None, "precision": None}
     with Run(out, recipe, [model.policy, model.policy.optimizer], steps) as run:
         model.learning_rate = model.lr_schedule = lambda _: (3e-4 if start else 1e-3) * (1 - run.done / steps)
         venv.seed(resumed_seed(args, run))

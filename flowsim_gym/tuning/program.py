@@ -105,8 +105,8 @@ def tuning_run(
         key: getattr(engine.settings, key)
         for key in ("reward", "horizon_s", "later_anchors", "hazards", "favour_failures")
     }
-    recipe = {key: value for key, value in recipe.items() if key not in ("out", "device")}
-    team.agree(engine.device, recipe)
+    recipe = {key: value for key, value in recipe.items() if key not in ("out", "device", "precision")}
+    team.agree(engine.network_device, recipe)
     with Run(out, recipe, [*parts, engine.anchors], args.steps, team) as run:
         torch.manual_seed(resumed_seed(args, run) + team.rank)  # for a planner that draws its own samples
         try:
