@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from flowsim_gym import score_plans
 from flowsim_gym.bench import timing
 from flowsim_gym.bench.argoverse import write_scenario
-from flowsim_gym.bench.run import CASES
+from flowsim_gym.bench.run import CASES, _Swaps
 from flowsim_gym.bench.seeded import seeded_networks
 from flowsim_gym.bench.stepping import vector
 from flowsim_gym.latent.conditions import AGENT_FEATURES, EGO_FEATURES, Conditions
@@ -59,6 +59,14 @@ def test_a_race_divides_each_ones_work_by_its_own_time(monkeypatch):
 def test_a_call_spent_on_a_reset_is_not_a_step(store):
     step = vector(3, scenes=store, source="copy", horizon_s=0.5).step
     assert [int(step()) for _ in range(4)] == [3, 0, 3, 0]
+
+
+def test_swaps_of_the_pool_are_counted(store):
+    engine, step = vector(2, scenes=store, source="copy", pool_mb=0.01)
+    swaps = _Swaps(engine.pool, step)
+    for _ in range(2 * engine.pool.turn_steps_for(2) + 1):
+        swaps()
+    assert swaps.count == 2
 
 
 def test_the_scenarios_that_it_converts_hold_the_scene(store, tmp_path):

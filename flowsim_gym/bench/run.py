@@ -22,6 +22,7 @@ from flowsim_gym.bench.stepping import ALONE, BATCHED, bare_networks, predictor_
 from flowsim_gym.bench.timing import Work, race
 from flowsim_gym.env.settings import Settings
 from flowsim_gym.errors import InputError, unknown
+from flowsim_gym.latent.pool import Pool
 from flowsim_gym.planners.checkpoints import load_planner
 from flowsim_gym.planners.inference import is_replayable, most_values
 from flowsim_gym.progress import progress
@@ -57,6 +58,10 @@ def bench(
         cases = [*((name, 1) for name in ALONE), *((name, envs) for envs in batches for name in BATCHED)]
         trainable = planner.has_gradient and is_replayable(planner.plan)
         cases = [(name, envs) for name, envs in cases if name in (only or CASES) and (trainable or "ppo" not in name)]
+        if left_out := set(only) - set(JOBS) - {name for name, _ in cases}:
+            raise InputError(
+                f"Case {min(left_out)} needs a planner whose `plan` has a gradient and is replayable. Leave it out."
+            )
         stepping = [_time_steps(name, envs, settings, seconds) for name, envs in progress("Stepping", "case", cases)]
         wanted = [name for name in JOBS if name in (only or CASES)]
         jobs = [_time_job(name, settings, folder / name, seconds) for name in progress("Other jobs", "job", wanted)]
@@ -90,7 +95,8 @@ def _time_steps(name: str, envs: int, settings: Settings, seconds: float) -> dic
     _memory(device)
     engine, step = (ALONE | BATCHED)[name](envs, **keywords)
     step()
-    memory, works = _memory(device), {"env": step}
+    swaps = _Swaps(engine.pool, step)
+    memory, works = _memory(device), dict[str, Work](env=swaps)
     if name != "stock-ppo" and (bare := bare_networks(engine)):
         works["bare"] = bare
     if find_spec("highway_env"):
@@ -106,7 +112,20 @@ def _time_steps(name: str, envs: int, settings: Settings, seconds: float) -> dic
         "time_over_bare": bare_rate and bare_rate / rates["env"],
         "highway_steps_per_s": peer,
         "times_highway": peer and rates["env"] / peer,
+        "pool_swaps": swaps.count,
     } | memory
+
+
+class _Swaps:
+    """`step`, counting how often it swaps half the pool. A rate that met no swap leaves out what they cost."""
+
+    def __init__(self, pool: Pool, step: Work) -> None:
+        self._pool, self._step, self.count = pool, step, 0
+
+    def __call__(self) -> Any:
+        before, done = self._pool.drawable, self._step()
+        self.count += self._pool.drawable is not before
+        return done
 
 
 def _time_job(name: str, settings: Settings, folder: Path, seconds: float) -> dict[str, Any]:
