@@ -12,7 +12,7 @@ from flowsim_gym import agreement
 from flowsim_gym.cli.report import show
 from flowsim_gym.errors import InputError
 from flowsim_gym.evaluation.agreement.metrics import compare
-from flowsim_gym.evaluation.tally import estimate
+from flowsim_gym.evaluation.tally import estimate, estimate_change
 from flowsim_gym.planners.encoding import open_latents
 from flowsim_gym.viz.agreement import TITLES, plot_agreement
 
@@ -63,6 +63,13 @@ def test_intervals_cover_the_mean_although_samples_of_a_scene_are_alike():
         expected = binomtest(hits, 400).proportion_ci(method="wilson")
         assert estimate(np.arange(400) < hits, np.arange(400))[1] == pytest.approx(expected, abs=5e-4)
     assert estimate(np.array([1, np.nan]), np.array([0, 1])) == (1, None)
+
+
+def test_two_runs_that_fail_alike_are_not_proved_equal():
+    failed, scenes = np.arange(400) < 9, np.arange(400)
+    unseen = binomtest(0, 400).proportion_ci(method="wilson").high
+    assert estimate_change(failed, failed, scenes) == (0, pytest.approx([-unseen, unseen], abs=5e-4))
+    assert estimate_change(failed, np.arange(400) < 29, scenes) == (-0.05, pytest.approx([-0.0715, -0.0285], abs=1e-3))
 
 
 def test_the_sensor_agrees_with_itself_and_a_copy_does_not(store, tmp_path, capsys):

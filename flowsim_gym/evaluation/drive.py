@@ -14,7 +14,7 @@ from flowsim_gym.evaluation.drive_page import drive_page
 from flowsim_gym.evaluation.episodes import DRIVERS, Episodes, batch_for, play, seeds_of
 from flowsim_gym.evaluation.film import film, in_turns
 from flowsim_gym.evaluation.pages import LISTED
-from flowsim_gym.evaluation.tally import estimate
+from flowsim_gym.evaluation.tally import estimate, estimate_change
 from flowsim_gym.planners.checkpoints import load_planner
 from flowsim_gym.scenes.store import Store
 from flowsim_gym.team import ALONE, Team
@@ -125,7 +125,7 @@ def _compare(ours: dict[str, np.ndarray], theirs: dict[str, np.ndarray], scenes:
     rows = []
     for name in ours:
         means = [estimate(each[name], scenes)[0] for each in (ours, theirs)]
-        change, interval = estimate(ours[name].astype(float) - theirs[name], scenes)
+        change, interval = estimate_change(ours[name], theirs[name], scenes)
         rows.append(
             {"measure": name, "planner": means[0], "against": means[1], "change": change, "change_95": interval}
         )

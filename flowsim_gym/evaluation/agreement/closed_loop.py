@@ -12,7 +12,7 @@ from flowsim_gym.env.engine import Engine
 from flowsim_gym.env.settings import Settings
 from flowsim_gym.env.state import OUT_OF_RANGE
 from flowsim_gym.evaluation.episodes import DRIVERS, Driver, Episodes, batch_for, play
-from flowsim_gym.evaluation.tally import estimate
+from flowsim_gym.evaluation.tally import estimate, estimate_change
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.sim.baselines import constant_velocity_plans
 
@@ -77,13 +77,16 @@ def closed_loop(settings: Settings, episodes: int, seed: int) -> tuple[dict[str,
     again = play(engines["true"], _planner, episodes, seed, "Other sensor noise", noise_seed=1)
     copied = play(Engine(replace(settings, source="copy"), batch_for(episodes)), _planner, episodes, seed, "Copy")
 
+    def named(name: str, figures: tuple[Any, Any]) -> dict[str, Any]:
+        return dict(zip((name, f"{name}_95"), figures, strict=True))
+
     def rate(name: str, flags: np.ndarray, among: np.ndarray | slice = slice(None)) -> dict[str, Any]:
-        return dict(zip((name, f"{name}_95"), estimate(flags[among], true.scene[among]), strict=True))
+        return named(name, estimate(flags[among], true.scene[among]))
 
     runs = [
         {"latents": name, "failures": int(run.failed.sum()), "also_on_true": int((run.failed & true.failed).sum())}
         | rate("overlap_share", run.failed & true.failed, run.failed | true.failed)
-        | rate("extra_failure_rate", 1.0 * run.failed - true.failed)
+        | named("extra_failure_rate", estimate_change(run.failed, true.failed, true.scene))
         | rate("out_of_range_rate", run.end == OUT_OF_RANGE)
         for name, run in {"true": true, "true, other noise": again, "predicted": predicted, "copy": copied}.items()
     ]
