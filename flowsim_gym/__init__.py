@@ -6,43 +6,28 @@ from typing import TYPE_CHECKING, Any
 import gymnasium
 import pettingzoo
 
-if TYPE_CHECKING:
-    from flowsim_gym.env.games import parallel_env, parallel_vector_env
-    from flowsim_gym.evaluation.agreement.report import agreement
-    from flowsim_gym.evaluation.score import score_plans
-    from flowsim_gym.latent.predictor import Predictor
-    from flowsim_gym.planners.base import Planner
-    from flowsim_gym.planners.checking import check_planner
-    from flowsim_gym.planners.checkpoints import load_planner, save_planner
-    from flowsim_gym.planners.inference import replayable
-    from flowsim_gym.planners.navsim_agent import NavsimAgent
-    from flowsim_gym.planners.worker.planner import WorkerPlanner
-    from flowsim_gym.scenes.edits import SceneEdit, save_edits
-    from flowsim_gym.scenes.own import make_map, make_scene, save_scenes
-    from flowsim_gym.scenes.roadmap import Lane
-    from flowsim_gym.world.generator import open_scenes
+if TYPE_CHECKING:  # for editors and type checkers, which cannot follow __getattr__
+    from flowsim_gym import sb3 as sb3
+    from flowsim_gym.env.games import parallel_env as parallel_env
+    from flowsim_gym.env.games import parallel_vector_env as parallel_vector_env
+    from flowsim_gym.evaluation.agreement.report import agreement as agreement
+    from flowsim_gym.evaluation.score import score_plans as score_plans
+    from flowsim_gym.latent.predictor import Predictor as Predictor
+    from flowsim_gym.planners.base import Planner as Planner
+    from flowsim_gym.planners.checking import check_planner as check_planner
+    from flowsim_gym.planners.checkpoints import load_planner as load_planner
+    from flowsim_gym.planners.checkpoints import save_planner as save_planner
+    from flowsim_gym.planners.inference import replayable as replayable
+    from flowsim_gym.planners.navsim_agent import NavsimAgent as NavsimAgent
+    from flowsim_gym.planners.worker.planner import WorkerPlanner as WorkerPlanner
+    from flowsim_gym.scenes.edits import SceneEdit as SceneEdit
+    from flowsim_gym.scenes.edits import save_edits as save_edits
+    from flowsim_gym.scenes.own import make_map as make_map
+    from flowsim_gym.scenes.own import make_scene as make_scene
+    from flowsim_gym.scenes.own import save_scenes as save_scenes
+    from flowsim_gym.scenes.roadmap import Lane as Lane
+    from flowsim_gym.world.generator import open_scenes as open_scenes
 
-__all__ = [
-    "Lane",
-    "NavsimAgent",
-    "Planner",
-    "Predictor",
-    "SceneEdit",
-    "WorkerPlanner",
-    "agreement",
-    "check_planner",
-    "load_planner",
-    "make_map",
-    "make_scene",
-    "open_scenes",
-    "parallel_env",
-    "parallel_vector_env",
-    "replayable",
-    "save_edits",
-    "save_planner",
-    "save_scenes",
-    "score_plans",
-]
 _HOMES = {
     "Lane": "scenes.roadmap",
     "NavsimAgent": "planners.navsim_agent",
@@ -64,6 +49,7 @@ _HOMES = {
     "save_scenes": "scenes.own",
     "score_plans": "evaluation.score",
 }
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
@@ -73,6 +59,10 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *_HOMES, "sb3"]
 
 
 for _id, _planner in {"FlowSim-NavSim-v0": "compact-sparse", "FlowSim-NuScenes-v0": "compact-dense"}.items():

@@ -13,7 +13,7 @@ from flowsim_gym.errors import InputError, unknown
 from flowsim_gym.evaluation.drive_page import drive_page
 from flowsim_gym.evaluation.episodes import DRIVERS, Episodes, batch_for, play, seeds_of
 from flowsim_gym.evaluation.film import film, in_turns
-from flowsim_gym.evaluation.pages import LISTED
+from flowsim_gym.evaluation.pages import LISTED, LISTED_WORST
 from flowsim_gym.evaluation.tally import estimate, estimate_change
 from flowsim_gym.planners.checkpoints import load_planner
 from flowsim_gym.scenes.store import Store
@@ -23,7 +23,6 @@ from flowsim_gym.viz.video import check_video
 from flowsim_gym.world.generator import open_scenes
 
 KEPT_PACE = 0.85  # of the expert's progress
-LISTED_WORST = 10
 
 
 def drive(

@@ -8,7 +8,8 @@ from flowsim_gym.env.picture import View
 from flowsim_gym.viz.page import Still
 
 SETUP = ("origin", "planner", "source", "protocol", "traffic", "adversary", "horizon_s", "seed")
-LISTED = 1000  # rows of a table of episodes
+LISTED = 1000  # rows of a page's table of episodes
+LISTED_WORST = 10  # rows of a printed one
 
 
 def setup_of(report: dict[str, Any], scenes: str, *more: str) -> dict[str, Any]:

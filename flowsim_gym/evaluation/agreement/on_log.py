@@ -17,6 +17,7 @@ from flowsim_gym.evaluation.agreement.foreign import ForeignLatents
 from flowsim_gym.evaluation.agreement.metrics import Metrics, compare
 from flowsim_gym.evaluation.agreement.stage import Stage, stages
 from flowsim_gym.evaluation.clock import now
+from flowsim_gym.evaluation.pages import LISTED_WORST
 from flowsim_gym.evaluation.tally import Tally
 from flowsim_gym.latent.conditions import Anchor, Conditions, build_conditions
 from flowsim_gym.latent.protocols import Protocol
@@ -27,7 +28,6 @@ from flowsim_gym.sim.simulator import Simulator
 
 BASELINES = ("warp", "copy")
 Case = tuple[str, str, int]  # source, protocol, and steps since the anchor
-LISTED_WORST = 10
 
 
 class Moment(NamedTuple):

@@ -19,6 +19,7 @@ from flowsim_gym.evaluation.agreement.foreign import ForeignLatents
 from flowsim_gym.evaluation.agreement.off_log import SHIFT_STEPS, off_log
 from flowsim_gym.evaluation.agreement.on_log import BASELINES, on_log, revisit
 from flowsim_gym.evaluation.agreement.page import agreement_page
+from flowsim_gym.evaluation.episodes import most_envs
 from flowsim_gym.latent.predictor import Predictor
 from flowsim_gym.latent.sources import SOURCES, open_source
 from flowsim_gym.planners.base import Planner
@@ -28,7 +29,7 @@ from flowsim_gym.viz.page import check_page, write_page
 from flowsim_gym.world.generator import Scenes
 
 HORIZONS_S = (0.5, 1.0, 1.5, 2.0, 2.5, 4.0)  # those of the paper's tables
-LARGEST_BATCH, BATCH_VALUES = 125, 2**25
+LARGEST_BATCH = 125
 
 SourceName: TypeAlias = str | os.PathLike[str] | Predictor
 
@@ -66,7 +67,7 @@ def agreement(
     live = [name for name in names if name not in folders]
     settings = Settings(scenes, planner, live[0] if live else "copy", device=device, precision=precision)
     settings = settings if episode_s is None else replace(settings, horizon_s=episode_s)
-    engine = Engine(settings, min(max(BATCH_VALUES // math.prod(planner.latent_shape), 4), LARGEST_BATCH))
+    engine = Engine(settings, min(max(most_envs(planner.latent_shape) // 4, 4), LARGEST_BATCH))
     if engine.store.edited:
         raise InputError(
             f"{engine.store.label} has edited scenes, of which no real latents exist. Give the store of their logs."
