@@ -70,6 +70,7 @@ def test_two_runs_that_fail_alike_are_not_proved_equal():
     unseen = binomtest(0, 400).proportion_ci(method="wilson").high
     assert estimate_change(failed, failed, scenes) == (0, pytest.approx([-unseen, unseen], abs=5e-4))
     assert estimate_change(failed, np.arange(400) < 29, scenes) == (-0.05, pytest.approx([-0.0715, -0.0285], abs=1e-3))
+    assert estimate_change(scenes[:4] < 3, scenes[:4] < 4, scenes[:4])[1][0] == -1
 
 
 def test_the_sensor_agrees_with_itself_and_a_copy_does_not(store, tmp_path, capsys):

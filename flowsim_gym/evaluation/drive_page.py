@@ -19,7 +19,8 @@ from flowsim_gym.viz.tables import cell
 
 FACTS = ("seed", "frame", "return")
 NOTES = {
-    "comparison": "Both planners played the same episodes. The change is the first one's figure less the other's.",
+    "comparison": "Both planners played the same episodes. The change is the first one's figure less the other's; "
+    "for a rate, in percentage points.",
     "worst": "The failures, which are at-fault collisions and leaving the road, and then the lowest returns. "
     "Scenes take turns.",
 }

@@ -52,8 +52,10 @@ def estimate(values: np.ndarray, scenes: np.ndarray) -> tuple[float | None, list
 def estimate_change(new: np.ndarray, old: np.ndarray, scenes: np.ndarray) -> tuple[float | None, list[float] | None]:
     """The same for paired differences."""
     change, interval = estimate(new.astype(float) - old, scenes)
-    if new.dtype == bool and change is not None and interval and interval[0] == interval[1]:
-        # Flags that happen not to vary prove no exact change: allow for as many odd scenes as could have been missed.
+    if interval is None or new.dtype != bool:
+        return change, interval
+    low, high = interval
+    if low == high:  # which proves no exact change: allow for as many odd scenes as could have been missed
         _, unseen = estimate(np.zeros_like(new), scenes)[1] or (0, 0)
-        interval = [max(change - unseen, -1.0), min(change + unseen, 1.0)]
-    return change, interval
+        low, high = low - unseen, high + unseen
+    return change, [max(low, -1.0), min(high, 1.0)]
