@@ -44,6 +44,7 @@ def load_predictor(path: str | os.PathLike[str]) -> Network:
     put_weights(predictor, tensors, path)
     predictor.name, predictor.fingerprint = str(path), header["fingerprint"]
     predictor.gaps_s, predictor.max_distance_m = (earliest_s, latest_s), header["max_distance_m"]
+    predictor.trained_on = header["training"].get("store")
     return predictor.eval().requires_grad_(False)
 
 

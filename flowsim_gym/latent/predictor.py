@@ -18,6 +18,7 @@ class Predictor(nn.Module, ABC):
     # What it was trained for. An episode that has no such anchor ends as `out_of_range`.
     gaps_s: tuple[float, float] = (-math.inf, math.inf)  # the least and the most time from the anchor to the present
     max_distance_m: float = math.inf
+    trained_on: str | None = None  # the identity of that store
 
     @abstractmethod
     def predict(self, anchor: Tensor, conditions: Conditions, noise: Tensor) -> Tensor:

@@ -21,9 +21,10 @@ from flowsim_gym.evaluation.agreement.on_log import BASELINES, on_log, revisit
 from flowsim_gym.evaluation.agreement.page import agreement_page
 from flowsim_gym.evaluation.episodes import most_envs
 from flowsim_gym.latent.predictor import Predictor
-from flowsim_gym.latent.sources import SOURCES, open_source
+from flowsim_gym.latent.sources import SOURCES, Predicted, open_source
 from flowsim_gym.planners.base import Planner
 from flowsim_gym.planners.checkpoints import DEFAULT_PLANNER, load_planner
+from flowsim_gym.progress import say
 from flowsim_gym.scenes.columns import FRAME_S
 from flowsim_gym.viz.page import check_page, write_page
 from flowsim_gym.world.generator import Scenes
@@ -87,6 +88,9 @@ def agreement(
         engine.anchors.select(horizon_steps(settings.horizon_s)[0])  # refuse now, and not after the rest
 
     report: dict[str, Any] = engine.describe() | {"source": (engine.source if live else foreign[0]).name, "seed": seed}
+    if seen := [s.name for s in opened if isinstance(s, Predicted) and s.predictor.trained_on == engine.store.identity]:
+        report["trained_on_these_scenes"] = ", ".join(seen)
+        say(f"These scenes trained {', '.join(seen)}, so expect worse on new ones. Measure on another store for that.")
     report["trained_for"] = [
         {"source": source.name, "gaps_s": source.gaps_s, "max_distance_m": source.max_distance_m}
         for source in opened
