@@ -77,6 +77,7 @@ class Engine:
         self.precision = choose_precision(settings.precision, self.network_device)
         self.device = device = torch.device("cpu") if _suits_the_host(settings, envs, planner) else self.network_device
         self.planner = placed_on(planner, device)
+        planner = self.planner if device == self.network_device else planner
         self._plan = _inference_of(planner, self.network_device, self.precision)
         self.source = open_source(settings.source, self.planner, self.network_device, self.precision)
         self.protocol = Protocol(settings.protocol, self.source, settings.later_anchors)
@@ -327,7 +328,7 @@ class Engine:
 def _fill(mask: Tensor, rows: Tensor | None, make: Callable[[Tensor | None], Tensor], others: Tensor) -> Tensor:
     """`others`, but for the envs of `mask`, whose `rows` may be known. `make(None)` makes every row."""
     if rows is None:
-        return choose(mask, make(None), others)
+        return others if mask.is_cpu and not mask.any() else choose(mask, make(None), others)
     if len(rows) == len(mask):
         return make(None)
     return others.index_copy(0, rows, make(rows)) if len(rows) else others
