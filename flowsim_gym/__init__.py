@@ -20,8 +20,8 @@ if TYPE_CHECKING:  # for editors and type checkers, which cannot follow __getatt
     from flowsim_gym.planners.inference import replayable as replayable
     from flowsim_gym.planners.navsim_agent import NavsimAgent as NavsimAgent
     from flowsim_gym.planners.worker.planner import WorkerPlanner as WorkerPlanner
+    from flowsim_gym.scenes.edited import save_edits as save_edits
     from flowsim_gym.scenes.edits import SceneEdit as SceneEdit
-    from flowsim_gym.scenes.edits import save_edits as save_edits
     from flowsim_gym.scenes.own import make_map as make_map
     from flowsim_gym.scenes.own import make_scene as make_scene
     from flowsim_gym.scenes.own import save_scenes as save_scenes
@@ -44,7 +44,7 @@ _HOMES = {
     "parallel_env": "env.games",
     "parallel_vector_env": "env.games",
     "replayable": "planners.inference",
-    "save_edits": "scenes.edits",
+    "save_edits": "scenes.edited",
     "save_planner": "planners.checkpoints",
     "save_scenes": "scenes.own",
     "score_plans": "evaluation.score",

@@ -29,7 +29,8 @@ from flowsim_gym.planners.checkpoints import load_planner
 from flowsim_gym.planners.run import check_recipe, checkpoint_path
 from flowsim_gym.progress import progress
 from flowsim_gym.scenes import columns as c
-from flowsim_gym.scenes.edits import SceneEdit, save_view
+from flowsim_gym.scenes.edited import save_view
+from flowsim_gym.scenes.edits import SceneEdit
 from flowsim_gym.scenes.store import Store
 from flowsim_gym.sim.kernels import choose_device
 from flowsim_gym.team import ALONE, Team

@@ -12,7 +12,8 @@ from flowsim_gym.adversary.escape import AFTERMATH
 from flowsim_gym.env.engine import Engine
 from flowsim_gym.env.settings import Settings
 from flowsim_gym.evaluation.episodes import play
-from flowsim_gym.scenes.edits import EditedStore, SceneEdit
+from flowsim_gym.scenes.edited import EditedStore
+from flowsim_gym.scenes.edits import SceneEdit
 from flowsim_gym.scenes.polyline import relative_poses
 from flowsim_gym.scenes.store import Store
 

@@ -35,6 +35,7 @@ from flowsim_gym.latent.protocols import Protocol
 from flowsim_gym.latent.sources import open_source
 from flowsim_gym.planners.base import MEMORY, Planner, Tensors, placed_on
 from flowsim_gym.planners.checkpoints import load_planner
+from flowsim_gym.planners.compact import CompactPlanner
 from flowsim_gym.planners.encoding import open_latents
 from flowsim_gym.planners.inference import Inference, choose_precision, is_replayable
 from flowsim_gym.planners.odometry import with_motion
@@ -110,10 +111,9 @@ class Engine:
             next_memory=memory,
         )
         if self.store.origin == "generated" or self.planner.reads_builtin_sensor:
-            _say_once(
-                f"FlowSim: {self.store.origin} scenes, seen through a synthetic sensor by the stand-in planner "
-                f"{self.planner.name}. These are not NAVSIM or nuScenes results."
-            )
+            seen = ", seen through a synthetic sensor" * self.planner.reads_builtin_sensor
+            seen += " by a stand-in planner" * isinstance(self.planner, CompactPlanner)
+            _say_once(f"FlowSim: {self.store.origin} scenes{seen}. These are not NAVSIM or nuScenes results.")
 
     def describe(self) -> dict[str, Any]:
         """What every report says of itself."""

@@ -16,7 +16,7 @@ from torch import Tensor
 from flowsim_gym.errors import InputError, MismatchError, MissingError
 from flowsim_gym.planners.base import Planner, Tensors, placed_on
 from flowsim_gym.progress import progress
-from flowsim_gym.scenes.edits import EditedLatents, EditedStore
+from flowsim_gym.scenes.edited import EditedLatents, EditedStore
 from flowsim_gym.scenes.latents import Latents, encoders
 from flowsim_gym.scenes.sensors import SensorLog, names_in
 from flowsim_gym.scenes.store import Store

@@ -1,24 +1,17 @@
 """Scene edits: add, remove, move or retime agents, as an overlay on a log that stays as it is."""
 
-import hashlib
-import os
-from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
 from flowsim_gym.errors import InputError, unknown
 from flowsim_gym.scenes import columns as c
-from flowsim_gym.scenes.latents import COPIED_BYTES, Latents, encoders
 from flowsim_gym.scenes.limits import check_reach
 from flowsim_gym.scenes.polyline import direction, interpolate
 from flowsim_gym.scenes.scene import KINDS, Overlay, Scene, in_contact, track_rows
-from flowsim_gym.scenes.shard import index_of, pack_scenes
 from flowsim_gym.scenes.store import Store
 from flowsim_gym.scenes.window import rows_within
-from flowsim_gym.scenes.writing import write_store
 
 FARTHEST_M = 10_000.0  # from the ego; a pose beyond that is surely in another frame of reference
 
@@ -193,77 +186,6 @@ class SceneEdit:
         track[first_frame:] = np.nan
         track[first_frame : first_frame + len(rows)] = rows
         return track
-
-
-class EditedStore(Store):
-    """Edited scenes of one store, in memory, on that store's latents. Later changes to the edits do not reach it."""
-
-    edited = True
-    parent: Store
-
-    def __init__(self, edits: SceneEdit | Iterable[SceneEdit]) -> None:
-        self.indices: list[int] = []
-        self._scenes: list[Scene] = []
-        wrong = InputError("Give at least one SceneEdit, and all of scenes of one store.")
-        for edit in edits if isinstance(edits, Iterable) else [edits]:  # one at a time, since an edit is large
-            if not isinstance(edit, SceneEdit) or (self.indices and edit.store.path != self.parent.path):
-                raise wrong
-            self.parent = edit.store
-            self.indices.append(edit.index)
-            self._scenes.append(edit.scene())
-        if not self.indices:
-            raise wrong
-        self.identity = hashlib.sha256(pack_scenes(self._scenes)).hexdigest()  # packing also checks them
-        self.names = [scene.name for scene in self._scenes]
-        if len(set(self.names)) < len(self.names):
-            raise InputError("Two edits have the same name. Give each SceneEdit its own `name`.")
-        self.path, self.origin, self.split = self.parent.path, self.parent.origin, self.parent.split
-        self.label = f"{self.parent.label}, edited"
-        recipe = {"edits": self.identity, "filter": self.parent.recipe.get("filter")}
-        self.recipe, self.sensor_folder, self.skipped = recipe, self.parent.sensor_folder, []
-        self.summary = index_of(self._scenes)
-
-    def __getitem__(self, index: int) -> Scene:  # type: ignore[override]
-        return self._scenes[index]
-
-
-class EditedLatents(Latents):
-    """The parent store's latents, by the edited store's scenes."""
-
-    def __init__(self, store: EditedStore, parent: Latents) -> None:
-        self.store, self.folder, self._indices, self._parent = store, parent.folder, store.indices, parent
-
-    @cached_property
-    def encoded(self) -> list[np.ndarray]:
-        return [self._parent.encoded[index] for index in self._indices]
-
-    @cached_property
-    def longest_gap(self) -> int:
-        return self._parent.longest_gap
-
-    def read(self, scene: int, start: int, stop: int) -> np.ndarray:
-        return self._parent.read(self._indices[scene], start, stop)
-
-    def copy(self, scene: int, frames: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """These frames' latents, as `Latents.write` takes them, a few at a time."""
-        count = int(COPIED_BYTES / self.read(scene, 0, 1).nbytes) + 1
-        for part in np.split(frames, np.flatnonzero(np.diff(frames // count)) + 1):
-            yield part, self.read(scene, part[0], part[-1] + 1)[part - part[0]]
-
-
-def save_edits(path: str | os.PathLike[str], edits: SceneEdit | Iterable[SceneEdit]) -> Store:
-    """Write edited scenes as an ordinary store, with all the latents that their logs have."""
-    return save_view(path, EditedStore(edits))
-
-
-def save_view(path: str | os.PathLike[str], view: EditedStore) -> Store:
-    header = {key: getattr(view, key) for key in ("origin", "split", "recipe", "sensor_folder")}
-    store = write_store(path, view.names, lambda at: [view[i] for i in at], **header)
-    for fingerprint, planner in encoders(view.parent).items():
-        latents = EditedLatents(view, Latents(view.parent, fingerprint))
-        shape = latents.read(0, 0, 0).shape[1:]
-        Latents(store, fingerprint).write(latents.copy, shape, planner, latents.encoded, latents.longest_gap)
-    return store
 
 
 def _unpack(bodies: np.ndarray, tracks: np.ndarray, frames: int) -> np.ndarray:

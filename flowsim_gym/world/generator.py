@@ -10,7 +10,8 @@ import torch
 from flowsim_gym.errors import InputError
 from flowsim_gym.files import cache_folder, source_digest
 from flowsim_gym.scenes import columns as c
-from flowsim_gym.scenes.edits import EditedStore, SceneEdit
+from flowsim_gym.scenes.edited import EditedStore
+from flowsim_gym.scenes.edits import SceneEdit
 from flowsim_gym.scenes.roadmap import SEEN_REACH_M
 from flowsim_gym.scenes.scene import Scene, assemble_scene, track_rows
 from flowsim_gym.scenes.store import Store
