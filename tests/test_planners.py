@@ -85,7 +85,7 @@ def test_a_killed_run_goes_on_from_its_checkpoint(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="other settings"):
         run(tmp_path / "killed", recipe={"steps": 7})
     (tmp_path / "damaged.resume").write_bytes((tmp_path / "killed.resume").read_bytes()[:900])
-    with pytest.raises(InputError, match="damaged or is not"):
+    with pytest.raises(InputError, match="resume is damaged"):
         run(tmp_path / "damaged")
     steps, weight = run(tmp_path / "killed")
     assert steps == [4, 5] and torch.equal(weight, run(tmp_path / "whole")[1])

@@ -302,7 +302,8 @@ class Engine:
 
     def _rows_worth_picking(self, mask: Tensor) -> Tensor | None:
         """None on a GPU, where finding them would wait for the device, and each number of them would need a graph."""
-        return mask.nonzero()[:, 0] if self.network_device.type == "cpu" else None
+        worth = self.network_device.type == "cpu" or (mask.is_cpu and not mask.any())
+        return mask.nonzero()[:, 0] if worth else None
 
     def _score(self, plans: Tensor, moving: Tensor, reset_frame: Tensor) -> Tensors:
         """NAVSIM's scores of the plans from the present state, where the reward is one of them."""
@@ -328,7 +329,7 @@ class Engine:
 def _fill(mask: Tensor, rows: Tensor | None, make: Callable[[Tensor | None], Tensor], others: Tensor) -> Tensor:
     """`others`, but for the envs of `mask`, whose `rows` may be known. `make(None)` makes every row."""
     if rows is None:
-        return others if mask.is_cpu and not mask.any() else choose(mask, make(None), others)
+        return choose(mask, make(None), others)
     if len(rows) == len(mask):
         return make(None)
     return others.index_copy(0, rows, make(rows)) if len(rows) else others

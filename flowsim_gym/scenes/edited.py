@@ -19,7 +19,7 @@ from flowsim_gym.scenes.writing import write_store
 class EditedStore(Store):
     """Edited scenes of one store, in memory, on that store's latents. Later changes to the edits do not reach it."""
 
-    edited = True
+    edited = in_memory = True
     parent: Store
 
     def __init__(self, edits: SceneEdit | Iterable[SceneEdit]) -> None:

@@ -23,7 +23,7 @@ class SceneEdit:
     """
 
     def __init__(self, store: Store, scene: str | int, name: str | None = None) -> None:
-        if not isinstance(store, Store) or isinstance(store, EditedStore):
+        if not isinstance(store, Store) or store.in_memory:
             raise InputError("SceneEdit needs a stored scene. Open the store with flowsim_gym.open_scenes(path).")
         self.store, self.index = store, store.find(scene)
         self.logged = log = store[self.index]

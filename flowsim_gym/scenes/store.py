@@ -24,6 +24,8 @@ TEST_SPLIT = re.compile(r"(?i)(?<![a-z])(val|validation|test|testing|navtest|nav
 class Store(Sequence[Scene]):
     """The scenes of a folder, read one at a time."""
 
+    in_memory = False  # as edits are until they are saved
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()
         if not (self.path / HEADER).is_file():
