@@ -38,7 +38,7 @@ from flowsim_gym.scenes.writing import write_shards
 # navtrain has 1,192 logs and, going by their names, 670,000 frames. These are logs by their number of frames.
 LOGS = {170: 500, 350: 400, 1000: 260, 5800: 32}
 RUN, EVERY = 8, 48  # anchors come in runs, and are 16% of the frames
-TOWN_SIZE, ENVS, STEPS, OFFICIAL_ANCHORS = 12, 64, 200, 12
+TOWN_SIZE, ENVS, STEPS, OFFICIAL_ANCHORS = 12, 64, 600, 12
 
 
 class LatentsAlone(Planner):

@@ -39,9 +39,9 @@ def main():
         plans = recordings["plans"][:, np.arange(PLANS) % recordings["plans"].shape[1]]
         anchors, official = [(scene, ANCHOR) for scene in range(len(plans))], {}
         if find_spec("navsim"):
-            from flowsim_gym.bench.official import VERSION, official_scorer
+            from official import VERSION, official_scorer
 
-            official = {scene: official_scorer(recordings.store[scene], ANCHOR) for scene in range(len(plans))}
+            official = {scene: official_scorer(data) for scene, data in enumerate(recordings.data)}
             for scene, score in official.items():  # it must have been given the real scene
                 np.testing.assert_array_equal(score(recordings["plans"][scene]), recordings[f"{VERSION}_nc"][scene])
 

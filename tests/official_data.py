@@ -17,8 +17,10 @@ from navsim.planning.simulation.planner.pdm_planner.observation.pdm_occupancy_ma
 from navsim.planning.simulation.planner.pdm_planner.scoring.pdm_scorer import PDMScorer, PDMScorerConfig
 from navsim.planning.simulation.planner.pdm_planner.simulation.pdm_simulator import PDMSimulator
 from nuplan.common.maps.nuplan_map.map_factory import get_maps_api
-from official import SAMPLING, VERSION, _ego
+from official import _ego
 from openscene import LOCATIONS
+
+from flowsim_gym.bench.official import SAMPLING, VERSION
 
 MAPS = "nuplan-maps-v1.0"
 

@@ -41,28 +41,34 @@ TYPES = {c.VEHICLE: "VEHICLE", c.CYCLIST: "BICYCLE", c.PEDESTRIAN: "PEDESTRIAN",
 LAYERS = {c.DRIVABLE: "ROADBLOCK", c.INTERSECTION: "INTERSECTION", c.OTHER_LANE: "LANE", c.ROUTE_LANE: "LANE"}
 
 
-def official_scorer(scene: Scene, frame: int) -> Callable[[np.ndarray], np.ndarray]:
-    """A function that interpolates, tracks and scores plans in one batch, and returns their NC sub-scores.
+Scorer = Callable[[np.ndarray], np.ndarray]
 
-    It scores one version, on a scene that is ready in memory, without lights, the reference or the human filter.
-    """
+
+def official_scorer(scene: Scene, frame: int) -> Scorer:
+    """`scorer_of` a frame of one of our scenes."""
     window = cut_window(scene, frame - HISTORY, frame + SCORED_FRAMES + 1)
-    *past, ego = (_ego(state, at) for at, state in enumerate(window.ego[: HISTORY + 1].astype(float)))
-    times = HISTORY + np.arange(41 if VERSION == "v2" else 51) / SUBSTEPS
-    observation = PDMObservation(SAMPLING, SAMPLING, 100, 1, *[False] * (VERSION == "v2"))
-    with warnings.catch_warnings(action="ignore"):  # of the missing lights
-        observation.update_detections_tracks(
-            [DetectionsTracks(TrackedObjects([*_objects(window, at)])) for at in times]
-        )
+    egos = [_ego(state, at) for at, state in enumerate(window.ego[: HISTORY + 1].astype(float))]
+    objects = [[*_objects(window, HISTORY + step / SUBSTEPS)] for step in range(41 if VERSION == "v2" else 51)]
     polygons = window.polygons.astype(int)
     edges = (window.edges[start:stop].reshape(-1, 2, 2) for start, stop in polygons[:, c.EDGE_START : c.EDGE_STOP + 1])
     shapes = shapely.build_area([shapely.multilinestrings(each) for each in edges])
     layers = [SemanticMapLayer[LAYERS[layer]] for layer in polygons[:, c.LAYER]]
     road = PDMDrivableMap(list(map(str, range(len(shapes)))), layers, shapes)
     line = window.centre_line[:, :2].astype(float)
-    path = PDMPath([StateSE2(*point, heading) for point, heading in zip(line, headings(line), strict=True)])
     route = list(map(str, np.flatnonzero(polygons[:, c.LAYER] == c.ROUTE_LANE)))
-    history = {"human_past_trajectory": InterpolatedTrajectory([*past, ego])} if VERSION == "v2" else {}
+    return scorer_of(egos[-1], egos, objects, np.column_stack([line, headings(line)]), route, road)
+
+
+def scorer_of(ego: Any, past: list[Any], objects: list[Any], line: np.ndarray, route: list[str], road: Any) -> Scorer:
+    """A function that interpolates, tracks and scores plans in one batch, and returns their NC sub-scores.
+
+    It scores one version, on a scene that is ready in memory, without lights, the reference or the human filter.
+    """
+    observation = PDMObservation(SAMPLING, SAMPLING, 100, 1, *[False] * (VERSION == "v2"))
+    with warnings.catch_warnings(action="ignore"):  # of the missing lights
+        observation.update_detections_tracks([DetectionsTracks(TrackedObjects(each)) for each in objects])
+    path = PDMPath([StateSE2(*pose) for pose in line])
+    history = {"human_past_trajectory": InterpolatedTrajectory(past)} if VERSION == "v2" else {}
     simulator, scorer = PDMSimulator(SAMPLING), PDMScorer(SAMPLING)
 
     def score(plans: np.ndarray) -> np.ndarray:
@@ -87,6 +93,14 @@ def _objects(window: Window, at: float) -> Iterator[Any]:
         body, track = window.bodies[row].astype(float), window.tracks[row, int(at) : int(at) + 2].astype(float)
         track[:, c.HEADING] = np.unwrap(track[:, c.HEADING])
         pose = interpolate(np.array([at % 1]), np.arange(len(track)), track)[0]
-        kind, metadata = TrackedObjectType[TYPES[int(body[c.KIND])]], SceneObjectMetadata(0, str(row), None, str(row))
-        box, velocity = OrientedBox(StateSE2(*pose[:3]), *body[:2], 1.0), StateVector2D(pose[c.VX], pose[c.VY])
-        yield Agent(kind, box, velocity, metadata) if kind in AGENT_TYPES else StaticObject(kind, box, metadata)
+        yield tracked(TYPES[int(body[c.KIND])], str(row), pose[:3], body[:2], pose[c.VX : c.VY + 1])
+
+
+def tracked(type_name: str, key: str, pose: np.ndarray, size: np.ndarray, velocity: np.ndarray) -> Any:
+    kind, box = TrackedObjectType[type_name], OrientedBox(StateSE2(*pose), *size, 1.0)
+    metadata = SceneObjectMetadata(0, key, None, key)
+    return (
+        Agent(kind, box, StateVector2D(*velocity), metadata)
+        if kind in AGENT_TYPES
+        else StaticObject(kind, box, metadata)
+    )
