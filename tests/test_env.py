@@ -225,3 +225,10 @@ def test_a_config_file_gives_keywords(tmp_path):
     assert read_settings(tmp_path / "task.toml", horizon_s=2) == Settings(
         tmp_path / "my störe", traffic="log", horizon_s=2
     )
+
+
+def test_a_reset_with_a_short_horizon_works_on_logs_too_short_for_the_usual_one(tmp_path, planner):
+    env = gym.make(ID, scenes=store_of(tmp_path, [road_scene(frames=5)], planner), source="copy")
+    assert env.reset(seed=0, options={"horizon_s": 1})[1]["horizon_s"] == 1
+    with pytest.raises(InputError, match="too long"):
+        env.reset()

@@ -36,8 +36,8 @@ class Starts:
             self._pool.stock(windows, seeds[0], self._pool.turn_steps_for(len(draws)))
             self._drawable = None
         if self._resident and scene is None and len(resident := self._anchors.drawable(rows)):
-            rows = resident
-        choices = self._usual if rows is self._usual_rows else self._anchors.choices(rows, steps)
+            rows, usual = resident, False
+        choices = self._usual if usual else self._anchors.choices(rows, steps)
         return self._place(draws, self._draw(draws, seeds, mask, self._anchors.favouring(choices)))
 
     def draw_at(self, draws: Tensor, seeds: Sequence[int], rows: np.ndarray, mask: np.ndarray) -> Tensor:
