@@ -28,6 +28,7 @@ from flowsim_gym.sim.baselines import constant_velocity_plans, log_plans
 from flowsim_gym.sim.kernels import choose_device
 from flowsim_gym.sim.scoring.scorer import SCORES
 from flowsim_gym.sim.simulator import Simulator
+from flowsim_gym.viz.lettering import escaped
 from flowsim_gym.world.generator import Scenes, open_scenes
 
 BASELINES = {"log": log_plans, "constant-velocity": constant_velocity_plans}
@@ -192,5 +193,4 @@ def _csv(
 
 def _as_text(name: str) -> str:
     """With an apostrophe wherever a spreadsheet could begin a formula; some split rows at semicolons, quoted or not."""
-    printable = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in name)
-    return re.sub(r'(^|;)(?=[ "]*[-=+@])', r"\1'", printable)
+    return re.sub(r'(^|;)(?=[ "]*[-=+@])', r"\1'", escaped(name))

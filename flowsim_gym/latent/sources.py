@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from flowsim_gym.errors import InputError, MismatchError, unknown
-from flowsim_gym.latent.checkpoints import load_predictor
+from flowsim_gym.latent.checkpoints import SHIPPED_PREDICTORS, load_predictor
 from flowsim_gym.latent.conditions import Anchor, Conditions, build_conditions
 from flowsim_gym.latent.predictor import CopyAnchor, Predictor, WarpAnchor
 from flowsim_gym.latent.recipes import kind_for
 from flowsim_gym.planners.base import Planner, placed_on
-from flowsim_gym.planners.checkpoints import WEIGHTS, names_a_file
+from flowsim_gym.planners.checkpoints import names_a_file
 from flowsim_gym.planners.inference import Inference, count_parts, is_replayable
 from flowsim_gym.sim.raster import CHANNELS
 from flowsim_gym.sim.simulator import Simulator
@@ -107,7 +107,7 @@ def open_source(
     elif source == "warp":
         predictor = WarpAnchor(planner.latent_reach_m, planner.latent_ahead_m)
     elif source == "flowsim":
-        predictor = load_predictor(WEIGHTS / f"compact-{kind_for(planner.latent_shape)}-flowsim.safetensors")
+        predictor = load_predictor(SHIPPED_PREDICTORS[f"compact-{kind_for(planner.latent_shape)}-flowsim"])
         predictor.name = "flowsim"
     elif names_a_file(source):
         predictor = load_predictor(source)
