@@ -2,7 +2,7 @@
 
     python benchmarks/store_size.py FOLDER
 
-The stores are generated in FOLDER, which needs 2 GB. The smallest fits in the pool; the others are 4 and 40 pools.
+The stores are generated in FOLDER, which needs 2 GB. The smallest fits in the pool; the others are 4 and 37 pools.
 """
 
 import json
