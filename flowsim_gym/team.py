@@ -15,7 +15,7 @@ from datetime import timedelta
 from functools import cache
 from pathlib import Path
 from tempfile import NamedTemporaryFile
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from flowsim_gym.errors import FlowSimError, InputError
 
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-Value = TypeVar("Value")
 
 # Once connected, gloo notices at once when a process ends, so it can wait as long as any work takes. NCCL cannot always
 # tell, so it carries only tensors on GPUs, which all processes are about to send.
@@ -53,7 +52,7 @@ class Team:
             )
         return slice(self.rank * count // self.size, (self.rank + 1) * count // self.size)
 
-    def gather(self, value: Value) -> list[Value]:
+    def gather[Value](self, value: Value) -> list[Value]:
         """Every process's value, by rank. It is pickled, so it should hold nothing that is on a GPU."""
         values = [value] * self.size
         if self.size > 1:
@@ -61,7 +60,7 @@ class Team:
                 distributed.all_gather_object(values, value, _group("gloo"))
         return values
 
-    def lead(self, work: Callable[[], Value]) -> Value:
+    def lead[Value](self, work: Callable[[], Value]) -> Value:
         """The leader alone does `work`, and all get its result."""
         result: list[Any] = [work() if self.leads else None]
         if self.size > 1:

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable, Mapping
 from random import Random
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 
@@ -13,7 +13,7 @@ from flowsim_gym.evaluation.clock import now
 TURN_S = 0.1  # a shared machine's speed changes from one second to the next
 WARM_UP_CALLS = 20  # by when episodes have begun to end
 
-Work: TypeAlias = Callable[[], Any]  # returns how much it did, as a number or as a tensor that may stay on its device
+type Work = Callable[[], Any]  # returns how much it did, as a number or as a tensor that may stay on its device
 
 
 def race(works: Mapping[str, Work], seconds: float, device: torch.device) -> dict[str, float]:

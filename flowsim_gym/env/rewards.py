@@ -1,7 +1,6 @@
 """Rewards. Each is a function of a batch of steps that returns named terms, which are summed."""
 
 from collections.abc import Callable
-from typing import TypeAlias
 
 from torch import Tensor
 
@@ -20,7 +19,7 @@ FAILURE, RED_LIGHT = 20.0, 16.0
 ATTACK, FOUL = 10.0, 3.0  # what the ego's failure pays an adversary, and what its own foul costs
 DENSE_TERMS = ("progress", "speeding", "comfort", "tailgating", "wrong_way", "red_light", "failure")
 
-Reward: TypeAlias = Callable[[Step], Tensor | dict[str, Tensor]]
+type Reward = Callable[[Step], Tensor | dict[str, Tensor]]
 
 
 def dense(step: Step) -> dict[str, Tensor]:

@@ -4,7 +4,7 @@ The time between the two is left out on purpose: it would tell how fast the logg
 """
 
 import math
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,7 +24,7 @@ NOW, THEN, MOTION, MATCHED, KIND, NEARNESS = 0, 8, 16, 19, 20, 24
 AGENT_FEATURES = 25
 EGO_FEATURES = 7
 
-Pose: TypeAlias = tuple[float, ...]
+type Pose = tuple[float, ...]
 
 
 class Layout(NamedTuple):

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -19,12 +19,11 @@ MOST_GRAPHED_VALUES = 2**24  # with more, the GPU is busy for longer than Python
 KEPT_GRAPHS = 4
 STREAMS = 32  # torch has this many for a GPU, and hands them out in turn
 
-Method = TypeVar("Method", bound=Callable[..., Any])
 
 _recorded_on: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # the stream of each living graph
 
 
-def replayable(method: Method) -> Method:
+def replayable[Method: Callable[..., Any]](method: Method) -> Method:
     """Mark a planner's `plan` or a predictor's `predict` as fit for bfloat16 and for a CUDA graph.
 
     It must treat each row alone, keep nothing, use no memory or generator, and never read a tensor on the host.

@@ -9,7 +9,7 @@ from contextlib import nullcontext
 from functools import cached_property
 from itertools import compress
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -29,7 +29,7 @@ LONGEST_GAP = 16  # frames: what a predictor is trained for by default
 COPIED_BYTES = 50e6  # of the latents that a shard has already, at a time
 
 # Given a scene and some of its frames, yields those that it can encode, with their latents, in order and in batches.
-Encode: TypeAlias = Callable[[int, np.ndarray], Iterable[tuple[np.ndarray, np.ndarray]]]
+type Encode = Callable[[int, np.ndarray], Iterable[tuple[np.ndarray, np.ndarray]]]
 
 
 class Latents:

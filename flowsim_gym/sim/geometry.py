@@ -1,14 +1,13 @@
 """Boxes and routes, one at a time."""
 
 import math
-from typing import TypeAlias
 
 import numpy as np
 
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.sim.kernels import Array, scalar
 
-Box: TypeAlias = tuple[float, float, float, float, float, float]  # centre x, y, cos, sin, half length, half width
+type Box = tuple[float, float, float, float, float, float]  # centre x, y, cos, sin, half length, half width
 MISS = 2.0  # what `first_touch` gives for boxes that never touch
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from functools import cache, partial
 from importlib.util import find_spec
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import numba
 import torch
@@ -14,25 +14,24 @@ from flowsim_gym.errors import InputError
 from flowsim_gym.sim.compiling import jit_cached
 from flowsim_gym.sim.threads import share
 
-Array: TypeAlias = Any  # inside a kernel: a NumPy array or a CUDA device array
-Function = TypeVar("Function", bound=Callable[..., Any])
+type Array = Any  # inside a kernel: a NumPy array or a CUDA device array
 
 ITEMS_PER_THREAD = 8  # with fewer, waking a thread costs more than it saves
 # Kernels allocate nothing, and counting references to their arrays would take longer than their arithmetic.
 OPTIONS = {"_nrt": False, "error_model": "numpy"}
 
 
-def scalar(function: Function) -> Function:
+def scalar[Function: Callable[..., Any]](function: Function) -> Function:
     """Let kernels call `function`. It stays a plain Python function, and must allocate nothing."""
     return register_jitable(no_cfunc_wrapper=True, **OPTIONS)(function)
 
 
-def inlined(function: Function) -> Function:
+def inlined[Function: Callable[..., Any]](function: Function) -> Function:
     """Like `scalar`, for a small function of arrays in a hot loop, where passing them would cost more than the work."""
     return register_jitable(no_cfunc_wrapper=True, forceinline=True, **OPTIONS)(function)
 
 
-def brief(function: Function) -> Function:
+def brief[Function: Callable[..., Any]](function: Function) -> Function:
     """Like `scalar`, for a kernel that takes about a microsecond an item, which is seldom worth a thread."""
     function.items_per_thread = 512  # type: ignore[attr-defined]
     return scalar(function)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import gymnasium
 import torch
@@ -86,9 +86,6 @@ class TuningArgs:
         return defaults | given | {"show_memory": True}
 
 
-Args = TypeVar("Args", bound=TuningArgs)
-
-
 @contextmanager
 def tuning_run(
     args: TuningArgs, engine: Engine, policy: PlanPolicy, parts: list[Any], team: Team = ALONE
@@ -129,7 +126,7 @@ def resumed_seed(args: TuningArgs, run: Run) -> int:
     return mix(mix(0, args.seed), run.done)
 
 
-def run_program(train: Callable[[Args], None], kind: type[Args]) -> None:
+def run_program[Args: TuningArgs](train: Callable[[Args], None], kind: type[Args]) -> None:
     """Call `train` with the command line's options. Errors that the user can put right get no traceback."""
     try:
         (args := tyro.cli(kind)).check()

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -32,7 +31,7 @@ MAX_SCENES = 1_000_000
 BUILTIN = {"builtin:train": (0, 1024), "builtin:test": (1, 512)}  # seed and scenes
 
 
-Scenes: TypeAlias = str | os.PathLike[str] | Store | SceneEdit | list[SceneEdit]
+type Scenes = str | os.PathLike[str] | Store | SceneEdit | list[SceneEdit]
 
 
 def open_scenes(scenes: Scenes) -> Store:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 
@@ -32,7 +32,7 @@ from flowsim_gym.world.generator import Scenes
 HORIZONS_S = (0.5, 1.0, 1.5, 2.0, 2.5, 4.0)  # those of the paper's tables
 LARGEST_BATCH = 125
 
-SourceName: TypeAlias = str | os.PathLike[str] | Predictor
+type SourceName = str | os.PathLike[str] | Predictor
 
 
 @torch.no_grad()
