@@ -2,12 +2,13 @@
 
 FRAME_S = 0.5
 
-# The ego is nuPlan's Pacifica. Its pose is that of the rear axle.
+# By default the ego is nuPlan's Pacifica. Its pose is that of the rear axle.
 EGO_LENGTH_M, EGO_WIDTH_M, WHEELBASE_M, AXLE_TO_CENTRE_M = 5.176, 2.297, 3.089, 1.461
 # On nuScenes its BODY is the Renault Zoe's, as UniAD's planning metric sizes it, around the same centre.
-# That fits inside the Pacifica, whose size is therefore a safe bound for either.
 ZOE_LENGTH_M, ZOE_WIDTH_M = 4.084, 1.85
 PACIFICA, ZOE = range(2)
+# The ego's vehicle. Like an agent's body, it starts with LENGTH and WIDTH.
+WHEELBASE, AXLE_TO_CENTRE = range(2, 4)
 
 # Every pose starts with these three.
 X, Y, HEADING = range(3)

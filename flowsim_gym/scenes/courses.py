@@ -48,7 +48,8 @@ def scoring_window(scene: Scene, frame: int) -> Window:
     lights = [[*stop_line(_centre(courses, lane)[:, :2]), lane if lane in as_logged else -1] for lane in lit]
     road = RoadMap(window.marks, window.edges, window.polygons, window.links).routed(on_route)
     return window._replace(
-        **road._asdict(),
+        edges=road.edges,
+        polygons=road.polygons,
         route=build_route(line[:, :2].astype(float), line[0, 3]),  # the reference keeps its first lane's limit
         centre_line=with_arc_lengths(line[:, :2]),
         lights=np.array(lights, np.float32).reshape(-1, 4),

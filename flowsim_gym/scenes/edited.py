@@ -42,6 +42,7 @@ class EditedStore(Store):
         self.label = f"{self.parent.label}, edited"
         recipe = {"edits": self.identity, "filter": self.parent.recipe.get("filter")}
         self.recipe, self.sensor_folder, self.skipped = recipe, self.parent.sensor_folder, []
+        self._own_splits = [scene.split for scene in self._scenes]
         self.summary = index_of(self._scenes)
 
     def __getitem__(self, index: int) -> Scene:  # type: ignore[override]

@@ -9,7 +9,7 @@ from flowsim_gym.errors import InputError, unknown
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.limits import check_reach
 from flowsim_gym.scenes.polyline import direction, interpolate
-from flowsim_gym.scenes.scene import KINDS, Overlay, Scene, in_contact, track_rows
+from flowsim_gym.scenes.scene import KINDS, ONLY_TICKS, Overlay, Scene, in_contact, track_rows
 from flowsim_gym.scenes.store import Store
 from flowsim_gym.scenes.window import rows_within
 
@@ -142,7 +142,7 @@ class SceneEdit:
         if self._start is not None:
             anchors = np.arange(len(anchors)) == self._start
         check_reach("edited tracks", rows[:, :2])
-        contact = in_contact(log.ego, bodies, rows)
+        contact = in_contact(log.ego, bodies, rows, log.vehicle)
         overlay = Overlay(
             bodies=bodies.astype(np.float32),
             tracks=rows,
@@ -152,7 +152,8 @@ class SceneEdit:
             spoiled=np.flatnonzero(anchors & contact),
             scripted=np.flatnonzero(np.isin(shown, list(self._scripted))),
         )
-        return replace(log, name=self.name, anchors=anchors & ~contact, overlay=overlay)
+        # Edits are made at the ticks, so the frames between them stay with the log's own store.
+        return replace(log, name=self.name, anchors=anchors & ~contact, overlay=overlay, full_rate=ONLY_TICKS)
 
     def _track(self, agent: int) -> np.ndarray:
         if not isinstance(agent, int | np.integer) or not 0 <= agent < len(self._tracks):

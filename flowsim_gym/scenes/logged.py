@@ -10,6 +10,7 @@ from flowsim_gym.scenes.limits import check_drive, check_reach, check_sizes
 from flowsim_gym.scenes.polyline import interpolate, wrap
 from flowsim_gym.scenes.scene import steering_for, track_rows
 from flowsim_gym.scenes.validity import check_crowd
+from flowsim_gym.scenes.vehicle import PACIFICA, Vehicle
 from flowsim_gym.scenes.window import SCORED_FRAMES
 
 
@@ -21,25 +22,35 @@ class Boxes(NamedTuple):
     kind: np.ndarray  # (boxes,)
     size: np.ndarray  # (boxes, 2)
     state: np.ndarray  # (boxes, 5): x, y, heading, vx, vy in the map's frame
+    heights: np.ndarray | None = None  # (boxes, 2): the centre's z and the height, or NaN where unknown
 
 
-def logged_ego(time_us: np.ndarray, poses: np.ndarray, motion: np.ndarray, origin: np.ndarray) -> np.ndarray:
+def logged_ego(
+    time_us: np.ndarray, poses: np.ndarray, motion: np.ndarray, origin: np.ndarray, vehicle: Vehicle = PACIFICA
+) -> np.ndarray:
     """`Scene.ego`, from rear-axle poses (frames, 3) in the map's frame, and vx, vy, ax, ay (frames, 4)."""
     ego, time_s = np.zeros((len(poses), c.EGO_COLUMNS)), (time_us - time_us[0]) / 1e6
     ego[:, :3] = poses - [*origin, 0]
     check_drive(ego)
     ego[:, [c.SPEED, c.SIDE_SPEED, c.ACCELERATION, c.SIDE_ACCELERATION]] = motion
     if len(ego) > 1:
-        ego[:, c.STEERING] = steering_for(ego[:, c.SPEED], np.gradient(np.unwrap(ego[:, c.HEADING]), time_s))
+        ego[:, c.STEERING] = steering_for(ego[:, c.SPEED], np.gradient(np.unwrap(ego[:, c.HEADING]), time_s), vehicle)
     ego[:, c.LATE_S] = time_s - c.FRAME_S * np.arange(len(ego))
     return ego
 
 
 def logged_agents(boxes: Boxes, frames: slice, origin: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Bodies, tracks, and each row's size. A gap in a track is filled if one scored window could span it."""
+    return logged_agents_in_3d(boxes, frames, origin)[:3]
+
+
+def logged_agents_in_3d(
+    boxes: Boxes, frames: slice, origin: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray | None]:
+    """Return what `logged_agents` does, and then the `box_heights` for `assemble_scene`, if the boxes have any."""
     rows = np.arange(*np.searchsorted(boxes.frame, [frames.start, frames.stop]))
     if not len(rows):
-        return np.zeros((0, 5)), np.zeros((0, 6)), np.zeros((0, 2))
+        return np.zeros((0, 5)), np.zeros((0, 6)), np.zeros((0, 2)), None
     stride = frames.stop + SCORED_FRAMES + 1  # on this clock, one track's frames lie far from the next one's
     clock, order = np.unique(boxes.track[rows] * stride + boxes.frame[rows] - frames.start, return_index=True)
     for frame in boxes.frame[np.delete(rows, order)][:1]:
@@ -57,4 +68,5 @@ def logged_agents(boxes: Boxes, frames: slice, origin: np.ndarray) -> tuple[np.n
     following = np.searchsorted(clock, wanted)
     tracks = np.column_stack([interpolate(wanted, clock, state), clock[following] == wanted])
     tracks[:, c.HEADING] = wrap(tracks[:, c.HEADING])
-    return bodies, tracks, size[following]
+    heights = None if boxes.heights is None else interpolate(wanted, clock, boxes.heights[rows])
+    return bodies, tracks, size[following], heights

@@ -12,6 +12,7 @@ import shapely
 from flowsim_gym.errors import InputError, unknown
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.atlas import Atlas
+from flowsim_gym.scenes.cameras import cameras_in
 from flowsim_gym.scenes.drives import Drive, motion_of, rates_of, scene_of
 from flowsim_gym.scenes.edits import finite_numbers
 from flowsim_gym.scenes.limits import MAX_EGO_MPS, check_frames
@@ -19,10 +20,11 @@ from flowsim_gym.scenes.logged import Boxes
 from flowsim_gym.scenes.polyline import arc_lengths, wrap
 from flowsim_gym.scenes.roadmap import Lane
 from flowsim_gym.scenes.scene import KINDS, NOT_RECORDED, Scene
-from flowsim_gym.scenes.sensors import pack_sensors
+from flowsim_gym.scenes.sensors import pack_sensors, unpack_sensors
 from flowsim_gym.scenes.shard import pack_scenes
 from flowsim_gym.scenes.store import Store
 from flowsim_gym.scenes.validity import among, check_scene
+from flowsim_gym.scenes.vehicle import make_vehicle
 from flowsim_gym.scenes.writing import write_store
 
 COLUMNS = ("frame", "track", "kind", "x", "y", "heading", "length", "width")
@@ -50,25 +52,47 @@ def make_scene(
     name: str,
     ego: Any,
     boxes: Any,
-    city: Atlas,
+    city: Atlas | None,
     *,
+    times_s: Any = None,
     lights: Mapping[int, Sequence[str]] | None = None,
     sensor_files: Mapping[str, Sequence[str | os.PathLike[str]]] | None = None,
     rig: Mapping[str, Any] | None = None,
+    split: str | None = None,
+    ego_length_m: float | None = None,
+    ego_width_m: float | None = None,
+    wheelbase_m: float | None = None,
+    axle_to_centre_m: float | None = None,
 ) -> Scene:
-    """One log at 2 Hz, in the map's frame of reference, in metres and radians.
+    """Make a scene of one log, given in the map's frame of reference, in metres, seconds and radians.
 
     Args:
         name: Any text that no other scene of the store has.
-        ego: The rear axle's x, y and heading. (frames, 3)
+        ego: The pose of the ground under the rear axle at each frame. Either x, y and heading as (frames, 3), or a
+            dict of columns or a DataFrame with x, y and heading, and optionally z, pitch, roll and the time t.
         boxes: A dict of columns or a DataFrame, with a row for each box at each frame, or None. The columns are frame,
-            track, kind, x, y, heading, length and width, and optionally vx and vy.
-        city: What `make_map` returned.
+            track, kind, x, y, heading, length and width, and optionally vx, vy, z and height. x, y and z are
+            those of the centre, and frame is the row of `ego`, counted from 0.
+        city: What `make_map` returned, or None. Without a map, the route is the driven path, and leaving the road is
+            not judged.
+        times_s: The time of each frame, at any rate and from any start. By default it is the ego's column t, and
+            without that the frames are 0.5 s apart. The simulator's frames are interpolated at every 0.5 s.
         lights: For each lane that begins at a traffic light, "green", "amber" or "red" at each frame.
-        sensor_files: For each sensor, its file at each frame, within the store's `sensor_folder`.
-        rig: Whatever a planner needs to know of each sensor, in JSON's types or as arrays.
+        sensor_files: For each sensor, its file at each frame, or None where it has none, within the store's
+            `sensor_folder`.
+        rig: Whatever a planner needs to know of each sensor, in JSON's types or as arrays. An entry with width, height,
+            intrinsics and ego_from_camera is a calibrated camera. A rig needs no sensor files.
+        split: This log's own split, such as "train" or "test". By default it is that of its store.
+        ego_length_m: The length of the ego's box. By default the ego is nuPlan's Pacifica, 5.176 m long.
+        ego_width_m: The width of the ego's box; by default 2.297 m.
+        wheelbase_m: The distance between the axles; by default 60% of the length.
+        axle_to_centre_m: How far the centre of the box is ahead of the rear axle; by default 47% of the wheelbase.
     """
     try:
+        vehicle = make_vehicle(ego_length_m, ego_width_m, wheelbase_m, axle_to_centre_m)
+        cameras_in(rig or {})
+        if times_s is not None:
+            raise NotImplementedError
         poses = finite_numbers(ego, "ego")
         if poses.ndim != 2 or poses.shape[1] != 3 or len(poses) < 3:
             raise InputError(f"ego must be x, y and heading at 3 or more frames, as (frames, 3), not {poses.shape}.")
@@ -80,13 +104,13 @@ def make_scene(
         if moved_m > 20 + 2 * abs(rates[0]).sum() * c.FRAME_S:
             raise InputError("The ego moves sideways. Give its headings in radians, anticlockwise from the x axis.")
         recording = NOT_RECORDED
-        if sensor_files:
-            files = {key: [Path(file).as_posix() for file in each] for key, each in sensor_files.items()}
+        if sensor_files or rig:
+            files = {key: [Path(file).as_posix() for file in each] for key, each in (sensor_files or {}).items()}
             _check_lengths("sensor_files", files, frames)
             recording = recording._replace(sensors=pack_sensors(files, rig or {}))
-        states = _light_states(lights or {}, len(city.lanes), frames)
-        drive = Drive(time_us, poses, motion_of(rates), _boxes(boxes, frames), recording, lights=states)
-        scene = scene_of(name, drive, city.excerpt)
+        states = _light_states(lights or {}, len(city.lanes) if city else 0, frames)
+        drive = Drive(time_us, poses, motion_of(rates), _boxes(boxes, frames), recording, vehicle, states, split=split)
+        scene = scene_of(name, drive, city.excerpt if city else None)
     except InputError as error:
         raise InputError(f"Scene {name!r}: {error}") from None
     check_scene(scene)
@@ -103,7 +127,7 @@ def save_scenes(
     """Write scenes as a store. Training refuses one whose `split` is "test". It never replaces other scenes."""
     scenes, digest = list(scenes), hashlib.sha256()
     for scene in scenes:
-        if bool(scene.recording.sensors.size) != bool(sensor_folder):
+        if bool(unpack_sensors(scene.recording.sensors)["files"]) != bool(sensor_folder):
             raise InputError(
                 f"Scene {scene.name!r} has {'no sensor_files' if sensor_folder else 'no sensor_folder'}. "
                 "Give sensor_files to every scene and a sensor_folder to the store, or neither."

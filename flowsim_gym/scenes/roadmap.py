@@ -1,5 +1,6 @@
 """Turns lanes and areas into the flat arrays that kernels read."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -13,6 +14,8 @@ from flowsim_gym.scenes.polyline import arc_lengths, resample, within_reach
 
 MARK_M = 2.0
 SEEN_REACH_M, SCORED_REACH_M = 60.0, 100.0  # marks are only looked at; NAVSIM scores on 100 m of polygons
+CENTRE_TOLERANCE_M = 0.02  # of the lanes' centre lines that are stored
+OPEN_GROUND_M = 10_000.0  # how far the drivable area of a scene without a map reaches beyond its route
 TILE_M = 24.0  # the drivable area is cut into tiles, so that testing a point reads few edges
 
 
@@ -34,6 +37,10 @@ class RoadMap(NamedTuple):
     edges: np.ndarray  # (edges, 4), from x, y to x, y; a polygon's outer ring, then its holes
     polygons: np.ndarray  # (polygons, 8)
     links: np.ndarray  # (links, 2), a lane's number and its successor's
+    # The rest of each lane, which windows leave out and version 1 lacks. `lanes_of` puts the lanes together again.
+    lanes: np.ndarray = np.zeros((0, 3), np.float32)  # its number, how many `centres` it has, and its limit or 0
+    centres: np.ndarray = np.zeros((0, 2), np.float32)  # the points of each lane's centre line in turn
+    neighbours: np.ndarray = np.zeros((0, 2), np.int32)  # a lane's number and its neighbour's
 
     def near(self, points: np.ndarray) -> "RoadMap":
         """The part that lies within reach of any of `points` (points, 2), along both axes."""
@@ -47,6 +54,20 @@ class RoadMap(NamedTuple):
         is_lane = polygons[:, c.LAYER] >= c.OTHER_LANE
         polygons[is_lane, c.LAYER] = c.OTHER_LANE + np.isin(polygons[is_lane, c.NUMBER], list(lanes))
         return self._with_polygons(polygons[polygons[:, c.LAYER].argsort(kind="stable")])
+
+    def without_lanes(self) -> "RoadMap":
+        """Return only the arrays that kernels read."""
+        return RoadMap(self.marks, self.edges, self.polygons, self.links)
+
+    def with_outlined_lanes(self) -> "RoadMap":
+        """Return the map without the centre lines of the lanes whose outlines `near` has cut away."""
+        outlined = self.polygons[self.polygons[:, c.LAYER] >= c.OTHER_LANE, c.NUMBER]
+        kept = np.isin(self.lanes[:, 0], outlined)
+        return self._replace(
+            lanes=self.lanes[kept],
+            centres=self.centres[kept.repeat(self.lanes[:, 1].astype(int))],
+            neighbours=self.neighbours[np.isin(self.neighbours, outlined).all(1)],
+        )
 
     def _with_polygons(self, polygons: np.ndarray) -> "RoadMap":
         """With only these polygons, which are changed in place, and their edges."""
@@ -91,12 +112,63 @@ def build_map(
     counts = np.bincount(owner[ring[1:][same_ring]], minlength=len(parts))
     polygons = np.column_stack([shapely.bounds(parts), counts.cumsum() - counts, counts.cumsum(), layers, numbers])
     links = [(number, successor) for number, lane in enumerate(lanes) for successor in lane.successors]
+    neighbours = [(number, neighbour) for number, lane in enumerate(lanes) for neighbour in lane.neighbours]
+    # The last point is doubled, because Shapely refuses a line of one point.
+    lines = [shapely.LineString(np.vstack([lane.centre, lane.centre[-1]])) for lane in lanes]
+    lines = shapely.simplify(np.array(lines, object), CENTRE_TOLERANCE_M, preserve_topology=False)
+    table = [np.arange(len(lanes)), shapely.get_num_coordinates(lines), [lane.limit_mps for lane in lanes]]
     return RoadMap(
         marks=np.concatenate(marks).astype(np.float32),
         edges=np.hstack([points[:-1], points[1:]])[same_ring].astype(np.float32),
         polygons=polygons.astype(np.float32),
         links=np.array(links, np.int32).reshape(-1, 2),
+        lanes=np.column_stack(table).astype(np.float32),
+        centres=shapely.get_coordinates(lines).astype(np.float32),
+        neighbours=np.array(neighbours, np.int32).reshape(-1, 2),
     )
+
+
+def open_ground(route: np.ndarray) -> tuple[RoadMap, shapely.Geometry]:
+    """Return the map and the drivable area of a scene that has no map.
+
+    There are no marks, and one huge rectangle is both the road and lane 0. So the ego is never off the road or in the
+    oncoming lane, and nothing shows where the logged driver went.
+    """
+    bounds = np.concatenate([route[:, :2].min(0) - OPEN_GROUND_M, route[:, :2].max(0) + OPEN_GROUND_M]).round()
+    corners = shapely.get_coordinates(ground := shapely.box(*bounds))
+    road = RoadMap(
+        marks=np.zeros((0, 6), np.float32),
+        edges=np.tile(np.hstack([corners[:-1], corners[1:]]), (2, 1)).astype(np.float32),
+        polygons=np.array([[*bounds, 0, 4, c.DRIVABLE, 0], [*bounds, 4, 8, c.OTHER_LANE, 0]], np.float32),
+        links=np.zeros((0, 2), np.int32),
+    )
+    return road, ground
+
+
+def polygon_shapes(road: RoadMap, polygons: np.ndarray) -> list[shapely.Polygon]:
+    """Return some rows of `road.polygons` as Shapely polygons."""
+    shapes = []
+    for start, stop in polygons[:, c.EDGE_START : c.EDGE_STOP + 1].astype(int):
+        edges = road.edges[start:stop]
+        shell, *holes = np.split(edges[:, :2], np.flatnonzero((edges[1:, :2] != edges[:-1, 2:]).any(1)) + 1)
+        shapes.append(shapely.Polygon(shell, holes))
+    return shapes
+
+
+def lanes_of(road: RoadMap) -> dict[int, Lane]:
+    """Return a scene's lanes, by the numbers that its lights and links use. A version 1 scene has none."""
+    outlines, lanes = road.polygons[road.polygons[:, c.LAYER] >= c.OTHER_LANE], {}
+    parts = defaultdict(list)
+    for number, shape in zip(outlines[:, c.NUMBER].tolist(), polygon_shapes(road, outlines), strict=True):
+        parts[number].append(shape)
+    centres = np.split(road.centres, road.lanes[:, 1].astype(int).cumsum())
+    for (number, _, limit_mps), centre in zip(road.lanes.tolist(), centres, strict=False):
+        outline = parts[number][0] if len(parts[number]) == 1 else shapely.MultiPolygon(parts[number])
+        lanes[int(number)] = Lane(centre, outline, limit_mps)
+    for pairs, kind in [(road.links, "successors"), (road.neighbours, "neighbours")]:
+        for number, other in pairs[np.isin(pairs, list(lanes)).all(1)].tolist():
+            getattr(lanes[number], kind).append(other)
+    return lanes
 
 
 def closed(area: shapely.Geometry, seam_m: float) -> shapely.Geometry:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,14 +18,38 @@ if TYPE_CHECKING:
 # nuScenes' sensors. A keyframe's time, and so its boxes, are the lidar's.
 CAMERAS = ("CAM_FRONT", "CAM_FRONT_RIGHT", "CAM_FRONT_LEFT", "CAM_BACK", "CAM_BACK_LEFT", "CAM_BACK_RIGHT")
 LIDAR = "LIDAR_TOP"
+NO_FILE = "(not recorded)"  # stands for the file of a frame at which a sensor recorded nothing
 
 
 def pack_sensors(
     files: Mapping[str, Sequence[str]], rig: Mapping[str, Any], readings: Sequence[Mapping[str, Any]] = ()
 ) -> np.ndarray:
     """`Recording.sensors`, from each sensor's file at each frame, its calibration, and what else each frame records."""
-    text = json.dumps({"files": files, "rig": rig, "readings": readings}, default=lambda array: array.tolist())
-    return np.frombuffer(zlib.compress(text.encode(), 1), np.uint8)
+    parts: list[dict[str, Any]] = [{"rig": rig}, {"files": files, "readings": readings}]
+    texts = [json.dumps(part, default=lambda array: array.tolist()) for part in parts]
+    return np.frombuffer(b"".join(zlib.compress(text.encode(), 1) for text in texts), np.uint8)
+
+
+def _records(packed: np.ndarray) -> Iterator[dict[str, Any]]:
+    """Yield the JSON of each zlib stream. The rig has the first to itself, except in version 1, which has only one."""
+    rest = packed.tobytes()
+    while rest:
+        stream = zlib.decompressobj()
+        yield json.loads(stream.decompress(rest))
+        rest = stream.unused_data
+
+
+def unpack_rig(packed: np.ndarray) -> dict[str, Any]:
+    """Return the rig in `Recording.sensors`, without reading the names of the files."""
+    return next(_records(packed), {}).get("rig", {})
+
+
+def unpack_sensors(packed: np.ndarray) -> dict[str, Any]:
+    """Return the arguments that `pack_sensors` was given. They are empty for a scene without sensors."""
+    whole: dict[str, Any] = {"files": {}, "rig": {}, "readings": []}
+    for record in _records(packed):
+        whole.update(record)
+    return whole
 
 
 def names_in(folder: Path) -> set[str]:
@@ -38,11 +62,11 @@ class SensorLog:
     """Sensors go by the data set's names. A frame before the scene's first stands for the first."""
 
     def __init__(self, scene: Scene, folder: Path) -> None:
-        record = json.loads(zlib.decompress(scene.recording.sensors.tobytes()))
+        record = unpack_sensors(scene.recording.sensors)
         self.scene, self.folder = scene, folder
         self.files: dict[str, list[str]] = record["files"]  # within the folder
         self.rig: dict[str, dict[str, Any]] = record["rig"]
-        self._readings: list[dict[str, Any]] = record.get("readings", [])
+        self._readings: list[dict[str, Any]] = record["readings"]
 
     def reading(self, frame: int) -> dict[str, Any]:
         """A nuScenes keyframe's time, 3D poses and CAN bus, which docs/nuscenes.md lists. Empty for NAVSIM."""

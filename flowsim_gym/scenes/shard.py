@@ -13,15 +13,26 @@ from safetensors import SafetensorError, safe_open
 
 from flowsim_gym.errors import InputError
 from flowsim_gym.files import checksum, dump_header, parse_header
+from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.roadmap import RoadMap
-from flowsim_gym.scenes.scene import TOKEN_BYTES, Courses, Overlay, Recording, Scene
+from flowsim_gym.scenes.scene import TOKEN_BYTES, Courses, FullRate, Heights, Overlay, Recording, Scene
 from flowsim_gym.scenes.validity import check_scene
-from flowsim_gym.scenes.window import cut_window, window_spans
+from flowsim_gym.scenes.vehicle import PACIFICA, ZOE
+from flowsim_gym.scenes.window import Window, cut_window, window_spans
 
-VERSION = 1  # of a store and all its parts but the latents
-PARTS: dict[str, Any] = {"road": RoadMap, "overlay": Overlay, "recording": Recording, "courses": Courses}
-SCENE_ARRAYS = [field.name for field in fields(Scene) if field.name not in ("name", *PARTS)]
-EMPTY_TYPES = {"F32": np.float32, "I32": np.int32, "I64": np.int64, "U8": np.uint8}  # safetensors has no empty slices
+VERSION = 2  # of a store and all its parts but the latents
+PARTS: dict[str, Any] = {
+    "road": RoadMap,
+    "overlay": Overlay,
+    "recording": Recording,
+    "courses": Courses,
+    "heights": Heights,
+    "full_rate": FullRate,
+}
+SCENE_ARRAYS = [field.name for field in fields(Scene) if field.name not in ("name", "split", "has_map", *PARTS)]
+# safetensors has no empty slices.
+EMPTY_TYPES = {"F32": np.float32, "F64": np.float64, "I32": np.int32, "I64": np.int64, "U8": np.uint8}
+VERSION_1_INDEX_ARRAYS, VERSION_1_WINDOW_FIELDS = 7, 14  # later versions add theirs at the end
 
 
 class Index(NamedTuple):
@@ -34,6 +45,10 @@ class Index(NamedTuple):
     edited: np.ndarray  # (scenes,), bool
     window_bytes: np.ndarray  # (scenes, fields of Window), the most that each takes in any window
     checksums: np.ndarray  # (scenes,), of each one's arrays in its shard
+    mapped: np.ndarray  # (scenes,), bool: whether each has a map
+    phases: np.ndarray  # (scenes,), how many phases each has; 0 if it has no frames between its ticks
+    phase_lengths: np.ndarray  # (phases,), how many frames each phase has
+    phase_anchors: np.ndarray  # (frames of phases,), bool
 
 
 class Skipped(NamedTuple):
@@ -51,6 +66,8 @@ class Contents(NamedTuple):
     names: list[str]
     skipped: list[Skipped]
     summary: Index | None  # if it has any scenes
+    splits: Sequence[str | None] = ()  # each scene's own
+    version: int = 1  # the oldest that can hold it
 
 
 def damaged(path: Path, sign: object = "its checksum differs") -> InputError:
@@ -86,6 +103,10 @@ def index_of(scenes: Sequence[Scene]) -> Index:
                     np.int64,
                 ).max(0, keepdims=True),
                 checksums=np.array([checksum({key: attrgetter(key)(scene) for key in keys})], np.int64),
+                mapped=np.array([scene.has_map], bool),
+                phases=np.array([len(scene.full_rate.phase_lengths)], np.int64),
+                phase_lengths=scene.full_rate.phase_lengths,
+                phase_anchors=scene.anchors_near(scene.full_rate.phase_times_s),
             )
             for scene in scenes
         ]
@@ -101,8 +122,11 @@ def token_names(index: Index) -> list[str]:
     return list(map(bytes.decode, index.tokens.view(f"S{TOKEN_BYTES}")[:, 0]))
 
 
-def index_arrays(index: Index) -> dict[str, np.ndarray]:
-    return {f"index.{key}": array for key, array in index._asdict().items()}
+def index_arrays(index: Index, version: int = VERSION) -> dict[str, np.ndarray]:
+    """Return an index as a file of this version holds it."""
+    if version == 1:
+        index = index._replace(window_bytes=index.window_bytes[:, :VERSION_1_WINDOW_FIELDS].copy())
+    return dict(zip(_index_keys(version), index, strict=False))
 
 
 def pack_scenes(scenes: Sequence[Scene], skipped: Sequence[Skipped] = ()) -> bytes:
@@ -114,15 +138,16 @@ def pack_scenes(scenes: Sequence[Scene], skipped: Sequence[Skipped] = ()) -> byt
         arrays = list(map(attrgetter(key), scenes))
         packed[key] = np.concatenate([array.ravel() for array in arrays], casting="no")
         packed[f"{key}.shapes"] = np.array([array.shape for array in arrays], np.int64)
-    names = [scene.name for scene in scenes]
-    header = dump_header("shard", VERSION, scenes=names, skipped=skipped, index=checksum(index))
+    names, splits = [scene.name for scene in scenes], [scene.split for scene in scenes]
+    header = dump_header("shard", VERSION, scenes=names, splits=splits, skipped=skipped, index=checksum(index))
     return safetensors.numpy.save(packed | index, {"flowsim": header})
 
 
-def read_scene(path: Path, position: int, name: str, expected: int, verified: dict[str, int]) -> Scene:
+def read_scene(path: Path, position: int, name: str, expected: int, verified: dict[str, int], **listed: Any) -> Scene:
     """One scene of a shard, which must have the `expected` checksum. The rest of the file is not read.
 
     Scenes are read again and again, so those that are `verified` are compared anew only once their file changes.
+    `listed` has the fields of the scene that the store's header and index hold.
     """
     with open_arrays(path) as file:
         changed_at = path.stat().st_mtime_ns
@@ -136,13 +161,17 @@ def read_scene(path: Path, position: int, name: str, expected: int, verified: di
             values = values[start : start + size] if size else np.zeros(0, EMPTY_TYPES[values.get_dtype()])
             return values.reshape(shapes[position])
 
-        held = PARTS.keys() & {key.partition(".")[0] for key in file.keys()}  # noqa: SIM118
-        arrays = {key: read(key) for key in SCENE_ARRAYS + [key for part in held for key in _keys_of(part)]}
+        held = set(file.keys())
+        arrays = {key: read(key) for keys in _key_groups() for key in keys if key in held}
     if verified.get(name) != changed_at and checksum(arrays) != expected:
         raise damaged(path, f"the checksum of scene {name!r} differs")
     verified[name] = changed_at
-    parts = {part: PARTS[part](*map(arrays.pop, _keys_of(part))) for part in held}
-    return Scene(name, **parts, **arrays)
+    if "vehicle" not in arrays:  # version 1 has one of two vehicles, and says which in a column of the ego
+        arrays["vehicle"] = (ZOE if arrays["ego"][0, c.BODY] else PACIFICA).as_array()
+    for part, kind in PARTS.items():
+        if found := {key: arrays.pop(f"{part}.{key}") for key in kind._fields if f"{part}.{key}" in arrays}:
+            arrays[part] = kind(**found)
+    return Scene(name, **listed, **arrays)
 
 
 def read_contents(path: Path) -> Contents:
@@ -152,24 +181,41 @@ def read_contents(path: Path) -> Contents:
         header = parse_header(text, "shard", VERSION, path)
     except InputError as error:
         raise damaged(path, "its header is") from error
-    index = read_index(path, header["index"]) if header["scenes"] else None
-    return Contents(header["scenes"], [Skipped(*row) for row in header["skipped"]], index)
+    index = read_index(path, header["index"], header["version"]) if header["scenes"] else None
+    skipped = [Skipped(*row) for row in header["skipped"]]
+    return Contents(header["scenes"], skipped, index, own_splits(header), header["version"])
 
 
-def read_index(path: Path, expected: int) -> Index:
-    """Of a shard, or of a whole store."""
+def own_splits(header: dict[str, Any]) -> list[str | None]:
+    """Return the split of each scene that the header of a shard or a store lists, or None where it has none."""
+    return header.get("splits") or [None] * len(header["scenes"])
+
+
+def read_index(path: Path, expected: int, version: int) -> Index:
+    """Read the index of a shard or of a whole store, whose header has this `version`."""
     with open_arrays(path) as file:
-        index = Index(*(file.get_tensor(f"index.{key}") for key in Index._fields))
-    if checksum(index_arrays(index)) != expected:
+        arrays = {key: file.get_tensor(key) for key in _index_keys(version)}
+    if checksum(arrays) != expected:
         raise damaged(path)
-    return index
+    found = {key.removeprefix("index."): array for key, array in arrays.items()}
+    if version == 1:
+        # The fields that windows have gained count as empty, so that pools hold as many windows as they did.
+        gained, scenes = len(Window._fields) - VERSION_1_WINDOW_FIELDS, len(found["frames"])
+        found["window_bytes"] = np.pad(found["window_bytes"], [(0, 0), (0, gained)])
+        found |= {"mapped": np.ones(scenes, bool), "phases": np.zeros(scenes, np.int64)}
+        found |= {"phase_lengths": np.zeros(0, np.int64), "phase_anchors": np.zeros(0, bool)}
+    return Index(**found)
+
+
+def _index_keys(version: int) -> list[str]:
+    return [f"index.{key}" for key in Index._fields[: VERSION_1_INDEX_ARRAYS if version == 1 else None]]
 
 
 def _stored_keys(scenes: Sequence[Scene]) -> list[str]:
     """A shard leaves out the parts that are empty in all its scenes."""
-    groups = [SCENE_ARRAYS, *map(_keys_of, PARTS)]
-    return [key for keys in groups if any(attrgetter(k)(s).size for k in keys for s in scenes) for key in keys]
+    return [key for keys in _key_groups() if any(attrgetter(k)(s).size for k in keys for s in scenes) for key in keys]
 
 
-def _keys_of(part: str) -> list[str]:
-    return [f"{part}.{key}" for key in PARTS[part]._fields]
+def _key_groups() -> list[list[str]]:
+    """Return the names of a scene's own arrays, and then those of each of its parts."""
+    return [SCENE_ARRAYS, *([f"{part}.{key}" for key in kind._fields] for part, kind in PARTS.items())]

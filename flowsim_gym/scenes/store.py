@@ -15,7 +15,7 @@ import numpy as np
 from flowsim_gym.errors import InputError, MissingError, unknown
 from flowsim_gym.files import parse_header
 from flowsim_gym.scenes.scene import Scene
-from flowsim_gym.scenes.shard import VERSION, Index, Skipped, read_index, read_scene, token_names
+from flowsim_gym.scenes.shard import VERSION, Index, Skipped, own_splits, read_index, read_scene, token_names
 
 HEADER, INDEX = "store.json", "index.safetensors"
 TEST_SPLIT = re.compile(r"(?i)(?<![a-z])(val|validation|test|testing|navtest|navhard|navsafe|warmup)(?![a-z])")
@@ -46,6 +46,8 @@ class Store(Sequence[Scene]):
         self.skipped = [Skipped(*row) for row in header["skipped"]]
         self.files = list(header["shards"])
         self.shards = [range(*ends) for ends in pairwise(accumulate(header["shards"].values(), initial=0))]
+        self.version: int = header["version"]  # of its format
+        self._own_splits = own_splits(header)
         self._index_checksum: int = header["index"]
         self._verified: dict[str, int] = {}
         self._shard_of = np.arange(len(self.shards)).repeat(list(header["shards"].values()))
@@ -57,7 +59,8 @@ class Store(Sequence[Scene]):
         name = self.names[index]
         shard, position = self.place(index)
         path = shard_path(self.path, self.files[shard])
-        return read_scene(path, position, name, self.summary.checksums[index], self._verified)
+        listed = {"split": self._own_splits[index], "has_map": bool(self.mapped[index])}
+        return read_scene(path, position, name, self.summary.checksums[index], self._verified, **listed)
 
     def describe(self) -> dict[str, Any]:
         report = {"store": self.label, "origin": self.origin, "split": self.split, "logs": len(set(self.logs))}
@@ -113,7 +116,17 @@ class Store(Sequence[Scene]):
 
     @cached_property
     def summary(self) -> Index:
-        return read_index(self.path / INDEX, self._index_checksum)
+        return read_index(self.path / INDEX, self._index_checksum, self.version)
+
+    @property
+    def mapped(self) -> np.ndarray:
+        """Whether each scene has a map. Without one, leaving the road cannot be judged. (scenes,), bool"""
+        return self.summary.mapped
+
+    @cached_property
+    def splits(self) -> list[str]:
+        """The split of each scene: that of its own log where the source said, and otherwise the store's."""
+        return [split or self.split for split in self._own_splits]
 
     @cached_property
     def anchors(self) -> list[np.ndarray]:

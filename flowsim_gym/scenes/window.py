@@ -33,6 +33,8 @@ class Window(NamedTuple):
     centre_line: Any  # (points, 3)
     touched: Any  # (frames,), bool: an edit makes this frame differ from the log
     commands: Any  # (frames,), as logged, or UNSAID
+    vehicle: Any  # (4,): the ego's LENGTH, WIDTH, WHEELBASE and AXLE_TO_CENTRE
+    viewpoints: Any  # (frames, 3), the ego's pose from which each frame's sensors were recorded
 
 
 def window_spans(frames: int) -> list[tuple[int, int]]:
@@ -65,7 +67,7 @@ def cut_window(scene: Scene, start: int, stop: int, edits: bool = True) -> Windo
     tracks[agent, frame, : c.PATH_M] = rows[first_rows[agent] + frame]
     tracks[..., c.PATH_M] = arc_lengths(tracks[..., :2])  # only differences between FIRST and LAST are read
 
-    ego, route, line, road = scene.ego[start:stop].copy(), scene.route, scene.centre_line, scene.road
+    ego, route, line, road = scene.ego[start:stop].copy(), scene.route, scene.centre_line, scene.road.without_lanes()
     lights, light_states = scene.lights, scene.light_states[:, start:stop]
     if stop - start < len(scene.ego):
         behind, ahead = max(int(ego[:, c.ROUTE_M].min() - SEEN_REACH_M), 0), int(ego[:, c.ROUTE_M].max() + RUN_ON_M)
@@ -81,5 +83,20 @@ def cut_window(scene: Scene, start: int, stop: int, edits: bool = True) -> Windo
     said = scene.recording.commands[start:stop]
     commands = said if len(said) else np.full(len(ego), c.UNSAID, np.int32)
     return Window(
-        scene.look, ego, bodies, tracks, lights, light_states, route, *road, line, touched[start:stop], commands
+        look=scene.look,
+        ego=ego,
+        bodies=bodies,
+        tracks=tracks,
+        lights=lights,
+        light_states=light_states,
+        route=route,
+        marks=road.marks,
+        edges=road.edges,
+        polygons=road.polygons,
+        links=road.links,
+        centre_line=line,
+        touched=touched[start:stop],
+        commands=commands,
+        vehicle=scene.vehicle,
+        viewpoints=(scene.viewpoints if len(scene.viewpoints) else scene.ego)[start:stop, :3].copy(),
     )

@@ -111,13 +111,13 @@ def write_shards(
                 failed[files[shard]] = content
             else:
                 write_atomically(shard_path(folder, files[shard]), content)
-        contents, index = _gather(folder, files, failed, distinct_tokens)
+        contents, index, version = _gather(folder, files, failed, distinct_tokens)
         contents |= {"keys": _digest(files), "sensor_folder": sensor_folder}
         write_atomically(folder / HEADER, unfinished)
         for stale in set((folder / "scenes").glob("*.safetensors")) - {shard_path(folder, file) for file in files}:
             stale.unlink()
-        write_atomically(folder / INDEX, safetensors.numpy.save(index_arrays(index)))
-        write_atomically(folder / HEADER, dump_header("store", VERSION, complete=True, **fixed, **contents).encode())
+        write_atomically(folder / INDEX, safetensors.numpy.save(index))
+        write_atomically(folder / HEADER, dump_header("store", version, complete=True, **fixed, **contents).encode())
     return Store(path)
 
 
@@ -162,8 +162,12 @@ def _complaint(bad: list[Skipped], logs: int) -> str:
 
 def _gather(
     folder: Path, files: list[str], failed: dict[str, Skipped], distinct_tokens: bool
-) -> tuple[dict[str, Any], Index]:
-    """What the header says of the shards, and their index."""
+) -> tuple[dict[str, Any], dict[str, np.ndarray], int]:
+    """Return what the header says of the shards, the arrays of their index, and the store's version.
+
+    The version is that of the newest shard. So mending the index of an older store gives back the very same store,
+    to which its latents still belong.
+    """
     contents = {
         file: Contents([], [failed[file]], None) if file in failed else read_contents(shard_path(folder, file))
         for file in files
@@ -180,7 +184,11 @@ def _gather(
     if distinct_tokens:
         _check_tokens(names, index)
     described = {"shards": shards, "scenes": names, "skipped": skipped, "failed": len(failed)}
-    return described | {"index": checksum(index_arrays(index))}, index
+    if any(splits := [split for shard in contents.values() for split in shard.splits]):
+        described["splits"] = splits
+    version = max(shard.version for shard in contents.values())
+    arrays = index_arrays(index, version)
+    return described | {"index": checksum(arrays)}, arrays, version
 
 
 def _check_names(names: Sequence[str]) -> None:

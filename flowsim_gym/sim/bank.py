@@ -92,4 +92,6 @@ def window_in(slots: Slots, slot: int) -> Window:
         padded.centre_line[slot][: rows[11]],
         padded.touched[slot],
         padded.commands[slot],
+        padded.vehicle[slot],
+        padded.viewpoints[slot],
     )

@@ -56,6 +56,7 @@ class Cast:
         ego = [*self.way.route[int(self.start_m), :3], self.speed, 0, 0, int(self.start_m), 0, 0, 0, c.PACIFICA]
         ways = [*self.layout.ways, *self._route_ways] if self.layout.phases else []  # of a lane's ways, the last wins
         stops = {way.entry: [*way.route[int(way.entry_m), :3], way.lanes[1]] for way in ways}
+        guarded = sorted({(list(stops).index(way.entry), way.lanes[1]) for way in ways})
         return Scene(
             name=name,
             origin=np.zeros(2),
@@ -69,6 +70,7 @@ class Cast:
             route=self.way.route,
             centre_line=np.zeros((0, 3), np.float32),
             road=self.layout.road,
+            guarded_lanes=np.array(guarded, np.int32).reshape(-1, 2),
         )
 
     def _signal_plan(self) -> np.ndarray:

@@ -130,6 +130,7 @@ def _record(cast: Cast, draft: Scene, ego: np.ndarray, agents: np.ndarray) -> Sc
         drivable=cast.layout.drivable,
         lights=draft.lights,
         light_states=draft.light_states[:, first : first + FRAMES],
+        guarded_lanes=draft.guarded_lanes,
     )
 
 

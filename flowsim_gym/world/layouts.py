@@ -97,6 +97,9 @@ def random_layout(rng: np.random.Generator) -> Layout:
         (a, n): add_lane(arm.line(arm.lane_offset(n))[::-1]) for a, arm in enumerate(arms) for n in range(arm.inbound)
     }
     exits = {(a, n): add_lane(arm.line(-arm.lane_offset(n))) for a, arm in enumerate(arms) for n in range(arm.outbound)}
+    for numbers in (entries, exits):
+        for (a, n), number in numbers.items():
+            lanes[number].neighbours = [numbers[a, beside] for beside in (n - 1, n + 1) if (a, beside) in numbers]
     ways, surfaces = [], [arm.surface for arm in arms]
     swing_m = rng.uniform(0.7, 1.6) if kind == "junction" else 0.3
     for entry, exit in _movements(arms):

@@ -15,6 +15,7 @@ from flowsim_gym.scenes.logged import Boxes
 from flowsim_gym.scenes.nuscenes.can_bus import CanBus
 from flowsim_gym.scenes.scene import TOKEN_BYTES, Recording
 from flowsim_gym.scenes.sensors import CAMERAS, LIDAR, pack_sensors
+from flowsim_gym.scenes.vehicle import ZOE
 
 # By how a category's name begins; the first match counts.
 KINDS = {
@@ -51,7 +52,7 @@ def read_keyframes(tables: NuScenes, scene: Row, can_bus: CanBus) -> Drive:
         raise InputError(
             f"Its rows in {tables.table_root} are damaged ({error!r:.200}). Download the metadata again."
         ) from error
-    return Drive(time_us, poses, _motion(time_us, poses, can_bus), boxes, recording, c.ZOE)
+    return Drive(time_us, poses, _motion(time_us, poses, can_bus), boxes, recording, ZOE)
 
 
 def _poses(rows: Sequence[Row]) -> np.ndarray:
