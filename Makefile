@@ -1,7 +1,12 @@
-PYTHON ?= python3
 BIN := .venv/bin
+VERSION := $(shell cat .python-version)
+INSTALL := $(BIN)/pip install --constraint constraints.txt
+# $(call is_wanted,PROGRAM) succeeds if PROGRAM is the Python that .python-version names.
+is_wanted = $(1) -c 'import sys; sys.exit("%d.%d" % sys.version_info[:2] != "$(VERSION)")' 2>/dev/null
+PYTHON ?= $(shell for python in python$(VERSION) python3 python "$$(uv python find $(VERSION) 2>/dev/null)"; do \
+	$(call is_wanted,"$$python") && echo "$$python" && break; done)
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gpu-report venv
 
 demo: .venv/.core
 	$(BIN)/flowsim demo
@@ -16,20 +21,37 @@ lint: .venv/.dev
 	$(BIN)/mypy
 
 bench: .venv/.core
-	$(BIN)/pip install --quiet -e ".[bench]"
+	$(INSTALL) --quiet -e ".[bench]"
 	$(BIN)/flowsim bench
 
-$(BIN)/pip:
-	$(PYTHON) -m venv .venv
+# A GPU image often has its own torch and no network. There the report runs from source, and installs nothing.
+gpu-report:
+	@if [ ! -e .venv ] && python3 -c 'import torch' 2>/dev/null; then python3 benchmarks/gpu_report.py $(ARGS); \
+	else $(MAKE) .venv/.cuda && $(BIN)/python benchmarks/gpu_report.py $(ARGS); fi
 
-.venv/.core: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --constraint constraints.txt -e ".[av2]"
+venv:
+	@if [ -e $(BIN)/pip ]; then \
+		$(call is_wanted,$(BIN)/python) || { \
+			echo ".venv was not made with Python $(VERSION). Delete or rename it, and run make again." >&2; exit 1; }; \
+	elif $(call is_wanted,"$(PYTHON)"); then \
+		"$(PYTHON)" -m venv .venv; \
+	else \
+		echo "flowsim-gym needs Python $(VERSION), because some of its libraries have no build for a later one." >&2; \
+		echo "Get it with 'uv python install $(VERSION)', with 'pyenv install $(VERSION)' or from python.org," >&2; \
+		echo "and run make again. If it is not on your PATH, run: make PYTHON=/path/to/python$(VERSION)" >&2; \
+		exit 1; \
+	fi
+
+.venv/.core: pyproject.toml constraints.txt | venv
+	$(INSTALL) -e ".[av2]"
 	touch $@
 
-.venv/.dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --constraint constraints.txt -e ".[dev]"
-# The nuscenes extra would take numpy back to 1.26. The devkit runs on numpy 2, given just what it imports.
-	$(BIN)/pip install --quiet --no-compile --no-deps nuscenes-devkit==1.2.0
-	$(BIN)/pip install --quiet --no-compile --no-warn-conflicts \
-		cachetools descartes opencv-python-headless pyquaternion scikit-learn
+.venv/.dev: pyproject.toml constraints.txt | venv
+	$(INSTALL) --quiet -e ".[dev]"
+# The devkit pins numpy below 2 and MoviePy pins Pillow below 12, but both run on the releases that most users have.
+	$(INSTALL) --quiet --no-deps --upgrade nuscenes-devkit==1.2.0 pillow
 	touch .venv/.core $@
+
+.venv/.cuda: .venv/.dev
+	$(INSTALL) --quiet --no-warn-conflicts -e ".[cuda]"
+	touch $@
