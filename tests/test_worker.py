@@ -195,9 +195,17 @@ def test_a_planners_file_imports_its_neighbours_and_names_arguments_that_it_lack
         run_factory(f"{tmp_path}/mine.py:Tracker", device="cpu")
 
 
-def test_a_bare_state_dict_in_torchs_old_format_is_read(tmp_path):
-    torch.save(weights := guests.Tracker().state_dict(), tmp_path / "old.pth", _use_new_zipfile_serialization=False)
-    torch.testing.assert_close(read_state_dict(tmp_path / "old.pth"), weights)
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_torchs_old_format_is_refused_with_a_command_that_converts_it(tmp_path, protocol):
+    weights, old = guests.Tracker().state_dict(), tmp_path / "it's old.pth"
+    torch.save(weights, old, pickle_protocol=protocol, _use_new_zipfile_serialization=False)
+    with pytest.raises(InputError, match=r"format that torch used before 1\.6") as refused:
+        read_state_dict(old)
+    exec(str(refused.value).rpartition("use the new file: ")[2])
+    torch.testing.assert_close(read_state_dict(tmp_path / "it's old-new.pth"), weights)
+    old.write_text("a page that says 404")
+    with pytest.raises(InputError, match="is not a checkpoint"):
+        read_state_dict(old)
 
 
 def test_a_checkpoints_code_is_not_run(tmp_path):

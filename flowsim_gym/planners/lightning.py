@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from flowsim_gym.errors import InputError, MissingError
-from flowsim_gym.files import check_free, require, write_new
+from flowsim_gym.files import check_free, free_path, require, write_new
 from flowsim_gym.planners.base import Planner, Tensors
 
 HUB = "hf://"
@@ -41,19 +41,15 @@ def is_archive(path: Path) -> bool:
 
 def read_state_dict(path: Path) -> Tensors:
     """Mapped, so the optimiser's state beside it takes no memory."""
-    if archive := is_archive(path):
-        _check_archive(path)
+    if not is_archive(path):
+        raise _not_an_archive(path)
+    _check_archive(path)
     try:
-        saved = torch.load(path, map_location="cpu", weights_only=True, mmap=archive)
+        saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
         weights = saved.get("state_dict", saved)
         if not all(isinstance(name, str) and torch.is_tensor(tensor) for name, tensor in weights.items()):
             raise TypeError("its state_dict holds more than tensors")
     except pickle.UnpicklingError as error:
-        if not archive:
-            raise InputError(
-                f"{path} is damaged or is not a checkpoint, or is in torch's old format and names code, which was "
-                "not run. Check the path; if you trust the file, load it yourself and save its state_dict alone."
-            ) from error
         named = ", ".join(torch.serialization.get_unsafe_globals_in_checkpoint(path)) or "objects of its own"
         raise InputError(
             f"{path} names code ({named}), which was not run. If you trust the file, load it yourself and save "
@@ -65,6 +61,19 @@ def read_state_dict(path: Path) -> Tensors:
             "Check the path."
         ) from error
     return weights
+
+
+def _not_an_archive(path: Path) -> InputError:
+    """Tell torch's old format, whose first pickle is a magic number, from a file that is no checkpoint at all."""
+    with path.open("rb") as file:
+        if torch.serialization.MAGIC_NUMBER.to_bytes(10, "little") not in file.read(32):
+            return InputError(f"{path} is damaged or is not a checkpoint. Check the path, or get the file again.")
+    new = free_path(path.with_stem(f"{path.stem}-new"))
+    return InputError(
+        f"{path} is in the format that torch used before 1.6, which today's torch cannot read without running any code "
+        "that the file holds. If you trust the file, save it again in Python, and use the new file: "
+        f"torch.save(torch.load({str(path)!r}, map_location='cpu', weights_only=False), {str(new)!r})"
+    )
 
 
 def _check_archive(path: Path) -> None:
