@@ -56,6 +56,23 @@ def test_each_fault_is_found_and_comes_with_a_cure(info, monkeypatch, tmp_path):
     assert "cuda" in found["kernels"].lower()
 
 
+def test_the_nuscenes_extra_needs_the_devkit_too_and_gives_the_command_that_the_docs_give(monkeypatch):
+    installed = installation._installed
+    monkeypatch.setattr(installation, "_installed", lambda name: None if "devkit" in name else installed(name))
+    finding = installation._extra("nuscenes")
+    command = finding.fix.rpartition(" && ")[2]
+    assert finding.status == "note" and "nuscenes-devkit" in finding.found
+    assert command.startswith("pip install --no-deps nuscenes-devkit")
+    assert command in (ROOT / "docs/install.md").read_text("utf-8")
+    assert command.split()[-1] in (ROOT / "Makefile").read_text("utf-8")
+
+
+@pytest.mark.gpu
+def test_the_self_tests_pass_on_cuda():
+    for finding in (installation._kernels("cuda"), installation._network("cuda")):
+        assert finding.status == "ok", finding.found
+
+
 def test_a_kernel_that_is_slightly_wrong_fails_the_self_test(monkeypatch):
     launch = self_test.launch
 
@@ -84,6 +101,40 @@ def test_the_wheel_holds_the_whole_package_and_nothing_else(tmp_path):
     names = zipfile.ZipFile(next(tmp_path.glob("dist/*.whl"))).namelist()
     assert {name for name in names if ".dist-info/" not in name} == files
     assert any(name.endswith("/LICENSE") for name in names)
+
+
+@pytest.fixture
+def make_venv(tmp_path):
+    """Runs `make venv` in a scratch folder whose PATH has only the given Pythons, each of which reports a version."""
+    if not (make := shutil.which("make")):
+        pytest.skip("make is not installed")
+    shutil.copy(ROOT / "Makefile", tmp_path)
+    (tmp_path / ".python-version").write_text("3.14\n")
+    (tmp_path / "cat").symlink_to(shutil.which("cat"))
+
+    def run(**minor_versions):
+        for name, minor in minor_versions.items():
+            (program := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            code = f"import sys; sys.version_info = (3, {minor}); "
+            program.write_text(
+                f'#!/bin/sh\n[ "$1" = -c ] && exec "{sys.executable}" -S -c "{code}$2"\necho "{name} $*"\n'
+            )
+            program.chmod(0o755)
+        return subprocess.run([make, "venv"], cwd=tmp_path, env={"PATH": str(tmp_path)}, capture_output=True, text=True)
+
+    return run
+
+
+def test_make_passes_over_a_newer_default_python_or_says_how_to_get_the_right_one(make_venv):
+    refused = make_venv(python3=15)
+    assert refused.returncode and not refused.stdout and "uv python install 3.14" in refused.stderr
+    assert make_venv(python=14).stdout == "python -m venv .venv\n"
+    assert make_venv(**{"python3.14": 14}).stdout == "python3.14 -m venv .venv\n"
+
+
+def test_make_refuses_a_venv_of_another_python(make_venv):
+    refused = make_venv(**{"python3.14": 14, ".venv/bin/python": 11, ".venv/bin/pip": 11})
+    assert refused.returncode and not refused.stdout and "Delete or rename it" in refused.stderr
 
 
 def test_help_imports_nothing_slow():

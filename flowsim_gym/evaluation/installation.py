@@ -23,14 +23,17 @@ DISTRIBUTION = "flowsim-gym"
 OK, NOTE, FAULT = "ok", "note", "fault"
 # What to import of a package, where that is not its name.
 MODULES = {
-    "cuda-toolkit": "numba.cuda",  # it has only libraries
     "numba-cuda": "numba.cuda",
     "nuscenes-devkit": "nuscenes",
+    "opencv-python-headless": "cv2",
     "pillow": "PIL",
     "pygame-ce": "pygame",
     "pyyaml": "yaml",
+    "scikit-learn": "sklearn",
     "tensorboard": "torch.utils.tensorboard",
 }
+# Packages that belong to an extra, but whose own pins pip cannot meet. The extra holds what they import.
+WITHOUT_DEPENDENCIES = {"nuscenes": "nuscenes-devkit==1.2.0"}
 CACHE_MB = 1000  # the built-in stores, with the latents of both shipped planners
 KERNEL_TOLERANCE = 1e-9
 NETWORK_TOLERANCE_M = {"cpu": 1e-3, "cuda": 0.1}  # a GPU's convolutions round to 10 bits by default
@@ -105,6 +108,9 @@ def _core() -> Finding:
 
 def _extra(extra: str) -> Finding:
     needed, command = _requirements(extra), f'pip install ".[{extra}]"'
+    if apart := WITHOUT_DEPENDENCIES.get(extra):
+        needed.append(Requirement(apart))
+        command += f" && pip install --no-deps {apart}"
     if missing := [each.name for each in needed if not _installed(each.name)]:
         return Finding(NOTE, f"lacks {', '.join(missing)}", f"If you need it, run in a clone: {command}")
     return _packages(needed, command, unsupported=NOTE)
