@@ -16,6 +16,7 @@ class DataSet(StrEnum):
     navsim = "navsim"
     nuscenes = "nuscenes"
     av2 = "av2"
+    csv = "csv"
 
 
 def generate(
@@ -34,7 +35,11 @@ def convert(
     data_set: DataSet,
     source: Annotated[
         Path,
-        Argument(metavar="SRC", help="The data set's folder. For navsim, also a split under $OPENSCENE_DATA_ROOT."),
+        Argument(
+            metavar="SRC",
+            help="The data set's folder. For navsim, also a split under $OPENSCENE_DATA_ROOT. "
+            "For csv, the folder of a drive, or a folder of such folders.",
+        ),
     ],
     store: NewStore,
     split: Annotated[
@@ -47,15 +52,26 @@ def convert(
     ] = None,
     maps: Annotated[Path | None, Option(help="navsim: nuPlan's maps. By default $NUPLAN_MAPS_ROOT.")] = None,
     workers: Annotated[int | None, Option(min=1, help="navsim: processes. By default, up to one a core.")] = None,
+    ego_length_m: Annotated[float | None, Option(help="csv: the ego's length. By default 5.176 m.")] = None,
+    ego_width_m: Annotated[float | None, Option(help="csv: the ego's width. By default 2.297 m.")] = None,
+    wheelbase_m: Annotated[float | None, Option(help="csv: the ego's wheelbase. By default 60% of its length.")] = None,
+    axle_to_centre_m: Annotated[
+        float | None, Option(help="csv: from the rear axle to the ego's centre. By default 47% of the wheelbase.")
+    ] = None,
     skip_bad_logs: Annotated[
         bool, Option("--skip-bad-logs", help="Finish without the unreadable logs, and list them.")
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Read NAVSIM, nuScenes or Argoverse 2 into a store."""
+    """Read NAVSIM, nuScenes, Argoverse 2 or your own drives' CSV files into a store."""
     from flowsim_gym.files import require
 
     options = given(scene_filter=scene_filter, maps=maps, workers=workers, skip_bad_logs=skip_bad_logs or None)
+    vehicle = given(
+        ego_length_m=ego_length_m, ego_width_m=ego_width_m, wheelbase_m=wheelbase_m, axle_to_centre_m=axle_to_centre_m
+    )
+    if vehicle and data_set is not DataSet.csv:
+        raise typer.BadParameter("The ego's size and wheelbase are for csv alone. Each data set has its own vehicle.")
     if data_set is DataSet.navsim:
         require("navsim", "Reading NAVSIM", "joblib", "pyogrio", "pyproj", "yaml")
         from flowsim_gym.scenes.navsim.convert import convert_navsim
@@ -68,6 +84,10 @@ def convert(
         from flowsim_gym.scenes.nuscenes.convert import convert_nuscenes
 
         written = convert_nuscenes(source, store, split, **options)
+    elif data_set is DataSet.csv:
+        from flowsim_gym.scenes.csv.convert import convert_csv
+
+        written = convert_csv(source, store, split, **vehicle, **options)
     else:
         from flowsim_gym.scenes.av2 import convert_av2
 

@@ -1,0 +1,1 @@
+"""Reads your own drives from CSV files and images. docs/csv.md describes the layout."""

@@ -1,0 +1,179 @@
+"""Reads the folder of one drive: ego.csv, and any boxes.csv, cameras.json and images."""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from flowsim_gym.errors import InputError, MissingError
+from flowsim_gym.scenes.cameras import Camera, read_camera
+from flowsim_gym.scenes.csv.images import IMAGE_NAME, check_images, images_in, naming_of
+from flowsim_gym.scenes.csv.table import Table, check_size, read_text
+from flowsim_gym.scenes.own import make_scene
+from flowsim_gym.scenes.scene import KINDS, Scene
+from flowsim_gym.scenes.sensors import names_in
+from flowsim_gym.scenes.vehicle import Vehicle
+
+EGO, BOXES, CAMERAS = "ego.csv", "boxes.csv", "cameras.json"
+MAX_BYTES = {EGO: 100_000_000, BOXES: 250_000_000, CAMERAS: 1_000_000}
+# The unit of each column that is read, and the columns that must be there.
+PLACE = dict.fromkeys(["x", "y", "z"], "metres")
+EGO_UNITS = {"frame": None, "t": "seconds", **PLACE, **dict.fromkeys(["heading", "pitch", "roll"], "radians")}
+BOX_UNITS = {
+    **dict.fromkeys(["frame", "track", "kind"]),
+    **PLACE,
+    "heading": "radians",
+    **dict.fromkeys(["length", "width", "height"], "metres"),
+    **dict.fromkeys(["vx", "vy"], "m/s"),
+}
+EGO_REQUIRED = ("frame", "t", "x", "y", "heading")
+BOX_REQUIRED = ("frame", "track", "kind", "x", "y", "heading", "length", "width")
+SPREADSHEET_ERRORS = ("#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!")  # as ids, these would merge road users
+
+
+def files_of(folder: Path) -> dict[str, Path]:
+    """Return those of a drive's three files that the folder has, by their names in lower case."""
+    files: dict[str, Path] = {}
+    for name in sorted(name for name in names_in(folder) if name.lower() in MAX_BYTES):
+        if (other := files.setdefault(name.lower(), folder / name)).name != name:
+            raise InputError(f"{folder} has both {other.name} and {name}. Remove one.")
+    return files
+
+
+def fingerprint(folder: Path) -> list[Any]:
+    """Return, in JSON's types, a value that changes whenever the drive's scene would."""
+    files, digests = files_of(folder), []
+    for name, path in files.items():
+        check_size(path, MAX_BYTES[name])
+        with path.open("rb") as file:
+            digests.append([name, hashlib.file_digest(file, "sha256").hexdigest()])
+    found = (images_in(folder / camera) for camera in _read_cameras(files.get(CAMERAS)))
+    return [sorted(digests), [naming_of(images) if images else None for images in found]]
+
+
+def read_drive(folder: Path, root: Path, name: str, vehicle: Vehicle, split: str | None) -> tuple[Scene, list[str]]:
+    """Return a drive's scene, and remarks on what it lacks or what was passed over. Images are named from `root`."""
+    files = files_of(folder)
+    if EGO not in files:
+        raise MissingError(f"{folder / EGO} is missing. Add it, or move this folder elsewhere if it is not a drive.")
+    tables = [Table(files[EGO], EGO_UNITS, EGO_REQUIRED, MAX_BYTES[EGO])]
+    frames, ego = _ego_columns(tables[0])
+    cameras, boxes = _read_cameras(files.get(CAMERAS)), None
+    if BOXES in files:
+        tables.append(Table(files[BOXES], BOX_UNITS, BOX_REQUIRED, MAX_BYTES[BOXES]))
+        boxes = _box_columns(tables[1], frames)
+    remarks = [f"{table.path.name}: not read are {', '.join(table.ignored)}." for table in tables if table.ignored]
+    if not boxes:
+        remarks.append(f"It has no boxes in a {BOXES}, so the ego is alone on the road.")
+    sensor_files = {}
+    for camera, calibration in cameras.items():
+        if not (images := images_in(folder / camera)):
+            raise MissingError(
+                f"{folder / camera} has no images with names such as {frames[0]}.jpg or {frames[0]:04d}.png. "
+                f"Put them there, or remove the camera {camera!r} from {CAMERAS}."
+            )
+        check_images(folder / camera, images, frames, calibration.width, calibration.height)
+        naming, within = naming_of(images), (folder / camera).relative_to(root).as_posix()
+        sensor_files[camera] = [f"{within}/{naming.of(frame)}" for frame in frames]
+        if lacking := [frame for frame in frames if frame not in images]:
+            remarks.append(
+                f"When it was converted, {len(lacking)} of the {len(frames)} images of {camera} were missing, "
+                f"such as {naming.of(lacking[0])}."
+            )
+    remarks += [f"{other}/ is not read, as no {CAMERAS} names it." for other in _other_image_folders(folder, cameras)]
+    scene = make_scene(
+        name,
+        ego,
+        boxes,
+        None,
+        times_s=ego.pop("t"),
+        sensor_files=sensor_files,
+        rig={camera: calibration._asdict() for camera, calibration in cameras.items()},
+        split=split,
+        ego_length_m=vehicle.length_m,
+        ego_width_m=vehicle.width_m,
+        wheelbase_m=vehicle.wheelbase_m,
+        axle_to_centre_m=vehicle.axle_to_centre_m,
+    )
+    return scene, remarks
+
+
+def _ego_columns(table: Table) -> tuple[list[int], dict[str, np.ndarray]]:
+    """Return the frames' numbers in rising order, and the other columns in that order."""
+    if not len(table):
+        raise InputError(f"{table.path} has no rows below its header. Export it again, with a row for each frame.")
+    frames = table.whole_numbers("frame")
+    columns = {name: table.numbers(name) for name, unit in EGO_UNITS.items() if unit and name in table}
+    order, times_s = sorted(range(len(frames)), key=frames.__getitem__), columns["t"]
+    for before, row in pairwise(order):
+        if frames[row] == frames[before]:
+            raise table.error(row, "frame", f"is in line {table.lines[before]} too. Keep one row for each frame.")
+        if times_s[row] <= times_s[before]:
+            raise table.error(
+                row,
+                "t",
+                f"is not after the time of the frame before, in line {table.lines[before]}. Give times that rise "
+                "with the frames, and with all their digits: a spreadsheet saves only those that it shows.",
+            )
+    return sorted(frames), {name: values[order] for name, values in columns.items()}
+
+
+def _box_columns(table: Table, frames: list[int]) -> dict[str, Any] | None:
+    """Return the boxes as `make_scene` takes them, with each frame as a row of the ego, or None if there are none."""
+    if not len(table):
+        return None
+    row_of, seen = {frame: row for row, frame in enumerate(frames)}, dict[tuple[int, str], int]()
+    numbers, tracks = table.whole_numbers("frame"), table.texts("track")
+    kinds = [kind.casefold() for kind in table.texts("kind")]
+    for row, (frame, track, kind) in enumerate(zip(numbers, tracks, kinds, strict=True)):
+        if frame not in row_of:
+            cure = "Add its row there, or delete this box."
+            raise table.error(row, "frame", f"is not among the frames of {EGO}, {frames[0]} to {frames[-1]}. {cure}")
+        if not track or track.startswith(SPREADSHEET_ERRORS):
+            raise table.error(row, "track", "is no id. Give each road user one that stays the same in every frame.")
+        if (first := seen.setdefault((frame, track), row)) != row:
+            cure = "Give each road user its own id, or delete the repeated row."
+            raise table.error(row, "track", f"has another box at frame {frame}, in line {table.lines[first]}. {cure}")
+        if kind not in KINDS:
+            raise table.error(row, "kind", f"is not known. Write one of {', '.join(KINDS)}.")
+    columns = {name: table.numbers(name) for name, unit in BOX_UNITS.items() if unit and name in table}
+    return {"frame": [row_of[frame] for frame in numbers], "track": tracks, "kind": kinds, **columns}
+
+
+def _read_cameras(path: Path | None) -> dict[str, Camera]:
+    if path is None:
+        return {}
+    text = read_text(path, MAX_BYTES[CAMERAS])
+    try:
+        entries = json.loads(text, object_pairs_hook=_without_repeats)
+        if not isinstance(entries, dict) or not all(isinstance(entry, dict) for entry in entries.values()):
+            raise InputError('It must give each camera under its name, as in {"front": {"width": 1600, ...}}.')
+        for name in (name for name in entries if Path(name).name != name or name in ("", "..")):
+            raise InputError(f"The camera {name!r} must have the name of its folder, which is beside this file.")
+        return {name: read_camera(entry, name) for name, entry in sorted(entries.items())}
+    except json.JSONDecodeError as error:
+        raise InputError(
+            f"{path}, line {error.lineno}, column {error.colno}: this is not valid JSON ({error.msg}). "
+            "Correct it; JSON has no comments, and no comma after a last item."
+        ) from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """The JSON parser would let the last of two entries win, as after a camera was copied and not renamed."""
+    for key, count in Counter(key for key, _ in pairs).most_common(1):
+        if count > 1:
+            raise InputError(f"It gives {key!r} {count} times. Rename or remove all but one.")
+    return dict(pairs)
+
+
+def _other_image_folders(folder: Path, cameras: Mapping[str, Camera]) -> Iterator[str]:
+    for name in sorted(names_in(folder) - cameras.keys()):
+        if not name.startswith(".") and any(map(IMAGE_NAME.fullmatch, names_in(folder / name))):
+            yield name
