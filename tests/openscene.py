@@ -21,6 +21,15 @@ from scipy.spatial.transform import Rotation
 LOCATIONS = ["us-pa-pittsburgh-hazelwood", "sg-one-north", "us-ma-boston", "us-nv-las-vegas-strip"]
 CRS, CORNER = "epsg:32617", np.array([587_000.0, 4_474_000.0])
 CAMERAS = [f"CAM_{name}" for name in ("F0", "L0", "L1", "L2", "R0", "R1", "R2", "B0")]
+RIG = {
+    name: {
+        "distortion": np.zeros(5),
+        "sensor2lidar_rotation": Rotation.from_euler("ZYX", [yaw - 90, 0.4, -91], degrees=True).as_matrix(),
+        "sensor2lidar_translation": np.array([1.6, yaw / 300, 1.5]),
+        "cam_intrinsic": np.array([[1545.0, 0, 960], [0, 1545, 560], [0, 0, 1]]),
+    }
+    for name, yaw in zip(CAMERAS, (0, 55, 110, 140, -55, -110, -140, 180), strict=True)
+}
 TRIM_M = 0.5  # from each end of a lane, to make room for a connector where the source has none
 ROUTE_FRAMES = 5
 NAMES = {"vehicle": "vehicle", "bus": "vehicle", "pedestrian": "pedestrian", "cyclist": "bicycle"}
@@ -158,7 +167,6 @@ def log_frames(drive, city, route_frames=ROUTE_FRAMES, route_reach=40):
     starts = np.array([centre[0] for _, _, centre in city.connectors])
     lit = np.array([fid for fid, _, centre in city.connectors if len(centre) > 2])
     lit_at = starts[[len(centre) > 2 for _, _, centre in city.connectors]]
-    rig = {"sensor2lidar_rotation": np.eye(3), "sensor2lidar_translation": np.ones(3), "cam_intrinsic": 2 * np.eye(3)}
     for frame, (ego, (tracks, names, rows)) in enumerate(zip(drive.ego, drive.agents, strict=True)):
         if frame % route_frames == 0:
             route, damage = city.route(blocks[frame : frame + route_reach]), rng.integers(4)
@@ -184,10 +192,7 @@ def log_frames(drive, city, route_frames=ROUTE_FRAMES, route_reach=40):
                 "driving_command": np.eye(4, dtype=int)[command],
                 "traffic_lights": [(int(fid), bool((fid // 3 + frame // 7) % 4 == 0)) for fid in near],
                 "lidar_path": f"{drive.name}/MergedPointCloud/{token}.pcd",
-                "cams": {
-                    name: {"data_path": f"{drive.name}/{name}/{token}.jpg", "distortion": np.zeros(5), **rig}
-                    for name in CAMERAS
-                },
+                "cams": {name: {"data_path": f"{drive.name}/{name}/{token}.jpg", **RIG[name]} for name in CAMERAS},
                 "anns": {
                     "gt_boxes": np.column_stack([place.real, place.imag, z, rows[:, 5:], z + 1.6, rows[:, 2] - ego[2]]),
                     "gt_names": np.array(names),

@@ -90,6 +90,14 @@ def test_a_damaged_scenario_can_be_skipped_and_is_listed(scenario, tmp_path, flo
     assert report["scenes"] == 1 and row["log"] == files()[0].parent.name and "json is missing" in row["why"]
 
 
+def test_each_scenario_keeps_the_split_of_its_folder(tmp_path):
+    for file, folder in zip(files(), ["a/train", "a/val", "a/val/other", "elsewhere/test"], strict=False):
+        shutil.copytree(file.parent, tmp_path / folder / file.parent.name, copy_function=shutil.copyfile)
+    assert sorted(convert_av2(tmp_path / "a", tmp_path / "all").splits) == ["a", "train", "val"]
+    (link := tmp_path / "a/train/link").symlink_to(next((tmp_path / "elsewhere/test").iterdir()))
+    assert convert_av2(link, tmp_path / "one", "train").splits == ["test"]
+
+
 def test_a_folder_without_scenarios_is_refused(tmp_path):
     with pytest.raises(MissingError, match="scenario_"):
         convert_av2(tmp_path, tmp_path / "store")

@@ -15,7 +15,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from conftest import CPU, shared
-from openscene import LOCATIONS, write_filter, write_log
+from openscene import CAMERAS, LOCATIONS, write_filter, write_log
 
 from flowsim_gym import SceneEdit, save_edits, score_plans
 from flowsim_gym.env.settings import Settings
@@ -24,11 +24,14 @@ from flowsim_gym.evaluation.drive import drive
 from flowsim_gym.planners.encoding import encode_store
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.av2 import read_scenario
+from flowsim_gym.scenes.cameras import cameras_of
+from flowsim_gym.scenes.heights import box_heights, world_from_ego
 from flowsim_gym.scenes.navsim.city import City
 from flowsim_gym.scenes.navsim.convert import convert_navsim
 from flowsim_gym.scenes.navsim.filters import FOLDER, read_filter
 from flowsim_gym.scenes.route import locate
 from flowsim_gym.scenes.scene import track_rows
+from flowsim_gym.scenes.sensors import SensorLog
 from flowsim_gym.scenes.store import Store
 
 LOGS = Path("root/navsim_logs/trainval")
@@ -73,6 +76,41 @@ def test_real_scenarios_come_back_from_navsims_formats_as_they_went_in(download,
         assert [store.tokens[frames[n]["token"]] for n in range(3, 8)] == [
             (store.find(scene.name), n) for n in range(3, 8)
         ]
+
+
+def test_boxes_stand_where_navsim_draws_them_in_each_camera(town, town_store):
+    """NAVSIM's viewer takes gt_boxes to a camera by the inverse of sensor2lidar, and by nothing else."""
+    scene = town_store[town_store.find("short")]
+    cameras, heights, frame_of = cameras_of(scene), box_heights(scene), track_rows(scene.bodies)[1]
+    assert list(cameras) == CAMERAS
+    for frame, logged in list(enumerate(town[1]["short"]))[::7]:
+        rows, boxes = (frame_of == frame) & (scene.tracks[:, c.ANNOTATED] > 0), logged["anns"]["gt_boxes"]
+        centres = np.column_stack([scene.tracks[rows, :2], heights[rows, 0], np.ones(rows.sum())])
+        assert len(centres) == len(boxes) > 0 and heights[rows, 1] == pytest.approx(1.6)
+        for name, camera in cameras.items():
+            given = logged["cams"][name]
+            theirs = (boxes[:, :3] - given["sensor2lidar_translation"]) @ given["sensor2lidar_rotation"]
+            ours = np.linalg.solve(world_from_ego(scene, frame) @ camera.ego_from_camera, centres.T).T[:, :3]
+            # As in NAVSIM, a box's x and y ignore the ego's tilt, which moves it by the square of that angle.
+            allowed_m = 0.03 + 0.003 * np.linalg.norm(theirs, axis=1)
+            assert (np.linalg.norm(ours[:, None] - theirs, axis=2).min(0) < allowed_m).all()
+            assert (camera.width, camera.height) == (1920, 1080) and (camera.intrinsics == given["cam_intrinsic"]).all()
+            assert SensorLog(scene, Path()).rig[name]["sensor2lidar_translation"][2] == 1.5
+
+
+def test_a_log_keeps_the_split_of_its_folder_and_may_have_a_dummy_camera(frames, flowsim):
+    frames[0]["cams"]["CAM_B0"]["cam_intrinsic"] = np.zeros((3, 3))
+    write_log(Path("root"), frames, "test", name="b")
+    flowsim("convert", "navsim", "root/navsim_logs/test", "store", "--split", "mine")
+    assert (Store("store").split, Store("store").splits) == ("mine", ["test"])
+    assert list(cameras_of(Store("store")[0])) == CAMERAS[:-1]
+
+
+def test_a_light_guards_every_way_on_from_its_lane(town_store):
+    scene = town_store[town_store.find("long")]
+    pairs, on_route = set(map(tuple, scene.guarded_lanes.tolist())), scene.lights[:, c.GUARDED_LANE].astype(int)
+    assert {(light, lane) for light, lane in enumerate(on_route) if lane >= 0} < pairs
+    assert len({lane for _, lane in pairs}) == len(pairs) > len(scene.lights)
 
 
 def test_a_long_log_has_a_route_through_its_loops_and_its_detour(town_store):

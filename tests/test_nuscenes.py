@@ -17,6 +17,8 @@ if not find_spec("nuscenes"):
 from nuscenes import NuScenes
 from nuscenes.can_bus.can_bus_api import NuScenesCanBus
 from nuscenes.eval.common.utils import quaternion_yaw
+from nuscenes.utils.geometry_utils import BoxVisibility, view_points
+from nuscenes.utils.splits import create_splits_scenes
 from pyquaternion import Quaternion
 
 from flowsim_gym.env.settings import Settings
@@ -25,6 +27,8 @@ from flowsim_gym.evaluation.open_loop import score
 from flowsim_gym.planners.checkpoints import load_planner
 from flowsim_gym.planners.encoding import encode_store
 from flowsim_gym.scenes import columns as c
+from flowsim_gym.scenes.cameras import Camera, cameras_of
+from flowsim_gym.scenes.heights import box_heights, world_from_ego
 from flowsim_gym.scenes.nuscenes.can_bus import CanBus
 from flowsim_gym.scenes.nuscenes.convert import convert_nuscenes
 from flowsim_gym.scenes.nuscenes.expansion import NuScenesMap, read_expansion
@@ -119,7 +123,9 @@ def test_the_sensor_record_is_the_devkits(mini, devkit):
             assert reading["timestamp"] == sample["timestamp"] and reading["ego_pose"].keys() == sample["data"].keys()
             for name, row in ((name, devkit.get("sample_data", token)) for name, token in sample["data"].items()):
                 assert str(log.path(name, frame)) == devkit.get_sample_data_path(row["token"])
-                assert log.rig[name].items() < devkit.get("calibrated_sensor", row["calibrated_sensor_token"]).items()
+                native = {key: value for key, value in log.rig[name].items() if key not in Camera._fields}
+                assert native.keys() == {"translation", "rotation", "camera_intrinsic"}
+                assert native.items() < devkit.get("calibrated_sensor", row["calibrated_sensor_token"]).items()
                 assert reading["ego_pose"][name].items() < devkit.get("ego_pose", row["ego_pose_token"]).items()
             last = [messages[0], *(m for m in messages if m["utime"] <= sample["timestamp"])][-1]
             after = next((m for m in messages if m["utime"] > sample["timestamp"]), messages[-1])
@@ -127,6 +133,45 @@ def test_the_sensor_record_is_the_devkits(mini, devkit):
             assert reading["can_bus"] == [*last["pos"], *last["orientation"], *motion, 0, 0]
             assert scene.ego[frame, c.SPEED] == pytest.approx(after["vel"][0], abs=0.15)
     assert present == len(list(shared("data/nuscenes").glob("samples/*/*"))) > 0
+
+
+def matrix_of(pose, origin):
+    matrix = Quaternion(pose["rotation"]).transformation_matrix
+    matrix[:3, 3] = np.subtract(pose["translation"], [*origin, 0])
+    return matrix
+
+
+@pytest.mark.shared
+def test_boxes_fall_on_the_pixels_where_the_devkit_draws_them(mini, devkit):
+    seen = 0
+    for scene, frame, sample in keyframes(mini, devkit):
+        lidar = devkit.get("sample_data", sample["data"]["LIDAR_TOP"])
+        pose = matrix_of(devkit.get("ego_pose", lidar["ego_pose_token"]), scene.origin)
+        np.testing.assert_allclose(world_from_ego(scene, frame), pose, atol=1e-4)
+        if len(sample["data"]) == 1 or frame % 8:
+            continue
+        rows = (track_rows(scene.bodies)[1] == frame) & (scene.tracks[:, c.ANNOTATED] > 0)
+        z, height = box_heights(scene)[rows].T
+        centres = np.column_stack([scene.tracks[rows, :2], z, np.ones(len(z))])
+        fired = SensorLog(scene, shared("data/nuscenes")).reading(frame)["ego_pose"]
+        assert cameras_of(scene).keys() == sample["data"].keys() - {"LIDAR_TOP"}
+        for name, camera in cameras_of(scene).items():
+            assert (camera.width, camera.height) == (1600, 900)
+            points = np.linalg.solve(matrix_of(fired[name], scene.origin) @ camera.ego_from_camera, centres.T)[:3]
+            pixels = (camera.intrinsics @ points)[:2] / points[2]
+            _, boxes, intrinsics = devkit.get_sample_data(sample["data"][name], BoxVisibility.ALL)
+            for box in boxes:
+                row, seen = np.linalg.norm(points.T - box.center, axis=1).argmin(), seen + 1
+                theirs = view_points(box.center[:, None], intrinsics, normalize=True)[:2, 0]
+                assert np.abs(pixels[:, row] - theirs).max() < 0.01 and height[row] == pytest.approx(box.wlh[2])
+    assert seen > 200
+
+
+@pytest.mark.shared
+def test_each_scene_keeps_its_own_split(mini):
+    splits = create_splits_scenes()
+    assert set(mini.splits) == {"mini_train", "mini_val"} and mini.split == "mini"
+    assert all(name in splits[split] for name, split in zip(mini.names, mini.splits, strict=True))
 
 
 @pytest.mark.shared
@@ -230,7 +275,7 @@ def test_speed_follows_the_real_timestamps_and_the_can_bus_where_it_reaches(junc
 def test_a_cycle_without_a_rider_is_static(junction):
     bodies = junction[1][0].bodies
     assert bodies[bodies[:, c.LENGTH].argsort(), c.KIND].tolist() == [c.STATIC, c.CYCLIST, c.STATIC, c.PEDESTRIAN]
-    assert (junction[1][0].ego[:, c.BODY] == c.ZOE).all()
+    assert junction[1][0].vehicle == pytest.approx([4.084, 1.85, 3.089, 1.461])
 
 
 def test_a_damaged_scene_is_named_and_the_conversion_resumes(flowsim, source, tmp_path):

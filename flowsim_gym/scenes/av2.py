@@ -26,6 +26,7 @@ from flowsim_gym.scenes.writing import write_store
 
 STEP_S, STEPS_PER_FRAME = 0.1, 5
 DISTORTED_STEPS = 10  # at each end of a scenario, where the speed that positions imply falls to about half
+SPLITS = ("train", "val", "test")  # a download has a folder for each, with a folder for each scenario in it
 POSE_COLUMNS = ["position_x", "position_y", "heading", "velocity_x", "velocity_y"]
 # The format has no box sizes, so each type gets a length and a width.
 BODIES = {
@@ -98,6 +99,7 @@ def read_scenario(file: Path) -> Scene:
         route_lanes=route_lanes,
         road=road,
         drivable=drivable,
+        split=_split(file),
     )
 
 
@@ -114,6 +116,12 @@ def _reading(file: Path) -> Iterator[None]:
 
 def _name(file: Path) -> str:
     return file.stem.removeprefix("scenario_")
+
+
+def _split(file: Path) -> str | None:
+    """Return the split whose folder holds the scenario, if any. A link's target counts before its own place."""
+    places = file.resolve(), Path(os.path.abspath(file))  # noqa: PTH100, because the second keeps its links
+    return next((folder.name for place in places for folder in place.parents[:2] if folder.name in SPLITS), None)
 
 
 def _read_tracks(table: dict[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:

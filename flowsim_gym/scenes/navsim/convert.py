@@ -25,6 +25,7 @@ from flowsim_gym.scenes.shard import Skipped, pack_scenes
 from flowsim_gym.scenes.store import Store
 from flowsim_gym.scenes.writing import attempt_log, gather_logs, write_shards
 
+SPLITS = ("trainval", "test", "mini")  # OpenScene has a folder of logs for each
 FASTEST_MPS = 80.0  # a pose that jumps farther than this allows is a break in the log
 LOGS_PER_WORKER = 8  # with fewer, starting a process and reading the maps again costs more than it saves
 
@@ -77,6 +78,7 @@ def read_scenes(file: Path, chosen: SceneFilter, maps: dict[str, Path]) -> tuple
     if log is None or not (listed := chosen.lists(log.tokens)).any():
         return [], [Skipped(name, "The filter takes none of its frames, or it is too short.")]
     check_frames(len(log.tokens))
+    split = file.parent.name if file.parent.name in SPLITS else None
     city, scenes, lost = open_city(log.location, maps), [], defaultdict(list)
     late_s, moved_m = np.diff(log.time_us) / 1e6 - FRAME_S, np.hypot(*np.diff(log.poses[:, :2], axis=0).T)
     breaks = np.flatnonzero((np.abs(late_s) > FRAME_S / 2) | (moved_m > FASTEST_MPS * FRAME_S)) + 1
@@ -94,7 +96,7 @@ def read_scenes(file: Path, chosen: SceneFilter, maps: dict[str, Path]) -> tuple
                 lost["It has no route."].append(token)
         if courses:
             title = f"{name}#{piece + 1}" if len(breaks) else name
-            scenes.append(build_scene(title, log, slice(start, stop), courses, city))
+            scenes.append(build_scene(title, log, slice(start, stop), courses, city, split))
     return scenes, [Skipped(name, reason, tokens, not scenes) for reason, tokens in lost.items()]
 
 

@@ -1,18 +1,25 @@
 """An OpenScene log pickle as arrays. It is read without running any code that it names."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.spatial.transform import Rotation
 
 from flowsim_gym.errors import InputError, MissingError
 from flowsim_gym.scenes import columns as c
+from flowsim_gym.scenes.cameras import Camera, read_camera
 from flowsim_gym.scenes.logged import Boxes
 from flowsim_gym.scenes.polyline import wrap
 from flowsim_gym.scenes.scene import TOKEN_BYTES
 from flowsim_gym.unpickling import ArraysOnly, ForeignCodeError
 
 LIDAR = "lidar"
+IMAGE_SIZE = 1920, 1080  # of all of nuPlan's cameras; the logs do not say it
+# nuPlan's poses are of the rear axle itself, and ours of the ground under it. nuPlan does not publish the distance.
+# This follows from py123d's estimate from the lidar: the centre of the 1.777 m high car is 0.45 m above the axle.
+AXLE_HEIGHT_M = 0.44
 KINDS = {"vehicle": c.VEHICLE, "ego": c.VEHICLE, "bicycle": c.CYCLIST, "pedestrian": c.PEDESTRIAN} | dict.fromkeys(
     ["traffic_cone", "barrier", "czone_sign", "generic_object"], c.STATIC
 )
@@ -23,6 +30,7 @@ class Log(NamedTuple):
     tokens: np.ndarray  # (frames,), bytes
     time_us: np.ndarray  # (frames,)
     poses: np.ndarray  # (frames, 3), of the rear axle in the map's frame
+    heights: np.ndarray  # (frames, 3): the z of the ground under it, the pitch and the roll
     motion: np.ndarray  # (frames, 4): vx, vy, ax, ay
     commands: np.ndarray  # (frames,)
     routes: list[tuple[str, ...]]
@@ -63,7 +71,10 @@ def _arrays(frames: list[dict[str, Any]]) -> Log:
         raise ValueError("an ego2global_rotation is not a unit quaternion")
     w, x, y, z = (rotation / np.linalg.norm(rotation, axis=1, keepdims=True)).T
     heading = np.arctan2(2 * (w * z - x * y), 1 - 2 * (y * y + z * z))  # as pyquaternion, with its unusual sign
-    poses = np.column_stack([column("ego2global_translation", 3)[:, :2], heading])
+    axle, turns = column("ego2global_translation", 3), Rotation.from_quat(rotation, scalar_first=True)
+    poses = np.column_stack([axle[:, :2], heading])
+    to_z = np.column_stack([turns.as_matrix()[:, 2], axle[:, 2]])  # the row of ego2global that gives a point's z
+    tilts = turns.as_euler("ZYX")[:, 1:]
     tokens = np.array([frame["token"].encode() for frame in frames])
     if tokens.itemsize > TOKEN_BYTES or len({token for token in tokens if token[:1] > b" "}) < len(tokens):
         raise ValueError(f"its tokens must differ, and have 1 to {TOKEN_BYTES} characters")
@@ -80,18 +91,34 @@ def _arrays(frames: list[dict[str, Any]]) -> Log:
         tokens=tokens,
         time_us=column("timestamp").astype(np.int64),
         poses=poses,
+        heights=np.column_stack([to_z @ [0, 0, -AXLE_HEIGHT_M, 1], tilts]),
         motion=column("ego_dynamic_state", 4),
         commands=commands.argmax(1).astype(np.int32),
         routes=[tuple(map(str, frame["roadblock_ids"])) for frame in frames],
         reds=[[str(lane) for lane, is_red in frame["traffic_lights"] if is_red] for frame in frames],
-        boxes=_boxes([frame["anns"] for frame in frames], poses),
+        boxes=_boxes([frame["anns"] for frame in frames], poses, to_z),
         files=files | {LIDAR: [str(frame["lidar_path"]) for frame in frames]},
-        rig={name: {k: v for k, v in camera.items() if k != "data_path"} for name, camera in cameras.items()},
+        rig={name: _rig_entry(name, camera) for name, camera in cameras.items()},
     )
 
 
-def _boxes(annotations: list[dict[str, Any]], poses: np.ndarray) -> Boxes:
-    """As in NAVSIM, the ego's pitch and roll are ignored, and static objects have no velocity."""
+def _rig_entry(name: str, camera: dict[str, Any]) -> dict[str, Any]:
+    """Return the log's own calibration, and beside it the four keys of a `Camera` if it describes one.
+
+    Despite its name, sensor2lidar leads to the ego's frame, in which the merged cloud and the boxes are given too.
+    OpenScene copies it from nuPlan's camera table, so the log's lidar2ego must not be applied after it.
+    """
+    entry, mount = {key: value for key, value in camera.items() if key != "data_path"}, np.eye(4)
+    # NAVSIM reads a calibration only for the cameras that an agent asks for, so a log may hold dummies for the others.
+    with suppress(KeyError, ValueError, TypeError):
+        mount[:3, :3] = camera["sensor2lidar_rotation"]
+        mount[:3, 3] = np.add(camera["sensor2lidar_translation"], [0, 0, AXLE_HEIGHT_M])
+        entry |= read_camera(Camera(*IMAGE_SIZE, camera["cam_intrinsic"], mount), name)._asdict()
+    return entry
+
+
+def _boxes(annotations: list[dict[str, Any]], poses: np.ndarray, to_z: np.ndarray) -> Boxes:
+    """As in NAVSIM, x and y ignore the ego's pitch and roll, and static objects have no velocity."""
     counts = [len(each["track_tokens"]) for each in annotations]
 
     def stacked(key: str, width: int) -> np.ndarray:
@@ -108,7 +135,8 @@ def _boxes(annotations: list[dict[str, Any]], poses: np.ndarray) -> Boxes:
     state = np.column_stack([place.real, place.imag, box[:, 6], pace.real, pace.imag])
     state[:, :3] += poses[frame]
     state[:, c.HEADING] = wrap(state[:, c.HEADING])
-    return Boxes(frame, np.array(track, int), kind, box[:, 3:5], state)
+    z = (to_z[frame, :3] * box[:, :3]).sum(1) + to_z[frame, 3]
+    return Boxes(frame, np.array(track, int), kind, box[:, 3:5], state, np.column_stack([z, box[:, 5]]))
 
 
 def _finite(values: Any, key: str) -> np.ndarray:

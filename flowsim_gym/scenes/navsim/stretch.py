@@ -10,7 +10,7 @@ from flowsim_gym.errors import InputError
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.atlas import Excerpt, region_around
 from flowsim_gym.scenes.courses import stop_line
-from flowsim_gym.scenes.logged import logged_agents, logged_ego
+from flowsim_gym.scenes.logged import logged_agents_in_3d, logged_ego
 from flowsim_gym.scenes.matching import route_under
 from flowsim_gym.scenes.navsim.city import City
 from flowsim_gym.scenes.navsim.logs import Log
@@ -23,11 +23,13 @@ from flowsim_gym.scenes.sensors import pack_sensors
 HAIRLINE_M, KERBLESS_SEAM_M = 2e-5, 0.5
 
 
-def build_scene(name: str, log: Log, frames: slice, courses: Mapping[int, Course], city: City) -> Scene:
+def build_scene(
+    name: str, log: Log, frames: slice, courses: Mapping[int, Course], city: City, split: str | None
+) -> Scene:
     """`courses` has one for each listed frame, by its number in the log."""
     poses, origin = log.poses[frames], log.poses[frames.start, :2].round()
     ego = logged_ego(log.time_us[frames], poses, log.motion[frames], origin)
-    bodies, tracks, sizes = logged_agents(log.boxes, frames, origin)
+    bodies, tracks, sizes, box_heights = logged_agents_in_3d(log.boxes, frames, origin)
     area = city.excerpt(region_around(poses), origin, (lane for course in courses.values() for lane in course.line))
     drivable = closed(shapely.union_all(area.areas), HAIRLINE_M)
     if drivable.is_empty or not area.lanes:
@@ -37,7 +39,7 @@ def build_scene(name: str, log: Log, frames: slice, courses: Mapping[int, Course
     logged = [routes[ids] for ids in log.routes[frames]]
     route, route_lanes = route_under(ego[:, :3], area.lanes, preferred=logged[-1])
     red = _red_connectors(log.reds[frames], city, area)
-    lights, light_states = _lights(red, logged, route_lanes, city, area)
+    lights, light_states, guarded_lanes = _lights(red, logged, route_lanes, city, area)
     tokens = np.where(np.isin(np.arange(len(log.tokens)), list(courses)), log.tokens, b"")[frames]
     return assemble_scene(
         name,
@@ -57,6 +59,10 @@ def build_scene(name: str, log: Log, frames: slice, courses: Mapping[int, Course
             sensors=pack_sensors({sensor: files[frames] for sensor, files in log.files.items()}, log.rig),
         ),
         courses=_courses([courses.get(frame) for frame in range(frames.start, frames.stop)], red, sizes, area),
+        guarded_lanes=guarded_lanes,
+        split=split,
+        ego_heights=log.heights[frames],
+        box_heights=box_heights,
     )
 
 
@@ -77,21 +83,23 @@ def _red_connectors(reds: list[list[str]], city: City, area: Excerpt) -> dict[in
 
 def _lights(
     red: dict[int, np.ndarray], logged: list[set[int]], driven: set[int], city: City, area: Excerpt
-) -> tuple[np.ndarray, np.ndarray]:
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """One light at the end of each lane, where nuPlan has one for each way on from there.
 
     It is red if every way that counts is: those on that frame's route, or else those driven, or else all.
+    The result is the lights, their states, and pairs of a light and a way that it guards.
     """
-    in_city, lights, states = list(area.number_of), [], []
+    in_city, lights, states, guarded = list(area.number_of), [], [], []
     for lane in sorted({city.entered_from[in_city[way]] for way in red if in_city[way] in city.entered_from}):
         ways = [area.number_of[way] for way in city.lanes[lane].successors if way in area.number_of]
         usual = [way for way in ways if way in driven] or ways
         counted = np.array([[way in route for way in ways] for route in logged])
         counted[~counted.any(1)] = np.isin(ways, usual)
         is_red = np.column_stack([red.get(way, np.zeros(len(logged), bool)) for way in ways])
+        guarded += [(len(states), way) for way in ways]
         lights.append([*stop_line(area.lanes[usual[0]].centre), usual[0]])
         states.append(c.RED * (is_red | ~counted).all(1))
-    return np.reshape(lights, (-1, 4)), np.reshape(states, (-1, len(logged)))
+    return np.reshape(lights, (-1, 4)), np.reshape(states, (-1, len(logged))), np.reshape(guarded, (-1, 2))
 
 
 def _courses(by_frame: list[Course | None], red: dict[int, np.ndarray], sizes: np.ndarray, area: Excerpt) -> Courses:

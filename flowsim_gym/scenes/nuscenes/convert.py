@@ -60,7 +60,7 @@ def convert_nuscenes(
 
 def _shard(download: Download, scene: Row, city: Atlas | Raster) -> bytes:
     log = read_keyframes(download.tables, scene, CanBus(can_bus_file(download.root, scene["name"])))
-    return pack_scenes([scene_of(scene["name"], log, city.excerpt)])
+    return pack_scenes([scene_of(scene["name"], log._replace(split=download.split_of[scene["name"]]), city.excerpt)])
 
 
 def _missing(rasters: list[str], silent: list[str]) -> list[dict[str, str]]:

@@ -18,6 +18,7 @@ class Download(NamedTuple):
     tables: NuScenes
     scenes: list[dict[str, Any]]  # the split's rows of the scene table, by name
     cities: list[tuple[str, str]]  # each one's location and raster map
+    split_of: dict[str, str]  # by a scene's name: train or val, or in v1.0-mini, mini_train or mini_val
 
 
 def open_download(source: str | os.PathLike[str], split: str | None) -> Download:
@@ -57,7 +58,8 @@ def open_download(source: str | os.PathLike[str], split: str | None) -> Download
             f"{root / version} lacks {len(lacking)} of the {len(wanted)} scenes of {split}, such as {min(lacking)}. "
             "Download its metadata again."
         )
-    return Download(root, split, tables, scenes, cities)
+    parts = ("mini_train", "mini_val") if version == MINI else ("train", "val")
+    return Download(root, split, tables, scenes, cities, {name: part for part in parts for name in splits[part]})
 
 
 class _Tables(NuScenes):

@@ -9,6 +9,7 @@ from scipy.spatial.transform import Rotation
 
 from flowsim_gym.errors import InputError
 from flowsim_gym.scenes import columns as c
+from flowsim_gym.scenes.cameras import Camera, read_camera
 from flowsim_gym.scenes.drives import Drive, motion_of, rates_of
 from flowsim_gym.scenes.limits import MAX_NUMBER
 from flowsim_gym.scenes.logged import Boxes
@@ -46,22 +47,23 @@ def read_keyframes(tables: NuScenes, scene: Row, can_bus: CanBus) -> Drive:
             {name: tables.get("sample_data", s["data"][name]) for name in (*CAMERAS, LIDAR) if name in s["data"]}
             for s in samples
         ]
-        poses = _poses([tables.get("ego_pose", shot[LIDAR]["ego_pose_token"]) for shot in shots])
+        poses, heights = _poses([tables.get("ego_pose", shot[LIDAR]["ego_pose_token"]) for shot in shots])
         boxes, recording = _boxes(tables, samples), _recording(tables, samples, shots, can_bus)
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
         raise InputError(
             f"Its rows in {tables.table_root} are damaged ({error!r:.200}). Download the metadata again."
         ) from error
-    return Drive(time_us, poses, _motion(time_us, poses, can_bus), boxes, recording, ZOE)
+    return Drive(time_us, poses, _motion(time_us, poses, can_bus), boxes, recording, ZOE, ego_heights=heights)
 
 
-def _poses(rows: Sequence[Row]) -> np.ndarray:
-    """The heading is that of the x axis on the ground. (rows, 3)"""
+def _poses(rows: Sequence[Row]) -> tuple[np.ndarray, np.ndarray]:
+    """Return x, y and the heading of the x axis on the ground, and then z, pitch and roll. (rows, 3), (rows, 3)"""
     values = np.array([[*row["translation"], *row["rotation"]] for row in rows], float)
     if values.shape[1:] != (7,) or not (np.abs(values) < MAX_NUMBER).all():
         raise ValueError("a pose holds NaN, infinity, a huge number, or too few")
-    ahead = Rotation.from_quat(values[:, [4, 5, 6, 3]]).apply([1, 0, 0])
-    return np.column_stack([values[:, :2], np.arctan2(ahead[:, 1], ahead[:, 0])])
+    turns = Rotation.from_quat(values[:, [4, 5, 6, 3]])
+    ahead, tilts = turns.apply([1, 0, 0]), turns.as_euler("ZYX")[:, 1:]
+    return np.column_stack([values[:, :2], np.arctan2(ahead[:, 1], ahead[:, 0])]), np.hstack([values[:, 2:3], tilts])
 
 
 def _motion(time_us: np.ndarray, poses: np.ndarray, can_bus: CanBus) -> np.ndarray:
@@ -83,8 +85,10 @@ def _boxes(tables: NuScenes, samples: list[Row]) -> Boxes:
     riderless = {row["token"] for row in tables.attribute if row["name"] == "cycle.without_rider"}
     kind[~np.isin(track, track[[riderless.isdisjoint(row["attribute_tokens"]) for row in rows]])] = c.STATIC
     velocity = np.nan_to_num([tables.box_velocity(row["token"])[:2] for row in rows]) * (kind != c.STATIC)[:, None]
-    size = np.array([row["size"] for row in rows], float)[:, [1, 0]]  # nuScenes gives the width first
-    return Boxes(frame, track, kind, size, np.hstack([_poses(rows), velocity]))
+    width, length, height = np.array([row["size"] for row in rows], float).T
+    poses, heights = _poses(rows)
+    size, state = np.column_stack([length, width]), np.hstack([poses, velocity])
+    return Boxes(frame, track, kind, size, state, np.column_stack([heights[:, 0], height]))
 
 
 def _recording(tables: NuScenes, samples: list[Row], shots: list[dict[str, Row]], can_bus: CanBus) -> Recording:
@@ -107,5 +111,15 @@ def _recording(tables: NuScenes, samples: list[Row], shots: list[dict[str, Row]]
         for sample, shot in zip(samples, shots, strict=True)
     ]
     _poses([*rig.values(), *(pose for each in readings for pose in each["ego_pose"].values())])  # which checks them
+    for name, row in {name: row for shot in shots for name, row in shot.items() if name in CAMERAS}.items():
+        rig[name] |= _camera(name, row, rig[name])
     tokens = np.array([sample["token"] for sample in samples], f"S{TOKEN_BYTES}")[:, None].view(np.uint8)
     return Recording(tokens, np.zeros(0, np.int32), pack_sensors(files, rig, readings))
+
+
+def _camera(name: str, shot: Row, calibration: Row) -> Row:
+    """Return the four keys of a `Camera`. nuScenes' frames are ours: its ego's origin is on the ground."""
+    mount = np.eye(4)
+    mount[:3, :3] = Rotation.from_quat(calibration["rotation"], scalar_first=True).as_matrix()
+    mount[:3, 3] = calibration["translation"]
+    return read_camera(Camera(shot["width"], shot["height"], calibration["camera_intrinsic"], mount), name)._asdict()
