@@ -14,7 +14,9 @@ from flowsim_gym.scenes.logged import Boxes, logged_agents_in_3d, logged_ego
 from flowsim_gym.scenes.matching import route_under
 from flowsim_gym.scenes.polyline import direction
 from flowsim_gym.scenes.roadmap import Lane, build_map, closed, open_ground
+from flowsim_gym.scenes.route import build_route
 from flowsim_gym.scenes.scene import ROUTE_REACH_M, Recording, Scene, assemble_scene
+from flowsim_gym.scenes.timing import fit_motion
 from flowsim_gym.scenes.vehicle import PACIFICA, ZOE, Vehicle
 
 HEADWAY_M = 1.0  # the least distance between the poses that make the route of a scene without a map
@@ -42,6 +44,13 @@ def rates_of(time_us: np.ndarray, poses: np.ndarray) -> np.ndarray:
     time_s = (time_us - time_us[0]) / 1e6
     speed = (np.gradient(poses[:, :2], time_s, axis=0, edge_order=2) * direction(poses[:, c.HEADING])).sum(1)
     return np.array([speed, np.gradient(speed, time_s), np.gradient(np.unwrap(poses[:, c.HEADING]), time_s)])
+
+
+def fitted_rates(times_s: np.ndarray, poses: np.ndarray) -> np.ndarray:
+    """Return what `rates_of` does, for poses at any rate and with noise. (3, frames)"""
+    first, second = fit_motion(times_s, np.column_stack([poses[:, :2], np.unwrap(poses[:, c.HEADING])]))
+    ahead = direction(poses[:, c.HEADING])
+    return np.array([(first[:, :2] * ahead).sum(1), (second[:, :2] * ahead).sum(1), first[:, c.HEADING]])
 
 
 def motion_of(rates: np.ndarray) -> np.ndarray:
@@ -82,6 +91,10 @@ def surroundings(
     """Return the road, the route and the lights around a `Scene.ego`, as arguments of `assemble_scene`."""
     if excerpt is None:
         route, _ = route_under(_headway(ego[:, :3]), [])
+        # Nothing is known of the speed limit, so whatever speed the logged driver reached is allowed.
+        if (fastest_mps := ego[:, c.SPEED].max()) > c.UNPOSTED_LIMIT_MPS:
+            route = build_route(route[:, :2].astype(float), fastest_mps)
+            route[:, c.POSTED] = 0
         road, ground = open_ground(route)
         return {"route": route, "route_lanes": {0}, "road": road, "drivable": ground, "has_map": False}
     area = excerpt(region := region_around(ego[:, :2] + origin), origin)

@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -11,9 +12,9 @@ from flowsim_gym.errors import InputError
 from flowsim_gym.scenes.edits import SceneEdit
 from flowsim_gym.scenes.latents import COPIED_BYTES, Latents, encoders
 from flowsim_gym.scenes.scene import Scene
-from flowsim_gym.scenes.shard import index_of, pack_scenes
+from flowsim_gym.scenes.shard import VERSION, index_of, pack_scenes
 from flowsim_gym.scenes.store import Store
-from flowsim_gym.scenes.writing import write_store
+from flowsim_gym.scenes.writing import write_scenes
 
 
 class EditedStore(Store):
@@ -34,7 +35,7 @@ class EditedStore(Store):
             self._scenes.append(edit.scene())
         if not self.indices:
             raise wrong
-        self.identity = hashlib.sha256(pack_scenes(self._scenes)).hexdigest()  # packing also checks them
+        self.identity = _digest(self._scenes, VERSION)  # packing also checks them
         self.names = [scene.name for scene in self._scenes]
         if len(set(self.names)) < len(self.names):
             raise InputError("Two edits have the same name. Give each SceneEdit its own `name`.")
@@ -73,14 +74,21 @@ class EditedLatents(Latents):
             yield part, self.read(scene, part[0], part[-1] + 1)[part - part[0]]
 
 
+def _digest(scenes: list[Scene], version: int) -> str:
+    return hashlib.sha256(pack_scenes(scenes, version=version)).hexdigest()
+
+
 def save_edits(path: str | os.PathLike[str], edits: SceneEdit | Iterable[SceneEdit]) -> Store:
     """Write edited scenes as an ordinary store, with all the latents that their logs have."""
     return save_view(path, EditedStore(edits))
 
 
 def save_view(path: str | os.PathLike[str], view: EditedStore) -> Store:
-    header = {key: getattr(view, key) for key in ("origin", "split", "recipe", "sensor_folder")}
-    store = write_store(path, view.names, lambda at: [view[i] for i in at], **header)
+    def recipe(version: int) -> dict[str, Any]:
+        return view.recipe if version == VERSION else view.recipe | {"edits": _digest(list(view), version)}
+
+    header = {key: getattr(view, key) for key in ("origin", "split", "sensor_folder")}
+    store = write_scenes(path, list(view), recipe, **header)
     for fingerprint, planner in encoders(view.parent).items():
         latents = EditedLatents(view, Latents(view.parent, fingerprint))
         shape = latents.read(0, 0, 0).shape[1:]

@@ -39,6 +39,11 @@ def logged_ego(
     return ego
 
 
+def duplicate_track(frame: int) -> InputError:
+    """Return the error for two boxes of one track in one frame."""
+    return InputError(f"Two of its boxes at frame {frame} have the same track id. Repair the log.")
+
+
 def logged_agents(boxes: Boxes, frames: slice, origin: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Bodies, tracks, and each row's size. A gap in a track is filled if one scored window could span it."""
     return logged_agents_in_3d(boxes, frames, origin)[:3]
@@ -54,7 +59,7 @@ def logged_agents_in_3d(
     stride = frames.stop + SCORED_FRAMES + 1  # on this clock, one track's frames lie far from the next one's
     clock, order = np.unique(boxes.track[rows] * stride + boxes.frame[rows] - frames.start, return_index=True)
     for frame in boxes.frame[np.delete(rows, order)][:1]:
-        raise InputError(f"Two of its boxes at frame {frame} have the same track id. Repair the log.")
+        raise duplicate_track(frame)
     rows, firsts = rows[order], np.flatnonzero(np.diff(clock, prepend=-stride) > SCORED_FRAMES)
     counts, state, size = np.diff(firsts, append=len(rows)), boxes.state[rows] - [*origin, 0, 0, 0], boxes.size[rows]
     check_reach("tracks", state[:, :2])

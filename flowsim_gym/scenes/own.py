@@ -9,28 +9,31 @@ from typing import Any
 import numpy as np
 import shapely
 
-from flowsim_gym.errors import InputError, unknown
+from flowsim_gym.errors import InputError
+from flowsim_gym.progress import say
 from flowsim_gym.scenes import columns as c
+from flowsim_gym.scenes.anchors import why_no_anchors
 from flowsim_gym.scenes.atlas import Atlas
-from flowsim_gym.scenes.cameras import cameras_in
-from flowsim_gym.scenes.drives import Drive, motion_of, rates_of, scene_of
+from flowsim_gym.scenes.cameras import Camera, cameras_in
+from flowsim_gym.scenes.drives import Drive, fitted_rates, motion_of, rates_of, scene_of
 from flowsim_gym.scenes.edits import finite_numbers
-from flowsim_gym.scenes.limits import MAX_EGO_MPS, check_frames
-from flowsim_gym.scenes.logged import Boxes
-from flowsim_gym.scenes.polyline import arc_lengths, wrap
+from flowsim_gym.scenes.full_rate import scene_at_any_rate
+from flowsim_gym.scenes.limits import MAX_EGO_MPS
+from flowsim_gym.scenes.polyline import arc_lengths, interpolate, wrap
 from flowsim_gym.scenes.roadmap import Lane
-from flowsim_gym.scenes.scene import KINDS, NOT_RECORDED, Scene
-from flowsim_gym.scenes.sensors import pack_sensors, unpack_sensors
+from flowsim_gym.scenes.scene import NOT_RECORDED, Recording, Scene
+from flowsim_gym.scenes.sensors import NO_FILE, pack_sensors, unpack_sensors
 from flowsim_gym.scenes.shard import pack_scenes
 from flowsim_gym.scenes.store import Store
+from flowsim_gym.scenes.tables import EgoLog, check_lengths, coded, read_boxes, read_ego
+from flowsim_gym.scenes.timing import on_ticks, tick_times
 from flowsim_gym.scenes.validity import among, check_scene
 from flowsim_gym.scenes.vehicle import make_vehicle
-from flowsim_gym.scenes.writing import write_store
+from flowsim_gym.scenes.writing import write_scenes
 
-COLUMNS = ("frame", "track", "kind", "x", "y", "heading", "length", "width")
 COLOURS = {"green": c.GREEN, "amber": c.AMBER, "red": c.RED}
 SHORTEST_MAP_M = 10.0
-FASTEST_TURN = np.pi / 2  # of the ego in one frame; more means that its headings are not radians
+FASTEST_TURN = np.pi / 2  # of the ego in 0.5 s; more means that its headings are not radians
 
 
 def make_map(
@@ -56,7 +59,7 @@ def make_scene(
     *,
     times_s: Any = None,
     lights: Mapping[int, Sequence[str]] | None = None,
-    sensor_files: Mapping[str, Sequence[str | os.PathLike[str]]] | None = None,
+    sensor_files: Mapping[str, Sequence[str | os.PathLike[str] | None]] | None = None,
     rig: Mapping[str, Any] | None = None,
     split: str | None = None,
     ego_length_m: float | None = None,
@@ -72,7 +75,7 @@ def make_scene(
             dict of columns or a DataFrame with x, y and heading, and optionally z, pitch, roll and the time t.
         boxes: A dict of columns or a DataFrame, with a row for each box at each frame, or None. The columns are frame,
             track, kind, x, y, heading, length and width, and optionally vx, vy, z and height. x, y and z are
-            those of the centre, and frame is the row of `ego`, counted from 0.
+            those of the centre, and frame is the row of `ego` from 0, or its `frame` if it has that column.
         city: What `make_map` returned, or None. Without a map, the route is the driven path, and leaving the road is
             not judged.
         times_s: The time of each frame, at any rate and from any start. By default it is the ego's column t, and
@@ -90,30 +93,29 @@ def make_scene(
     """
     try:
         vehicle = make_vehicle(ego_length_m, ego_width_m, wheelbase_m, axle_to_centre_m)
-        cameras_in(rig or {})
-        if times_s is not None:
-            raise NotImplementedError
-        poses = finite_numbers(ego, "ego")
-        if poses.ndim != 2 or poses.shape[1] != 3 or len(poses) < 3:
-            raise InputError(f"ego must be x, y and heading at 3 or more frames, as (frames, 3), not {poses.shape}.")
-        check_frames(frames := len(poses))
-        if np.abs(wrap(np.diff(poses[:, c.HEADING]))).max() > FASTEST_TURN:
-            raise InputError("The ego turns by over 90° in one frame. Give its headings in radians.")
-        time_us = np.arange(frames) * c.FRAME_S * 1e6
-        rates, moved_m = rates_of(time_us, poses), np.hypot(*np.diff(poses[:, :2], axis=0).T).sum()
-        if moved_m > 20 + 2 * abs(rates[0]).sum() * c.FRAME_S:
-            raise InputError("The ego moves sideways. Give its headings in radians, anticlockwise from the x axis.")
-        recording = NOT_RECORDED
-        if sensor_files or rig:
-            files = {key: [Path(file).as_posix() for file in each] for key, each in (sensor_files or {}).items()}
-            _check_lengths("sensor_files", files, frames)
-            recording = recording._replace(sensors=pack_sensors(files, rig or {}))
-        states = _light_states(lights or {}, len(city.lanes) if city else 0, frames)
-        drive = Drive(time_us, poses, motion_of(rates), _boxes(boxes, frames), recording, vehicle, states, split=split)
-        scene = scene_of(name, drive, city.excerpt if city else None)
+        if city is not None and not isinstance(city, Atlas):
+            raise InputError(f"city must be what make_map returned, or None, not a {type(city).__name__}.")
+        log = read_ego(ego, times_s)
+        frames, time_us, at_2_hz = len(log.poses), log.times_s * 1e6, on_ticks(log.times_s)
+        rates = rates_of(time_us, log.poses) if at_2_hz else fitted_rates(log.times_s, log.poses)
+        _check_headings(log, rates[0])
+        drive = Drive(
+            time_us=time_us,
+            poses=log.poses,
+            motion=motion_of(rates),
+            boxes=read_boxes(boxes, log, vehicle),
+            recording=_recording(sensor_files or {}, rig or {}, frames),
+            vehicle=vehicle,
+            lights=_light_states(lights or {}, len(city.lanes) if city else 0, frames),
+            ego_heights=log.heights,
+            split=split,
+        )
+        scene = (scene_of if at_2_hz else scene_at_any_rate)(name, drive, city.excerpt if city else None)
     except InputError as error:
         raise InputError(f"Scene {name!r}: {error}") from None
     check_scene(scene)
+    if not scene.anchors.any():
+        say(f"No episode can start in scene {name!r}. {why_no_anchors(scene)}")
     return scene
 
 
@@ -125,21 +127,26 @@ def save_scenes(
     sensor_folder: str | os.PathLike[str] | None = None,
 ) -> Store:
     """Write scenes as a store. Training refuses one whose `split` is "test". It never replaces other scenes."""
-    scenes, digest = list(scenes), hashlib.sha256()
+    scenes = list(scenes)
     for scene in scenes:
         if bool(unpack_sensors(scene.recording.sensors)["files"]) != bool(sensor_folder):
             raise InputError(
                 f"Scene {scene.name!r} has {'no sensor_files' if sensor_folder else 'no sensor_folder'}. "
                 "Give sensor_files to every scene and a sensor_folder to the store, or neither."
             )
-        digest.update(pack_scenes([scene]))
-    return write_store(
+
+    def recipe(version: int) -> dict[str, Any]:
+        digest = hashlib.sha256()
+        for scene in scenes:
+            digest.update(pack_scenes([scene], version=version))
+        return {"content": digest.hexdigest()}
+
+    return write_scenes(
         path,
-        [scene.name for scene in scenes],
-        lambda at: [scenes[index] for index in at],
+        scenes,
+        recipe,
         origin="own",
         split=split,
-        recipe={"content": digest.hexdigest()},
         sensor_folder=sensor_folder and str(Path(sensor_folder).expanduser().absolute()),
     )
 
@@ -166,48 +173,37 @@ def _areas(shapes: Iterable[shapely.Geometry], what: str) -> list[shapely.Geomet
     return [shapely.make_valid(shapely.force_2d(shape)) for shape in shapes]
 
 
-def _check_lengths(what: str, columns: Mapping[Any, Any], length: int) -> None:
-    for key, column in columns.items():
-        if (shape := np.asarray(column, object).shape) != (length,):
-            raise InputError(f"{what}[{key!r}] must have {length} values, but has the shape {shape}.")
+def _check_headings(log: EgoLog, speed: np.ndarray) -> None:
+    steps_s = np.diff(log.times_s)
+    if (np.abs(wrap(np.diff(log.poses[:, c.HEADING]))) > FASTEST_TURN * np.maximum(steps_s / c.FRAME_S, 1)).any():
+        raise InputError("The ego turns by over 90° in one frame. Give its headings in radians.")
+    # The distance is measured at 2 Hz, because at a high rate the noise of a waiting ego adds up.
+    moved_m = arc_lengths(interpolate(tick_times(log.times_s), log.times_s, log.poses[:, :2]))[-1]
+    if moved_m > 20 + 2 * np.abs(speed) @ np.gradient(log.times_s):
+        raise InputError("The ego moves sideways. Give its headings in radians, anticlockwise from the x axis.")
+
+
+def _recording(sensor_files: Mapping[str, Sequence[Any]], rig: Mapping[str, Any], frames: int) -> Recording:
+    if not sensor_files and not rig:
+        return NOT_RECORDED
+    check_lengths("sensor_files", sensor_files, frames)
+    try:
+        files = {
+            sensor: [NO_FILE if file is None else Path(file).as_posix() for file in each]
+            for sensor, each in sensor_files.items()
+        }
+        rig = {sensor: entry._asdict() if isinstance(entry, Camera) else entry for sensor, entry in rig.items()}
+        sensors = pack_sensors(files, rig)
+    except (TypeError, AttributeError) as error:
+        raise InputError(
+            f"sensor_files must hold paths or None, and rig must be a dict of JSON's types and arrays ({error})."
+        ) from None
+    cameras_in(rig)  # which checks them
+    return NOT_RECORDED._replace(sensors=sensors)
 
 
 def _light_states(lights: Mapping[int, Sequence[str]], lanes: int, frames: int) -> dict[int, np.ndarray]:
-    _check_lengths("lights", lights, frames)
+    check_lengths("lights", lights, frames)
     for lane in (lane for lane in lights if lane not in range(lanes)):
-        raise InputError(f"lights names the lane {lane!r}. Give lanes' places in the map's list, from 0.")
-    return {lane: _coded("colour", colours, COLOURS) for lane, colours in lights.items()}
-
-
-def _coded(what: str, names: Iterable[str], codes: Mapping[str, int]) -> np.ndarray:
-    try:
-        return np.array([codes[str(name)] for name in names], int)
-    except KeyError as error:
-        raise unknown(what, error.args[0], codes) from None
-
-
-def _boxes(table: Any, frames: int) -> Boxes:
-    table = dict.fromkeys(COLUMNS, ()) if table is None else table
-    wanted = COLUMNS + ("vx", "vy") * ("vx" in table or "vy" in table)
-    if lacking := [key for key in wanted if key not in table]:
-        raise InputError(f"boxes lacks the columns {', '.join(lacking)}. Give a dict of columns, or a DataFrame.")
-    columns = {key: np.asarray(table[key], object) for key in wanted}
-    _check_lengths("boxes", columns, columns["frame"].size)
-    kind = _coded("kind", columns.pop("kind"), {name: int(body[c.KIND]) for name, body in KINDS.items()})
-    ids = columns.pop("track")
-    if any(each is None or each != each for each in ids):
-        raise InputError("A box has no track. Give each road user an id that stays the same from frame to frame.")
-    track = np.unique(list(map(str, ids)), return_inverse=True)[1]
-    frame, x, y, heading, length, width, *velocity = (finite_numbers(v, f"boxes[{k!r}]") for k, v in columns.items())
-    if not among(frame, frames):
-        raise InputError(f"The boxes' frames must be whole numbers from 0 to {frames - 1}, as the ego has {frames}.")
-    if (np.abs(heading) > 2.01 * np.pi).any():
-        raise InputError("A box has a heading of over a full turn. Give radians, from -2π to 2π.")
-    state = np.column_stack([x, y, heading, *(velocity or np.zeros((2, len(x))))])
-    if not velocity:
-        order = np.lexsort([frame, track])
-        for rows in np.split(order, np.flatnonzero(np.diff(track[order])) + 1):
-            if len(rows) > 1 and np.diff(frame[rows]).all() and kind[rows[0]] != c.STATIC:
-                state[rows, c.VX :] = np.gradient(state[rows, :2], frame[rows] * c.FRAME_S, axis=0)
-    boxes = frame.astype(int), track, kind, np.column_stack([length, width]), state
-    return Boxes(*(column[frame.argsort(kind="stable")] for column in boxes))
+        raise InputError(f"lights names the lane {lane!r}. Give a map, and lanes' places in its list, from 0.")
+    return {lane: coded("colour", colours, COLOURS) for lane, colours in lights.items()}

@@ -13,11 +13,10 @@ from safetensors import SafetensorError, safe_open
 
 from flowsim_gym.errors import InputError
 from flowsim_gym.files import checksum, dump_header, parse_header
-from flowsim_gym.scenes import columns as c
+from flowsim_gym.scenes import version_1
 from flowsim_gym.scenes.roadmap import RoadMap
 from flowsim_gym.scenes.scene import TOKEN_BYTES, Courses, FullRate, Heights, Overlay, Recording, Scene
 from flowsim_gym.scenes.validity import check_scene
-from flowsim_gym.scenes.vehicle import PACIFICA, ZOE
 from flowsim_gym.scenes.window import Window, cut_window, window_spans
 
 VERSION = 2  # of a store and all its parts but the latents
@@ -32,7 +31,6 @@ PARTS: dict[str, Any] = {
 SCENE_ARRAYS = [field.name for field in fields(Scene) if field.name not in ("name", "split", "has_map", *PARTS)]
 # safetensors has no empty slices.
 EMPTY_TYPES = {"F32": np.float32, "F64": np.float64, "I32": np.int32, "I64": np.int64, "U8": np.uint8}
-VERSION_1_INDEX_ARRAYS, VERSION_1_WINDOW_FIELDS = 7, 14  # later versions add theirs at the end
 
 
 class Index(NamedTuple):
@@ -88,8 +86,8 @@ def open_arrays(path: Path) -> Iterator[Any]:
         raise damaged(path, error) from error
 
 
-def index_of(scenes: Sequence[Scene]) -> Index:
-    keys = _stored_keys(scenes)
+def index_of(scenes: Sequence[Scene], version: int = VERSION) -> Index:
+    keys = _stored_keys(scenes, version)
     return join_indices(
         [
             Index(
@@ -125,21 +123,25 @@ def token_names(index: Index) -> list[str]:
 def index_arrays(index: Index, version: int = VERSION) -> dict[str, np.ndarray]:
     """Return an index as a file of this version holds it."""
     if version == 1:
-        index = index._replace(window_bytes=index.window_bytes[:, :VERSION_1_WINDOW_FIELDS].copy())
+        index = index._replace(window_bytes=index.window_bytes[:, : version_1.WINDOW_FIELDS].copy())
     return dict(zip(_index_keys(version), index, strict=False))
 
 
-def pack_scenes(scenes: Sequence[Scene], skipped: Sequence[Skipped] = ()) -> bytes:
+def pack_scenes(scenes: Sequence[Scene], skipped: Sequence[Skipped] = (), version: int = VERSION) -> bytes:
     """The content of a shard."""
     for scene in scenes:
         check_scene(scene)
-    packed, index = {}, index_arrays(index_of(scenes)) if scenes else {}
-    for key in _stored_keys(scenes):
+    if version == 1:
+        scenes = list(map(version_1.with_version_1_sensors, scenes))
+    packed, index = {}, index_arrays(index_of(scenes, version), version) if scenes else {}
+    for key in _stored_keys(scenes, version):
         arrays = list(map(attrgetter(key), scenes))
         packed[key] = np.concatenate([array.ravel() for array in arrays], casting="no")
         packed[f"{key}.shapes"] = np.array([array.shape for array in arrays], np.int64)
-    names, splits = [scene.name for scene in scenes], [scene.split for scene in scenes]
-    header = dump_header("shard", VERSION, scenes=names, splits=splits, skipped=skipped, index=checksum(index))
+    listed: dict[str, Any] = {"scenes": [scene.name for scene in scenes]}
+    if any(splits := [scene.split for scene in scenes]):
+        listed["splits"] = splits
+    header = dump_header("shard", version, **listed, skipped=skipped, index=checksum(index))
     return safetensors.numpy.save(packed | index, {"flowsim": header})
 
 
@@ -166,8 +168,8 @@ def read_scene(path: Path, position: int, name: str, expected: int, verified: di
     if verified.get(name) != changed_at and checksum(arrays) != expected:
         raise damaged(path, f"the checksum of scene {name!r} differs")
     verified[name] = changed_at
-    if "vehicle" not in arrays:  # version 1 has one of two vehicles, and says which in a column of the ego
-        arrays["vehicle"] = (ZOE if arrays["ego"][0, c.BODY] else PACIFICA).as_array()
+    if "vehicle" not in arrays:
+        arrays["vehicle"] = version_1.vehicle_in_version_1(arrays["ego"])
     for part, kind in PARTS.items():
         if found := {key: arrays.pop(f"{part}.{key}") for key in kind._fields if f"{part}.{key}" in arrays}:
             arrays[part] = kind(**found)
@@ -200,7 +202,7 @@ def read_index(path: Path, expected: int, version: int) -> Index:
     found = {key.removeprefix("index."): array for key, array in arrays.items()}
     if version == 1:
         # The fields that windows have gained count as empty, so that pools hold as many windows as they did.
-        gained, scenes = len(Window._fields) - VERSION_1_WINDOW_FIELDS, len(found["frames"])
+        gained, scenes = len(Window._fields) - version_1.WINDOW_FIELDS, len(found["frames"])
         found["window_bytes"] = np.pad(found["window_bytes"], [(0, 0), (0, gained)])
         found |= {"mapped": np.ones(scenes, bool), "phases": np.zeros(scenes, np.int64)}
         found |= {"phase_lengths": np.zeros(0, np.int64), "phase_anchors": np.zeros(0, bool)}
@@ -208,12 +210,13 @@ def read_index(path: Path, expected: int, version: int) -> Index:
 
 
 def _index_keys(version: int) -> list[str]:
-    return [f"index.{key}" for key in Index._fields[: VERSION_1_INDEX_ARRAYS if version == 1 else None]]
+    return [f"index.{key}" for key in Index._fields[: version_1.INDEX_ARRAYS if version == 1 else None]]
 
 
-def _stored_keys(scenes: Sequence[Scene]) -> list[str]:
+def _stored_keys(scenes: Sequence[Scene], version: int) -> list[str]:
     """A shard leaves out the parts that are empty in all its scenes."""
-    return [key for keys in _key_groups() if any(attrgetter(k)(s).size for k in keys for s in scenes) for key in keys]
+    groups = [keys for keys in _key_groups() if any(attrgetter(key)(scene).size for key in keys for scene in scenes)]
+    return [key for keys in groups for key in keys if version > 1 or key not in version_1.LACKS]
 
 
 def _key_groups() -> list[list[str]]:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import zlib
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -14,10 +15,14 @@ import numpy as np
 
 from flowsim_gym.errors import InputError, MissingError, unknown
 from flowsim_gym.files import parse_header
+from flowsim_gym.scenes.anchors import why_no_anchors
+from flowsim_gym.scenes.full_rate import phase_scene
 from flowsim_gym.scenes.scene import Scene
 from flowsim_gym.scenes.shard import VERSION, Index, Skipped, own_splits, read_index, read_scene, token_names
 
 HEADER, INDEX = "store.json", "index.safetensors"
+ALL_FRAMES = "all_frames"  # the folder, within a store, for the latents of its phases
+MOST_EXPLAINED = 10  # of the scenes without anchors, since each has to be read
 TEST_SPLIT = re.compile(r"(?i)(?<![a-z])(val|validation|test|testing|navtest|navhard|navsafe|warmup)(?![a-z])")
 
 
@@ -25,6 +30,7 @@ class Store(Sequence[Scene]):
     """The scenes of a folder, read one at a time."""
 
     in_memory = False  # as edits are until they are saved
+    version = VERSION  # of its format
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()
@@ -46,7 +52,7 @@ class Store(Sequence[Scene]):
         self.skipped = [Skipped(*row) for row in header["skipped"]]
         self.files = list(header["shards"])
         self.shards = [range(*ends) for ends in pairwise(accumulate(header["shards"].values(), initial=0))]
-        self.version: int = header["version"]  # of its format
+        self.version = header["version"]
         self._own_splits = own_splits(header)
         self._index_checksum: int = header["index"]
         self._verified: dict[str, int] = {}
@@ -73,7 +79,12 @@ class Store(Sequence[Scene]):
         rows = [
             {"log": s.log, "whole": s.whole, "tokens": len(s.anchors) or None, "why": s.reason} for s in self.skipped
         ]
-        tables = {"skipped": rows, "missing": self.recipe.get("missing")}
+        if not self.mapped.all():
+            report["scenes_without_map"] = int((~self.mapped).sum())
+        if barren := [scene for scene, anchors in enumerate(self.anchors) if not anchors.any()]:
+            report["scenes_without_anchors"] = len(barren)
+        whys = [{"scene": self.names[scene], "why": why_no_anchors(self[scene])} for scene in barren[:MOST_EXPLAINED]]
+        tables = {"skipped": rows, "no_anchors": whys, "missing": self.recipe.get("missing")}
         return report | {name: table for name, table in tables.items() if table}
 
     def check_trainable(self, allow_test_split: bool) -> None:
@@ -152,8 +163,64 @@ class Store(Sequence[Scene]):
         return bool(self.summary.edited.any())
 
     @cached_property
+    def all_frames(self) -> "Store":
+        """The store to train on: this one if all its frames are on the 0.5 s ticks, and otherwise a `PhaseStore`."""
+        return PhaseStore(self) if self.summary.phases.any() else self
+
+    @cached_property
     def _index_of(self) -> dict[str, int]:
         return {name: index for index, name in enumerate(self.names)}
+
+
+class PhaseStore(Store):
+    """A view of a store in which each log that has frames between its ticks is replaced by its phases.
+
+    A phase is a sequence of recorded frames at about 2 Hz, with their own poses, boxes and sensor files. Together the
+    phases hold every recorded frame, up to about 10 Hz. The view has its own latents, and is never written or edited.
+    """
+
+    in_memory = True
+
+    def __init__(self, parent: Store) -> None:
+        self.parent, index = parent, parent.summary
+        counts = index.phases.clip(1)  # a scene without phases stands for itself
+        self.indices = np.arange(len(parent)).repeat(counts)  # the parent's scene that each comes from
+        self._phases = np.arange(len(self.indices)) - (counts.cumsum() - counts)[self.indices]
+        self._phased = index.phases[self.indices] > 0
+        self.path, self.label, self.origin, self.split = (
+            parent.path / ALL_FRAMES,
+            parent.label,
+            parent.origin,
+            parent.split,
+        )
+        self.identity = hashlib.sha256(f"{parent.identity} {ALL_FRAMES}".encode()).hexdigest()
+        self.recipe, self.sensor_folder, self.skipped = parent.recipe, parent.sensor_folder, []
+        places = list(zip(self.indices.tolist(), self._phases.tolist(), strict=True))
+        self.names = [parent.names[scene] + f"#phase-{phase}" * bool(index.phases[scene]) for scene, phase in places]
+        self._own_splits = [parent._own_splits[scene] for scene, _ in places]
+        self.files, self._shard_of = parent.files, parent._shard_of[self.indices]
+        self.shards = [range(*ends) for ends in pairwise(np.searchsorted(self._shard_of, range(len(self.files) + 1)))]
+
+        of_phases = iter(np.split(index.phase_anchors, index.phase_lengths.cumsum()))
+        anchors = [next(of_phases) if index.phases[scene] else parent.anchors[scene] for scene, _ in places]
+        checksums = [zlib.crc32(f"{index.checksums[scene]} {phase}".encode()) for scene, phase in places]
+        self.summary = Index(
+            frames=np.array([len(each) for each in anchors], np.int64),
+            anchors=np.concatenate(anchors),
+            named=np.zeros(sum(map(len, anchors)), bool),
+            tokens=index.tokens[:0],
+            edited=index.edited[self.indices],
+            window_bytes=index.window_bytes[self.indices],  # near enough for a pool's budget
+            checksums=np.array(checksums, np.int64),
+            mapped=index.mapped[self.indices],
+            phases=np.zeros(len(places), np.int64),
+            phase_lengths=index.phase_lengths[:0],
+            phase_anchors=index.phase_anchors[:0],
+        )
+
+    def __getitem__(self, index: int) -> Scene:  # type: ignore[override]
+        scene = self.parent[int(self.indices[index])]
+        return phase_scene(scene, int(self._phases[index]), self.names[index]) if self._phased[index] else scene
 
 
 def read_header(folder: Path) -> dict[str, Any]:

@@ -29,14 +29,31 @@ from flowsim_gym.scenes.shard import (
     token_names,
 )
 from flowsim_gym.scenes.store import HEADER, INDEX, Store, read_header, shard_path
+from flowsim_gym.scenes.version_1 import fits_version_1
 
 SHARD_SCENES = 128
+
+
+def write_scenes(
+    path: str | os.PathLike[str], scenes: Sequence[Scene], recipe: Callable[[int], dict[str, Any]], **header: Any
+) -> Store:
+    """Write scenes that are in memory. `recipe` gives the store's recipe for a version of the format.
+
+    If these scenes were written to `path` in version 1, that store is kept, resumed or mended in version 1.
+    """
+    folder, version, wanted = Path(path).expanduser(), VERSION, recipe(VERSION)
+    found = read_header(folder)["recipe"] if (folder / HEADER).is_file() else wanted
+    if found != wanted and all(map(fits_version_1, scenes)) and found == recipe(1):
+        version, wanted = 1, found
+    names = [scene.name for scene in scenes]
+    return write_store(path, names, lambda at: [scenes[index] for index in at], version, recipe=wanted, **header)
 
 
 def write_store(
     path: str | os.PathLike[str],
     names: Sequence[str],
     make_scenes: Callable[[range], Sequence[Scene | Skipped]],
+    version: int = VERSION,
     **header: Any,
 ) -> Store:
     """Write the scenes called `names`, but for those that are made as `Skipped`. `header` is as for `write_shards`."""
@@ -50,7 +67,7 @@ def write_store(
             for shard in wanted:
                 made = make_scenes(runs[shard])
                 scenes = [each for each in made if isinstance(each, Scene)]
-                yield shard, pack_scenes(scenes, [each for each in made if isinstance(each, Skipped)])
+                yield shard, pack_scenes(scenes, [each for each in made if isinstance(each, Skipped)], version)
                 bar.update(len(runs[shard]))
 
     return write_shards(path, [[names[index] for index in run] for run in runs], make_shards, **header)
