@@ -75,10 +75,10 @@ def headline_cases(device: str, small: bool, stores: Path) -> list[Case]:
     tensors = "--only", "tensors", "--envs", envs
     sparse, dense = (store, "--planner", "full-sparse"), (few, "--planner", "full-dense")
     return [
-        Case("tests", 150, [*pytest, *tests], read_test_outcomes),
-        Case("few-scenes", 20, ["-m", "flowsim_gym", "generate", few, "--scenes", "2" if small else "8", "--json"]),
-        *([Case("encode", 20, ["-m", "flowsim_gym", "encode", few, "--device", device, "--json"])] if small else []),
-        Case("compact-tensors", 80, bench(store, "--pool-mb", "90", *tensors)),
+        Case("few-scenes", 80, ["-m", "flowsim_gym", "generate", few, "--scenes", "2" if small else "8", "--json"]),
+        *([Case("encode", 40, ["-m", "flowsim_gym", "encode", few, "--device", device, "--json"])] if small else []),
+        Case("tests", 180, [*pytest, *tests], read_test_outcomes),
+        Case("compact-tensors", 100, bench(store, "--pool-mb", "90", *tensors)),
         Case("sparse-tensors", 40, bench(*sparse, "--pool-mb", "500", *tensors)),
         Case("sparse-tensors-in-pool", 40, bench(*sparse, "--pool-mb", "4000", *tensors)),
         Case("sparse-ppo", 40, bench(*sparse, "--pool-mb", "500", "--only", "ppo", "--envs", envs)),

@@ -85,7 +85,7 @@ def test_the_cases_use_commands_and_options_that_exist(small, tmp_path):
     cases = report.headline_cases("cuda", small, tmp_path)
     for name, *options in (each.arguments[2:] for each in cases if each.arguments[1] == "flowsim_gym"):
         assert set(commands[name].make_context(name, options).params.get("only") or ()) <= set(CASES)
-    assert str(ROOT / "tests/test_cuda.py") in cases[0].arguments
+    assert str(ROOT / "tests/test_cuda.py") in {each.name: each for each in cases}["tests"].arguments
 
 
 def test_it_writes_a_report_where_no_package_is_installed_and_never_replaces_one(tmp_path):
