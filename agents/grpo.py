@@ -134,9 +134,7 @@ def train(args: Args) -> None:
         engine = envs.engine
         held = share.envs if engine.device.type == "cuda" else args.envs  # processes may share the host's memory
         kept_steps = ROLLOUT_STEPS if scored else horizon_steps(engine.settings.horizon_s)[1]
-        check_room(
-            8 * math.prod(engine.planner.latent_shape) * kept_steps * held, engine.device, f"{held} envs", "--envs"
-        )
+        check_room(8 * engine.space.size * kept_steps * held, engine.device, f"{held} envs", "--envs")
         policy = PlanPolicy(engine.planner, args.noise_for(scored))
         optimiser = Muon(weight for weight in policy.parameters() if weight.requires_grad)
         with tuning_run(args, engine, policy, [policy.planner, optimiser], team) as run:

@@ -21,6 +21,7 @@ SHAPE, CPU = (256, 200, 200), torch.device("cpu")
 
 class Idle(flowsim_gym.Planner):
     latent_shape, latent_reach_m, poses, fingerprint, has_gradient = SHAPE, 51.2, 6, "idle", False
+    sensor_range_m = latent_reach_m
     reads_builtin_sensor = True
 
     def encode(self, sensors):
@@ -64,7 +65,7 @@ def train(folder, batch, steps):
 
     peaks_gb, advance = [], Run.advance
     Run.advance = lambda *given: (advance(*given), peaks_gb.append(round(peak_gb(), 2)))
-    settings = training_settings(SHAPE, batch=batch, steps=steps, validation_share=0.0)
+    settings = training_settings(Idle(), batch=batch, steps=steps, validation_share=0.0)
     report = train_predictor(flowsim_gym.open_scenes(folder), Idle(), folder / f"{batch}.safetensors", settings, CPU)
     return {"batch": batch, "parameters": report["parameters"], "peak_gb_after_each_step": peaks_gb}
 

@@ -18,6 +18,9 @@ if TYPE_CHECKING:  # for editors and type checkers, which cannot follow __getatt
     from flowsim_gym.planners.checkpoints import load_planner as load_planner
     from flowsim_gym.planners.checkpoints import save_planner as save_planner
     from flowsim_gym.planners.inference import replayable as replayable
+    from flowsim_gym.planners.latent_spec import Grid as Grid
+    from flowsim_gym.planners.latent_spec import Tokens as Tokens
+    from flowsim_gym.planners.latent_spec import Views as Views
     from flowsim_gym.planners.navsim_agent import NavsimAgent as NavsimAgent
     from flowsim_gym.planners.worker.planner import WorkerPlanner as WorkerPlanner
     from flowsim_gym.scenes.edited import save_edits as save_edits
@@ -29,11 +32,14 @@ if TYPE_CHECKING:  # for editors and type checkers, which cannot follow __getatt
     from flowsim_gym.world.generator import open_scenes as open_scenes
 
 _HOMES = {
+    "Grid": "planners.latent_spec",
     "Lane": "scenes.roadmap",
     "NavsimAgent": "planners.navsim_agent",
     "Planner": "planners.base",
     "Predictor": "latent.predictor",
     "SceneEdit": "scenes.edits",
+    "Tokens": "planners.latent_spec",
+    "Views": "planners.latent_spec",
     "WorkerPlanner": "planners.worker.planner",
     "agreement": "evaluation.agreement.report",
     "check_planner": "planners.checking",

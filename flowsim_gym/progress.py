@@ -5,6 +5,7 @@ import sys
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 from tqdm import tqdm
@@ -22,6 +23,12 @@ def say(message: str) -> None:
     """A line that stays, above any bar. Under `torchrun`, lines and bars are the first process's alone."""
     if leads():
         tqdm.write(message, sys.stderr)
+
+
+@cache
+def say_once(message: str) -> None:
+    """Log a warning, unless this process has given the same one before."""
+    logging.getLogger("flowsim_gym").warning(message)
 
 
 def progress(title: str, unit: str, items: Iterable[Any] | None = None, **options: Any) -> Any:

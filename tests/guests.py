@@ -14,6 +14,11 @@ import flowsim_gym
 from flowsim_gym.planners.base import fingerprint_of
 
 HOST_ONLY = {"gymnasium", "numba", "shapely", "safetensors", "scipy", "filelock", "platformdirs"}
+SPECS = {
+    "tokens": flowsim_gym.Tokens(count=20, width=32),
+    "views": flowsim_gym.Views(cameras=("front", "left"), channels=5, rows=3, columns=6, crop=(0, 0.25, 1, 1)),
+    "two": {"bev": flowsim_gym.Grid(6, 4, 7, x_m=(0, 32), y_m=(-28, 28)), "agents": flowsim_gym.Tokens(5, 9)},
+}
 
 
 class Tracker(flowsim_gym.Planner):
@@ -64,6 +69,37 @@ class Tracker(flowsim_gym.Planner):
             )
             outputs.append(output)
         return outputs
+
+
+class Parts(flowsim_gym.Planner):
+    """It pools the built-in sensor into a latent of any declaration, and its plan depends on every part."""
+
+    reads_builtin_sensor, poses, gain = True, 4, 1.0
+
+    def __init__(self, kind="two"):
+        super().__init__()
+        torch.manual_seed(0)
+        self.latent_spec = SPECS[kind]
+        self.parts = self.latent_spec if isinstance(self.latent_spec, dict) else {"only": self.latent_spec}
+        sizes = {name: int(np.prod(part.shape)) for name, part in self.parts.items()}
+        self.encoder = nn.ModuleDict({name: nn.Linear(12 * 8 * 8, size) for name, size in sizes.items()})
+        self.head = nn.Linear(sum(sizes.values()), 3 * self.poses)
+
+    @property
+    def fingerprint(self):
+        return fingerprint_of(self.encoder)
+
+    def encode(self, sensors):
+        pooled = nn.functional.avg_pool2d(self.gain * sensors["bev"], 8).flatten(1)
+        latent = {name: 10 * self.encoder[name](pooled).view(-1, *part.shape) for name, part in self.parts.items()}
+        return latent.get("only", latent)
+
+    def decode(self, latent, status, state, generator):
+        latent = latent if isinstance(self.latent_spec, dict) else {"only": latent}
+        assert all(latent[name].shape[1:] == part.shape for name, part in self.parts.items())
+        change = self.head(torch.cat([latent[name].flatten(1) for name in self.parts], 1)).view(-1, self.poses, 3)
+        ahead = status[:, 4:5] * torch.arange(1, self.poses + 1).to(status) / 2
+        return {"plan": change * change.new_tensor([1, 0.1, 0.01]) + nn.functional.pad(ahead[..., None], (0, 2))}, state
 
 
 class Unruly(Tracker):

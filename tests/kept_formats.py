@@ -19,12 +19,14 @@ from toys import Dawdler
 from flowsim_gym import SceneEdit, load_planner, save_edits, save_planner, score_plans
 from flowsim_gym.env.adversary_policy import AdversaryPolicy, load_adversary
 from flowsim_gym.latent import conditions as cond
-from flowsim_gym.latent.checkpoints import ARCHITECTURES as PREDICTORS
 from flowsim_gym.latent.checkpoints import load_predictor, save_predictor
+from flowsim_gym.latent.learned import ARCHITECTURES as PREDICTORS
+from flowsim_gym.latent.learned import LearnedPredictor
 from flowsim_gym.latent.network import Sizes
 from flowsim_gym.planners import checkpoints
 from flowsim_gym.planners.base import fresh_start
 from flowsim_gym.planners.encoding import open_latents
+from flowsim_gym.planners.latent_spec import Grid, LatentSpace
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes import latents, shard
 from flowsim_gym.scenes.navsim.convert import convert_navsim
@@ -96,8 +98,9 @@ def write(folder, scratch):
         save_planner(patterned(kind()), folder / f"{name}.planner", steps=0)
     save_planner(patterned(Dawdler()), folder / "own.planner")
     fingerprint = load_planner(folder / "compact-sparse.planner").fingerprint
-    for name, kind in PREDICTORS.items():
-        predictor = patterned(kind(Sizes((32, 8, 8), 32.0, width=8, blocks=1, pixels=16, agents=4)))
+    for name in PREDICTORS:
+        sizes = Sizes(name, width=8, blocks=1, grid_pixels=16, map_pixels=8)
+        predictor = patterned(LearnedPredictor(LatentSpace(Grid(32, 8, 8)), cond.Layout(16, agents=4), [sizes]))
         predictor.fingerprint, predictor.gaps_s, predictor.max_distance_m = fingerprint, (-8.0, 8.0), 100.0
         save_predictor(predictor, folder / f"{name}.predictor", steps=0)
     adversary = patterned(AdversaryPolicy(*([torch.nn.Linear(FEATURES, n)] for n in (2, 1))))

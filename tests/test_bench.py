@@ -41,7 +41,7 @@ def test_the_full_size_dense_predictor_does_35_gflop():
         planner, predictor = seeded_networks("full-dense")
         (pixels, _, agents), anchor = predictor.layout, torch.zeros(1, *planner.latent_shape)
         shapes = (pixels, pixels, CHANNELS), (agents, AGENT_FEATURES), (EGO_FEATURES,)
-        predictor(anchor, Conditions(*(torch.zeros(1, *shape) for shape in shapes)))
+        predictor.predict(anchor, Conditions(*(torch.zeros(1, *shape) for shape in shapes)), anchor)
     assert counter.get_total_flops() >= 35e9
 
 

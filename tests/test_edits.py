@@ -92,7 +92,7 @@ def test_saved_edits_keep_the_latents_and_can_be_edited_further(log, tmp_path):
 def test_encoding_and_training_see_only_the_log(log, tmp_path, planner):
     saved = save_edits(tmp_path / "edited", [SceneEdit(log, 0).move(0, left_m=7).remove(1).add([40, -2, 0])])
     assert torch.equal(sense_log(saved[0], range(25), CPU), sense_log(log[0], range(25), CPU))
-    settings = training_settings(planner.latent_shape, steps=3, batch=8, width=16, blocks=1)
+    settings = training_settings(planner, steps=3, batch=8, width=16, blocks=1)
     losses = [train_predictor(store, planner, tmp_path / str(n), settings, CPU) for n, store in enumerate([log, saved])]
     assert losses[0] == losses[1]
 

@@ -9,13 +9,15 @@ import torch
 from conftest import CPU
 from roads import agent, road_scene, simulate, store_of, straight
 
+from flowsim_gym import Grid
 from flowsim_gym.errors import InputError, MismatchError
 from flowsim_gym.latent import conditions as cond
 from flowsim_gym.latent import pool as pools
 from flowsim_gym.latent.pool import TURN_STEPS, Pool
-from flowsim_gym.latent.predictor import Predictor, warp
+from flowsim_gym.latent.predictor import Predictor
 from flowsim_gym.latent.protocols import PROTOCOLS, Protocol
 from flowsim_gym.latent.sources import SOURCES, open_source
+from flowsim_gym.latent.warping import PlanarWarp
 from flowsim_gym.planners.encoding import encode_store, open_latents
 from flowsim_gym.scenes.latents import Latents
 from flowsim_gym.sim import raster
@@ -55,6 +57,10 @@ def test_conditions_do_not_tell_the_time_gap():
     simulator = simulate(road_scene(agent(20), speed=0), frame=10)
     near, far = (conditions(simulator, frame) for frame in (9, 24))
     assert all(torch.equal(a, b) for a, b in zip(near, far, strict=True))
+
+
+def warp(grid, change, reach_m):
+    return PlanarWarp(Grid.square(grid.shape[1:], reach_m))(grid, cond.Conditions(None, None, change))
 
 
 def test_the_warp_moves_a_grid_as_the_world_moves():

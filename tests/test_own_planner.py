@@ -45,7 +45,7 @@ def test_it_is_encoded_trained_for_and_driven(store, tmp_path, architecture):
     planner, out = Speedometer(), tmp_path / "predictor.safetensors"
     encode_store(store, planner, CPU)
     sizes = dict(steps=140, batch=8, width=16, blocks=1, learning_rate=2e-2, pool_mb=2)  # so small a pool streams
-    settings = training_settings(planner.latent_shape, architecture=architecture, **sizes)
+    settings = training_settings(planner, architecture=architecture, **sizes)
     report = train_predictor(store, planner, out, settings, CPU)
     assert report["validation"]["latent"] < 0.6 and report["gaps_s"] == (-7.5, 7.5)
     rows = agreement(store, planner, out, horizons_s=[1, 1.5], anchors=20)["on_log"]

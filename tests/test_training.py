@@ -1,22 +1,22 @@
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 import torch
 from conftest import CPU
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.flop_counter import FlopCounterMode
+from toys import Declared
 
 from flowsim_gym import agreement, load_planner
 from flowsim_gym.errors import InputError
 from flowsim_gym.latent import conditions as cond
 from flowsim_gym.latent import training
 from flowsim_gym.latent.checkpoints import load_predictor
+from flowsim_gym.latent.learned import build_predictor
 from flowsim_gym.latent.pairs import Pairs
 from flowsim_gym.latent.pool import Pool
 from flowsim_gym.latent.recipes import RECIPES, training_settings
 from flowsim_gym.latent.salience import Salience
-from flowsim_gym.latent.training import build_predictor, train_predictor
+from flowsim_gym.latent.training import train_predictor
 from flowsim_gym.planners import run as runs
 from flowsim_gym.planners.checkpoints import SHIPPED_PLANNERS
 from flowsim_gym.planners.encoding import open_latents
@@ -34,15 +34,15 @@ def _brief_surveys(monkeypatch):
 def untrained(shape, **given):
     """A predictor, and random arguments for one env."""
     torch.manual_seed(0)
-    planner = SimpleNamespace(latent_shape=shape, latent_reach_m=51.2, latent_ahead_m=0.0, fingerprint="any")
-    predictor = build_predictor(planner, training_settings(shape, **given))
+    planner = Declared(latent_shape=shape, latent_reach_m=51.2, sensor_range_m=51.2)
+    predictor = build_predictor(planner, training_settings(planner, **given))
     pixels, _, agents = predictor.layout
     picture, tokens = torch.rand(1, pixels, pixels, raster.CHANNELS), torch.rand(1, agents, cond.AGENT_FEATURES)
     return predictor, torch.randn(1, *shape), cond.Conditions(picture, tokens, torch.rand(1, 7)), torch.randn(1, *shape)
 
 
 def train(store, planner, out, **given):
-    return train_predictor(store, planner, out, training_settings(planner.latent_shape, **TINY | given), CPU)
+    return train_predictor(store, planner, out, training_settings(planner, **TINY | given), CPU)
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -124,7 +124,8 @@ def test_pairs_stream_from_every_given_log_and_no_other_within_the_gaps(store, p
 
 
 def test_validation_logs_are_never_trained_on(store, planner):
-    pairs, held_out = training._split(store, planner, training_settings((32, 8, 8), validation_share=0.25), CPU)
+    settings = training_settings(planner, validation_share=0.25)
+    pairs, held_out = training._split(open_latents(store, planner), planner, settings, CPU)
     assert sorted([*pairs.windows, *held_out.windows]) == list(range(32)) and len(held_out.windows) == 8
 
 

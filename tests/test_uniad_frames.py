@@ -1,26 +1,26 @@
 """UniAD's layout and frames, which need none of its code. test_uniad.py checks the order of its cells."""
 
 import math
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from roads import agent, road_scene, simulate
 from scipy.spatial.transform import Rotation
+from toys import Declared
 
 from flowsim_gym.latent.conditions import Anchor, build_conditions
+from flowsim_gym.latent.learned import build_predictor
 from flowsim_gym.latent.recipes import training_settings
 from flowsim_gym.latent.sources import open_source
-from flowsim_gym.latent.training import build_predictor
 from flowsim_gym.planners.uniad import frames
 from flowsim_gym.planners.uniad.planner import UniAD
 from flowsim_gym.sim import raster
 from flowsim_gym.viz.scene import ROAD, draw_decoded
 
 CELL_M = 0.512
-PLANNER = SimpleNamespace(
-    latent_shape=(1, 200, 200), latent_reach_m=51.2, latent_ahead_m=UniAD.latent_ahead_m, fingerprint="any"
+PLANNER = Declared(
+    latent_shape=(1, 200, 200), latent_reach_m=51.2, latent_ahead_m=UniAD.latent_ahead_m, sensor_range_m=51.2
 )
 # nuScenes' calibration of the lidar on its Boston car.
 LIDAR_TURN = Rotation.from_quat([-0.0153010, 0.0173975, -0.7070847, 0.7067492])
@@ -54,8 +54,9 @@ def test_a_feature_lands_in_the_cell_where_uniad_would_see_it(pose, by):
     if by == "warp":
         moved = open_source("warp", PLANNER, simulator.device)(simulator, anchor, simulator.state.slot)
     else:
-        predictor = build_predictor(PLANNER, training_settings(PLANNER.latent_shape))
-        moved = predictor.warped(anchor.latent, build_conditions(simulator, anchor, predictor.layout))[:, None, ..., 0]
+        predictor = build_predictor(PLANNER, training_settings(PLANNER))
+        conditions = build_conditions(simulator, anchor, predictor.layout)
+        moved = predictor.networks[0].warped(anchor.latent, conditions)[:, None, ..., 0]
     ink, expected = frames.bev_of(moved).flatten(), in_lidar(point, pose)
     assert ink.argmax() == blob_at(expected).argmax()
     assert (ink @ cell_centres() / ink.sum()).tolist() == pytest.approx(expected, abs=0.06)
@@ -63,9 +64,9 @@ def test_a_feature_lands_in_the_cell_where_uniad_would_see_it(pose, by):
 
 def test_the_predictors_picture_lies_on_uniads_grid():
     simulator = simulate(road_scene(agent(30, 7)))
-    predictor = build_predictor(PLANNER, training_settings(PLANNER.latent_shape))
+    predictor = build_predictor(PLANNER, training_settings(PLANNER))
     conditions = build_conditions(simulator, Anchor(None, simulator.state.frame), predictor.layout)
-    ink = frames.bev_of(predictor.picture(conditions)[:, None, ..., raster.SOLID]).flatten()
+    ink = frames.bev_of(predictor.networks[0].picture(conditions)[:, None, ..., raster.SOLID]).flatten()
     assert (ink @ cell_centres() / ink.sum()).tolist() == pytest.approx(in_lidar((30, 7), (0, 0, 0)), abs=0.1)
 
 

@@ -100,7 +100,7 @@ def test_a_worker_drives_resets_and_forks_as_this_process_does(pair):
 def test_a_predictor_trains_for_a_worker_by_default_and_a_residual_policy_drives_on_it(pair, tmp_path, monkeypatch):
     monkeypatch.setattr(training, "MOST_MEASURED_VALUES", 1000)
     planner, latents = pair[1]
-    settings = training_settings(planner.latent_shape, architecture="dense", width=16, blocks=1, steps=2, batch=4)
+    settings = training_settings(planner, architecture="dense", width=16, blocks=1, steps=2, batch=4)
     report = train_predictor(latents.store, planner, tmp_path / "out.safetensors", settings, CPU)
     assert list(report["losses"]) == ["latent"] and report["validation"]["plan_ade_m"] > 0
     given = {"source": tmp_path / "out.safetensors", "actions": "residual", "horizon_s": 2}

@@ -43,6 +43,16 @@ class Sampler(Dawdler):
         return torch.distributions.Normal(self.speed + 0.1 * state["steps"], 0.5)
 
 
+class Declared(Planner):
+    """It has a declaration of its latent, and nothing else."""
+
+    fingerprint, encode, decode = "any", None, None
+
+    def __init__(self, **declared):
+        super().__init__()
+        vars(self).update(declared)
+
+
 def straight(speeds):
     time_s = FRAME_S * torch.arange(1, 9, device=speeds.device)
     return torch.nn.functional.pad(speeds[:, None, None] * time_s[:, None], (0, 2))

@@ -109,7 +109,7 @@ def attack(
 def _open_engine(settings: Settings, budget: Budget) -> Engine:
     """With one seat, which the search fills itself."""
     store, planner = open_scenes(settings.scenes), load_planner(settings.planner)
-    most = min(ENVS[choose_device(settings.device).type], most_envs(planner.latent_shape))
+    most = min(ENVS[choose_device(settings.device).type], most_envs(planner))
     envs = max(min(most, 4 * FEWEST * min(budget.scenes or len(store), len(store))), budget.starts, FEWEST)
     return Engine(replace(settings, scenes=store, planner=planner, adversaries=1, attacked_share=0), envs)
 

@@ -59,7 +59,8 @@ def confirmed(store: Store, cases: list[Case], settings: Settings, seed: int) ->
 def _detected(engine: Engine, poses: np.ndarray) -> np.ndarray | None:
     """Whether the heads put a box near each of these poses (envs, 3); None if they give no boxes."""
     state, sim = engine.state, engine.simulator.state
-    outputs, _ = engine.planner.decode(state.latent, sim.status, state.memory, torch.Generator(engine.device))
+    latent = engine.space.unpack(state.latent)
+    outputs, _ = engine.planner.decode(latent, sim.status, state.memory, torch.Generator(engine.device))
     if "boxes" not in outputs:
         return None
     centres, sure = outputs["boxes"][..., :2].float().cpu().numpy(), outputs["box_logits"].float().cpu().numpy() > 0

@@ -26,6 +26,7 @@ from flowsim_gym.evaluation.clock import now
 from flowsim_gym.evaluation.score import score_plans
 from flowsim_gym.latent.recipes import training_settings
 from flowsim_gym.latent.training import train_predictor
+from flowsim_gym.planners.base import latent_space
 from flowsim_gym.planners.checkpoints import load_planner
 from flowsim_gym.planners.encoding import encode_store
 from flowsim_gym.scenes.av2 import convert_av2
@@ -103,7 +104,7 @@ def _encode(settings: Settings, folder: Path, seconds: float) -> Row:
     planner, device = load_planner(settings.planner), choose_device(settings.device)
     if not planner.reads_builtin_sensor:
         return _lacking("the planner needs sensor files")
-    count = min(max(2**20 // math.prod(planner.latent_shape), 1), SCENES)
+    count = min(max(2**20 // latent_space(planner).size, 1), SCENES)
     store = copy_scenes(open_scenes(settings.scenes), count, folder)
 
     def encode() -> int:
@@ -122,9 +123,7 @@ class _Enough(Exception):
 def _train(settings: Settings, folder: Path, seconds: float) -> Row:
     """The preset's steps, from the end of the first on."""
     planner, device = load_planner(settings.planner), choose_device(settings.device)
-    chosen = training_settings(
-        planner.latent_shape, precision=settings.precision, pool_mb=settings.pool_mb, allow_test_split=True
-    )
+    chosen = training_settings(planner, precision=settings.precision, pool_mb=settings.pool_mb, allow_test_split=True)
     times: dict[int, float] = {}  # by step: Muon's step ends in Adam's, which may call the hook too
 
     def note(optimiser: Any, *_: Any) -> None:

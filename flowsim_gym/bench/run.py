@@ -2,7 +2,6 @@
 
 import gc
 import io
-import math
 import os
 import tempfile
 from collections.abc import Collection, Sequence
@@ -23,6 +22,7 @@ from flowsim_gym.bench.timing import Work, race
 from flowsim_gym.env.settings import Settings
 from flowsim_gym.errors import InputError, unknown
 from flowsim_gym.latent.pool import Pool
+from flowsim_gym.planners.base import latent_space
 from flowsim_gym.planners.checkpoints import load_planner
 from flowsim_gym.planners.inference import is_replayable, most_values
 from flowsim_gym.progress import progress
@@ -53,7 +53,7 @@ def bench(
         settings, planner = replace(settings, **task), task["planner"]
         report = _describe(settings) | {"weights": "seeded" if seeded else "trained"} | _hardware(device)
 
-        most = max(most_values(device) // math.prod(planner.latent_shape), 1)
+        most = max(most_values(device) // latent_space(planner).size, 1)
         batches = batches or sorted({min(envs, most) for envs in BATCHES[device.type]})
         cases = [*((name, 1) for name in ALONE), *((name, envs) for envs in batches for name in BATCHED)]
         trainable = planner.has_gradient and is_replayable(planner.plan)

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from flowsim_gym.latent.learned import build_predictor
 from flowsim_gym.latent.recipes import training_settings
-from flowsim_gym.latent.training import build_predictor
-from flowsim_gym.planners.base import Planner, Tensors
+from flowsim_gym.planners.base import CAMERA_RANGE_M, Planner, Tensors
 from flowsim_gym.planners.encoding import encode_store
 from flowsim_gym.planners.inference import replayable
-from flowsim_gym.planners.transfuser.heads import GRID, HeadSizes, TransFuserHeads, TransFuserPlanner
+from flowsim_gym.planners.transfuser.heads import HeadSizes, TransFuserHeads, TransFuserPlanner
+from flowsim_gym.planners.transfuser.planner import TransFuser
 from flowsim_gym.scenes.columns import FRAME_S
 from flowsim_gym.scenes.store import Store
 from flowsim_gym.scenes.writing import write_store
@@ -43,7 +44,7 @@ class _Seeded(Planner, ABC):
 class FullSparse(_Seeded, TransFuserPlanner):
     """TransFuser's latent and heads."""
 
-    name, latent_shape = "full-sparse", (HeadSizes.latent_channels, GRID, GRID)
+    name, latent_spec, sensor_range_m = "full-sparse", TransFuser.latent_spec, CAMERA_RANGE_M
 
     def __init__(self) -> None:
         super().__init__()
@@ -58,6 +59,7 @@ class FullDense(_Seeded):
     """UniAD's latent, without its heads."""
 
     name, latent_shape, latent_reach_m, poses, has_gradient = "full-dense", (256, 200, 200), 51.2, 6, False
+    sensor_range_m = latent_reach_m
 
     def decode(self, latent: Tensor, status: Tensor, state: Tensors, generator: Any) -> tuple[Tensors, Tensors]:
         return {"plan": self.coasting(status)}, state
@@ -75,7 +77,7 @@ def seeded_networks(name: str) -> tuple[Planner, nn.Module]:
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
         planner = SEEDED[name]()
-        predictor = build_predictor(planner, training_settings(planner.latent_shape))
+        predictor = build_predictor(planner, training_settings(planner))
     predictor.name = "seeded"
     return planner.eval().requires_grad_(False), predictor.eval().requires_grad_(False)
 

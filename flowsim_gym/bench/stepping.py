@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from flowsim_gym.bench.timing import Work
 from flowsim_gym.env.engine import Engine
 from flowsim_gym.env.games import EGO, parallel_env, parallel_vector_env
-from flowsim_gym.latent.conditions import Anchor, Conditions, build_conditions
+from flowsim_gym.latent.conditions import Anchor, build_conditions
 from flowsim_gym.latent.sources import Predicted
 from flowsim_gym.planners.base import placed_on
 from flowsim_gym.planners.inference import Inference, is_replayable
@@ -133,12 +133,12 @@ def bare_networks(engine: Engine) -> Work | None:
     """The predictor and then the planner, on inputs that lie ready on their device. None if there is no predictor."""
     if not isinstance(engine.source, Predicted):
         return None
-    device, predictor = engine.network_device, engine.source.predictor
+    device, predictor, predict = engine.network_device, engine.source.predictor, engine.source.run
     planner, memory = placed_on(engine.planner, device), engine.state.memory
     generator = torch.Generator(device)
 
-    def run(anchor: Tensor, noise: Tensor, status: Tensor, *conditions: Tensor) -> Tensor:
-        return planner.plan(predictor.predict(anchor, Conditions(*conditions), noise), status, memory, generator)[0]
+    def run(anchor: Tensor, keys: Tensor, status: Tensor, *conditions: Tensor) -> Tensor:
+        return planner.plan(engine.space.unpack(predict(anchor, keys, *conditions)), status, memory, generator)[0]
 
     call: Callable[..., Tensor] = torch.no_grad()(run)
     if is_replayable(planner.plan) and is_replayable(predictor.predict):
@@ -151,14 +151,14 @@ def predictor_gflop(engine: Engine) -> float | None:
     """For one step of one env, as torch counts them."""
     if not isinstance(engine.source, Predicted):
         return None
-    anchor, noise, _, *conditions = (tensor[:1] for tensor in _inputs(engine, engine.source))
+    anchor, keys, _, *conditions = (tensor[:1] for tensor in _inputs(engine, engine.source))
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
-        engine.source.predictor.predict(anchor, Conditions(*conditions), noise)
+        engine.source.run(anchor, keys, *conditions)
     return counter.get_total_flops() / 1e9
 
 
 def _inputs(engine: Engine, source: Predicted) -> list[Tensor]:
     latent, sim = engine.state.latent, engine.simulator.state
     conditions = build_conditions(engine.simulator, Anchor(latent, sim.frame), source.predictor.layout)
-    inputs = latent, torch.randn_like(latent), sim.status.clone(), *conditions
+    inputs = latent, sim.frame.clone(), sim.status.clone(), *conditions
     return [tensor.to(engine.network_device) for tensor in inputs]

@@ -89,6 +89,6 @@ def train(
         tuning.pop(name, None)
     with joined() as team:
         loaded, where = load_planner(planner), choose_device(device)
-        settings = training_settings(loaded.latent_shape, **tuning)
+        settings = training_settings(loaded, **tuning)
         report = train_predictor(open_scenes(store), loaded, out.expanduser(), settings, where, team)
     show({"scenes": store, "planner": planner, "predictor": str(out), "recipe": recipe} | report, as_json)

@@ -1,9 +1,6 @@
 """The one batched engine. Every env is a thin face on it."""
 
-import logging
-import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,13 +29,14 @@ from flowsim_gym.errors import InputError, MismatchError
 from flowsim_gym.latent.conditions import Anchor
 from flowsim_gym.latent.pool import Pool
 from flowsim_gym.latent.protocols import Protocol
-from flowsim_gym.latent.sources import open_source
-from flowsim_gym.planners.base import MEMORY, Planner, Tensors, placed_on
+from flowsim_gym.latent.sources import check_same_latents, open_source
+from flowsim_gym.planners.base import MEMORY, Planner, Tensors, latent_space, placed_on
 from flowsim_gym.planners.checkpoints import load_planner
 from flowsim_gym.planners.compact import CompactPlanner
 from flowsim_gym.planners.encoding import open_latents
 from flowsim_gym.planners.inference import Inference, choose_precision, is_replayable
 from flowsim_gym.planners.odometry import with_motion
+from flowsim_gym.progress import say_once
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.window import SCORED_FRAMES
 from flowsim_gym.sim.kernels import choose_device, launch
@@ -77,13 +75,15 @@ class Engine:
         self.network_device = choose_device(settings.device)
         self.precision = choose_precision(settings.precision, self.network_device)
         self.device = device = torch.device("cpu") if _suits_the_host(settings, envs, planner) else self.network_device
-        self.planner = placed_on(planner, device)
+        self.planner, self.space = placed_on(planner, device), latent_space(planner)
         planner = self.planner if device == self.network_device else planner
         self._plan = _inference_of(planner, self.network_device, self.precision)
         self.source = open_source(settings.source, self.planner, self.network_device, self.precision)
         self.protocol = Protocol(settings.protocol, self.source, settings.later_anchors)
         self.store = open_scenes(settings.scenes)
-        self.pool = Pool(open_latents(self.store, self.planner), device, settings.pool_mb, hazards=settings.hazards)
+        latents = open_latents(self.store, self.planner, device)
+        check_same_latents(self.source, latents, self.planner)
+        self.pool = Pool(latents, device, settings.pool_mb, hazards=settings.hazards, cameras=self.space.cameras)
         reactive = settings.traffic == "reactive"
         self.simulator = Simulator(self.pool.bank, envs, self.planner.poses, reactive, settings.seats)
         self.adversary = None if settings.adversary is None else load_adversary(settings.adversary, device)
@@ -103,7 +103,8 @@ class Engine:
         memory = self.planner.initial_state(envs, device)
         self.state = EpisodeState(
             draws=zeros.new_zeros((envs, a.COUNT + 1), dtype=torch.int64),
-            latent=zeros.new_zeros((envs, *self.planner.latent_shape)),
+            latent=zeros.new_zeros((envs, *self.space.shape)),
+            anchor_frame=zeros.long(),
             end=zeros.long(),
             tallies=zeros.new_zeros(envs, len(self._tallied)),
             trail=self.simulator.state.ego.new_zeros((envs, STATES, c.EGO_COLUMNS) if self._scored else (envs, 0, 0)),
@@ -113,7 +114,7 @@ class Engine:
         if self.store.origin == "generated" or self.planner.reads_builtin_sensor:
             seen = ", seen through a synthetic sensor" * self.planner.reads_builtin_sensor
             seen += " by a stand-in planner" * isinstance(self.planner, CompactPlanner)
-            _say_once(f"FlowSim: {self.store.origin} scenes{seen}. These are not NAVSIM or nuScenes results.")
+            say_once(f"FlowSim: {self.store.origin} scenes{seen}. These are not NAVSIM or nuScenes results.")
 
     def describe(self) -> dict[str, Any]:
         """What every report says of itself."""
@@ -171,6 +172,8 @@ class Engine:
 
         anchor, distance_m, untrained = self.protocol.choose(self.pool, self.simulator, reset_frame, previous)
         state.latent = self._observe(anchor, moving, state.latent)
+        if previous is None:  # a chain of predictions goes back to the reset's frame
+            state.anchor_frame = anchor.frame.where(moving, state.anchor_frame)
 
         state.end = state.end.clone()
         news = moving, sim.events, sim.frame, state.draws, untrained, distance_m
@@ -186,12 +189,14 @@ class Engine:
         state.tallies[:, EARNED:] = torch.stack(earned, 1).where(moving[:, None], 0)
 
     def plan(self, latent: Tensor, status: Tensor) -> Tensor:
-        """The frozen planner's plans. Its memory and its randomness move on only with a step. (envs, poses, 3)"""
+        """Plan from packed latents. The planner's memory and randomness move on only with a step. (envs, poses, 3)"""
         if self._plan is not None:
             return self._plan(latent, status)
         with torch.no_grad():
             generator = self._generator.manual_seed(self._plan_key)
-            plans, self.state.next_memory = self.planner.plan(latent, status, self.state.memory, generator)
+            plans, self.state.next_memory = self.planner.plan(
+                self.space.unpack(latent), status, self.state.memory, generator
+            )
         return plans
 
     @torch.no_grad()
@@ -231,7 +236,7 @@ class Engine:
             **dict(zip(self._tallied, torch.t_copy(state.tallies).unbind(), strict=True)),
         }
         observation = {
-            "latent": state.latent.clone(memory_format=torch.contiguous_format),
+            **self.space.to_observation(state.latent),
             "status": sim.status.clone(),
             **{MEMORY + name: part.float().clone() for name, part in state.memory.items() if self.settings.show_memory},
         }
@@ -289,14 +294,14 @@ class Engine:
         if self.store.edited or self.settings.hazards:
             touched = self.pool.bank.slots.padded.touched[slot, frame]
             state.latent = self._observe(Anchor(state.latent, frame), touched & mask, state.latent)
-        state.end = state.end.masked_fill(mask, RUNNING)
+        state.end, state.anchor_frame = state.end.masked_fill(mask, RUNNING), frame.where(mask, state.anchor_frame)
         state.tallies.masked_fill_(mask[:, None], 0)
         fresh = self.planner.initial_state(self.envs, self.device)
         state.memory = choose_each(mask, fresh, state.memory)
         state.next_memory = choose_each(mask, fresh, state.next_memory)
 
     def _observe(self, anchor: Anchor, mask: Tensor, others: Tensor) -> Tensor:
-        """The present latents of the envs in `mask`, and `others` for the rest. (envs, C, H, W)"""
+        """The present latents of the envs in `mask`, and `others` for the rest."""
         keys, rows = self.state.draws[:, a.KEY].contiguous(), self._rows_worth_picking(mask)
         return _fill(mask, rows, lambda rows: self.source(self.simulator, anchor, keys, rows).float(), others)
 
@@ -336,7 +341,7 @@ def _fill(mask: Tensor, rows: Tensor | None, make: Callable[[Tensor | None], Ten
 
 
 def _suits_the_host(settings: Settings, envs: int, planner: Planner) -> bool:
-    few = envs <= MOST_HOSTED_ENVS and envs * math.prod(planner.latent_shape) <= MOST_HOSTED_VALUES
+    few = envs <= MOST_HOSTED_ENVS and envs * latent_space(planner).size <= MOST_HOSTED_VALUES
     expecting_the_gpu = settings.tensors or callable(settings.adversary) or callable(settings.reward)
     return few and is_replayable(planner.plan) and not expecting_the_gpu
 
@@ -344,10 +349,5 @@ def _suits_the_host(settings: Settings, envs: int, planner: Planner) -> bool:
 def _inference_of(planner: Planner, device: torch.device, precision: str) -> Inference | None:
     if not is_replayable(planner.plan):
         return None
-    placed = placed_on(planner, device)
-    return Inference(lambda latent, status: placed.plan(latent, status, {}, None)[0], placed, device, precision)
-
-
-@cache
-def _say_once(message: str) -> None:
-    logging.getLogger("flowsim_gym").warning(message)
+    placed, unpack = placed_on(planner, device), latent_space(planner).unpack
+    return Inference(lambda latent, status: placed.plan(unpack(latent), status, {}, None)[0], placed, device, precision)

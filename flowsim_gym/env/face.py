@@ -70,16 +70,18 @@ class Face:
         self.engine, self._batch, self._started = engine, batch, False
         self._tensors, self._residual = engine.settings.tensors, engine.settings.actions == "residual"
         self._names = {"scene": np.array(engine.store.names, object), "end": np.array(ENDS, object)}
+        self._shapes = engine.space.observation_shapes | {"status": (STATUS,)}
         self._viewer, self.metadata = Viewer(), dict(self.metadata)  # users and wrappers write into it
 
     def plan(self, observation: Mapping[str, Any]) -> Any:
         """The frozen planner's plan for an observation."""
-        if not isinstance(observation, Mapping) or not {"latent", "status"} <= observation.keys():
+        if not isinstance(observation, Mapping) or not self._shapes.keys() <= observation.keys():
             raise InputError(
-                "plan() takes an observation: the dict with 'latent' and 'status' that reset() and step() return first."
+                f"plan() takes an observation: the dict with {' and '.join(map(repr, self._shapes))} that reset() and "
+                "step() return first."
             )
-        latent = self._take(observation["latent"], self.engine.planner.latent_shape, "latent")
-        return self._give(self.engine.plan(latent, self._take(observation["status"], (STATUS,), "status")))
+        *parts, status = (self._take(observation[key], shape, key) for key, shape in self._shapes.items())
+        return self._give(self.engine.plan(self.engine.space.join(parts), status))
 
     def expert_plan(self) -> Any:
         """The privileged expert's plan now."""
@@ -155,8 +157,7 @@ class Face:
     def _spaces(self) -> tuple[spaces.Dict, spaces.Box]:
         """One env's observation space and action space."""
         planner = self.engine.planner
-        shapes = {"latent": planner.latent_shape, "status": (STATUS,)}
-        observation = {key: spaces.Box(-LARGEST, LARGEST, shape) for key, shape in shapes.items()}
+        observation = {key: spaces.Box(-LARGEST, LARGEST, shape) for key, shape in self._shapes.items()}
         for name, part in self.engine.state.memory.items() if self.engine.settings.show_memory else ():
             observation[MEMORY + name] = spaces.Box(-np.inf, np.inf, part.shape[1:])
         reach = np.tile(np.array([PLAN_REACH_M, PLAN_REACH_M, np.pi], np.float32), (planner.poses, 1))

@@ -9,7 +9,7 @@ from torch import Tensor
 from flowsim_gym.env.anchors import FRAME, WINDOW
 from flowsim_gym.env.engine import Engine
 from flowsim_gym.env.state import COLLISION, ENDS, OFF_ROAD
-from flowsim_gym.planners.base import Planner, Tensors
+from flowsim_gym.planners.base import Planner, Tensors, latent_space
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.sim.simulator import Simulator
 from flowsim_gym.viz.frame import side_by_side
@@ -65,7 +65,7 @@ def view_env(engine: Engine, env: int, plans: Tensor | None = None) -> View:
     state, sim, one = engine.state, engine.simulator.state, slice(env, env + 1)
     memory = {name: values[one] for name, values in state.memory.items()}
     generator = torch.Generator(engine.device).manual_seed(0)
-    outputs, _ = engine.planner.decode(state.latent[one], sim.status[one], memory, generator)
+    outputs, _ = engine.planner.decode(engine.space.unpack(state.latent[one]), sim.status[one], memory, generator)
     frame, end = int(sim.frame[env]), int(state.end[env])
     steps = frame - int(state.draws[env, FRAME])
     logged = not steps and not engine.pool.bank.slots.padded.touched[sim.slot[env], frame]
@@ -88,4 +88,6 @@ def scene_panel(simulator: Simulator, env: int, plan: Tensor | None) -> np.ndarr
 
 def decoded_panel(planner: Planner, outputs: Tensors, row: int, body: int) -> np.ndarray:
     decoded = {name: values[row].float().cpu().numpy() for name, values in outputs.items()}
-    return draw_decoded(decoded, planner.latent_reach_m, planner.latent_ahead_m, body)
+    grid = latent_space(planner).top_down
+    front_m, left_m = (grid.x_m[1], grid.y_m[1]) if grid else (32.0, 32.0)
+    return draw_decoded(decoded, left_m, front_m - left_m, body)

@@ -21,7 +21,8 @@ class EpisodeState:
     """Every tensor has the envs as its first axis. Only `draws` and `tallies` are changed in place."""
 
     draws: Tensor  # (envs, 7); `anchors` names the columns
-    latent: Tensor  # (envs, C, H, W)
+    latent: Tensor  # packed; see `LatentSpace`
+    anchor_frame: Tensor  # (envs,), the frame of its window from which that was read or predicted
     end: Tensor  # (envs,), an index into ENDS
     tallies: Tensor  # (envs, figures): those that `info` reports, which are all 0 at a reset
     trail: Tensor  # (envs, 41, 11), the last plan as tracked, where the reward needs it; else (envs, 0, 0)

@@ -57,7 +57,7 @@ def drive(
     if video:
         check_video(video)
     planner = load_planner(settings.planner)
-    envs = batch_for(episodes, planner.latent_shape)
+    envs = batch_for(episodes, planner)
     engine = Engine(replace(settings, scenes=store, planner=planner), envs)
     opened = replace(engine.settings, planner=engine.planner)
     rival = against and Engine(against, envs)

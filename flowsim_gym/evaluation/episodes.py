@@ -15,6 +15,7 @@ from flowsim_gym.env.settings import horizon_steps
 from flowsim_gym.env.state import COLLISION, ENDS, OFF_ROAD, RUNNING
 from flowsim_gym.env.step import Step
 from flowsim_gym.errors import InputError
+from flowsim_gym.planners.base import Planner, latent_space
 from flowsim_gym.progress import progress
 from flowsim_gym.scenes.store import Store
 from flowsim_gym.sim.baselines import constant_velocity_plans, log_plans
@@ -66,14 +67,14 @@ class Episodes(NamedTuple):
         return {name: int((self.end == code).sum()) for code, name in enumerate(ENDS) if name}
 
 
-def most_envs(latent_shape: tuple[int, ...]) -> int:
-    """How many have room for their latents at once."""
-    return max(BATCH_VALUES // int(np.prod(latent_shape)), 1)
+def most_envs(planner: Planner) -> int:
+    """Return how many envs have room for the planner's latents at once."""
+    return max(BATCH_VALUES // latent_space(planner).size, 1)
 
 
-def batch_for(episodes: int, latent_shape: tuple[int, ...] = ()) -> int:
+def batch_for(episodes: int, planner: Planner) -> int:
     """How many envs play these episodes in equal batches."""
-    return -(-episodes // -(-episodes // min(most_envs(latent_shape), BATCH)))
+    return -(-episodes // -(-episodes // min(most_envs(planner), BATCH)))
 
 
 def seeds_of(store: Store, numbers: Sequence[int], seed: int) -> list[int]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from flowsim_gym.errors import InputError, MissingError
 from flowsim_gym.latent.checkpoints import SHIPPED_PREDICTORS, load_predictor
+from flowsim_gym.planners.base import latent_space, sensor_range_m
 from flowsim_gym.planners.checkpoints import NAMED_PLANNERS, load_planner, read_weights
 from flowsim_gym.planners.lightning import HUB
 from flowsim_gym.scenes.columns import FRAME_S
@@ -35,13 +36,17 @@ def describe(name: str) -> dict[str, Any]:
             "encoder": predictor.fingerprint,
         }
         report |= {"gaps_s": predictor.gaps_s, "max_distance_m": predictor.max_distance_m}
-        return report | {"sizes": asdict(predictor.sizes), "training": training}
+        report |= {"latent": str(predictor.space), "conditions": predictor.layout._asdict()}
+        report |= {"sizes": [asdict(network.sizes) for network in predictor.networks]}
+        return report | {"training": training}
     planner = load_planner(name)
     return {
         "planner": name,
         "architecture": getattr(planner, "architecture", type(planner).__name__),
         "encoder": planner.fingerprint,
+        "latent": str(latent_space(planner)),
         "latent_shape": planner.latent_shape,
+        "sensor_range_m": sensor_range_m(planner),
         "poses": planner.poses,
         "sensors": ", ".join(planner.sensors or ()) or ("built-in" if planner.reads_builtin_sensor else None),
         "parameters": sum(weight.numel() for weight in planner.parameters()) or None,

@@ -15,7 +15,7 @@ from torch import Tensor
 from flowsim_gym.errors import InputError, unknown
 from flowsim_gym.evaluation.score import score_plans
 from flowsim_gym.files import check_free, write_new
-from flowsim_gym.planners.base import Planner, fresh_start, placed_on
+from flowsim_gym.planners.base import Planner, placed_on, plan_afresh
 from flowsim_gym.planners.checkpoints import DEFAULT_PLANNER, load_planner
 from flowsim_gym.planners.encoding import open_latents
 from flowsim_gym.progress import progress
@@ -99,7 +99,7 @@ def score(
     report: dict[str, Any] = {"scenes": store.label, "origin": store.origin, "driver": driver}
     if driver == "planner":
         loaded = placed_on(load_planner(planner), where)
-        drive, encoded = _planner_driver(store, loaded)
+        drive, encoded = _planner_driver(store, loaded, where)
         scored, report = scored & encoded, report | {"planner": loaded.name, "source": "stored latents"}
     else:
         drive = lambda simulator, *_: BASELINES[driver](simulator)  # noqa: E731
@@ -127,16 +127,16 @@ def score(
     return report | {"sub_scores": [{"name": n, "v1": by_name[0].get(n), "v2": by_name[1].get(n)} for n in parts]}
 
 
-def _planner_driver(store: Store, planner: Planner) -> tuple[Driver, np.ndarray]:
+def _planner_driver(store: Store, planner: Planner, device: torch.device) -> tuple[Driver, np.ndarray]:
     """And which of the store's frames it can plan at."""
     if store.edited:
         raise InputError(f"{store.label} has edits, which its real latents do not show. Use `flowsim drive`.")
-    latents = open_latents(store, planner)
+    latents = open_latents(store, planner, device)
 
     def drive(simulator: Simulator, scene: int, frames: np.ndarray) -> Tensor:
         stored = latents.read(scene, frames[0], frames[-1] + 1)[frames - frames[0]]
         latent = torch.from_numpy(stored).to(simulator.device).float()
-        plans = planner.plan(latent, simulator.state.status, *fresh_start(planner, latent))[0]
+        plans = plan_afresh(planner, latent, simulator.state.status)
         if plans.shape[1:] != (planner.poses, 3) or not plans.isfinite().all():
             raise InputError(
                 f"Planner {planner.name} must make finite plans of {planner.poses} poses, and made NaN, infinity or "

@@ -30,8 +30,8 @@ type Pose = tuple[float, ...]
 class Layout(NamedTuple):
     """How much of the scene a predictor wants to be told."""
 
-    pixels: int = 64
-    reach_m: float = raster.REACH_M
+    pixels: int = 64  # along each side of the picture
+    reach_m: float = raster.REACH_M  # to each side of the rear axle; the map and the agents beyond it are left out
     agents: int = 24  # the nearest get a token; all are drawn in the picture
 
 
@@ -39,12 +39,13 @@ class Conditions(NamedTuple):
     picture: Any  # (envs, pixels, pixels, 10): map, lights and agents, at half ink behind vehicles; see `sim.raster`
     agents: Any  # (envs, agents, 25), nearest first, then rows of zeros
     ego: Any  # (envs, 7): x, y, cos, sin in the anchor's frame; speed; acceleration ahead and to the left
+    cameras: Any = None  # (envs, cameras, 2, 3, 4), of those that the planner's `Views` name; see `calibration`
 
 
 class Anchor(NamedTuple):
     """What a prediction starts from: a logged frame of the env's window, or a moment that was simulated."""
 
-    latent: Tensor  # (envs, C, H, W)
+    latent: Tensor  # packed, with a row for each env
     frame: Tensor  # (envs,)
     simulated: tuple[Tensor, Tensor] | None = None  # `ego` and `agents` of the simulator's state at that moment
 
@@ -59,6 +60,7 @@ def build_conditions(simulator: Simulator, anchor: Anchor, layout: Layout, rows:
         picture=canvas(count, layout.pixels, layout.pixels, raster.CHANNELS, device=device),
         agents=torch.zeros(count, layout.agents, AGENT_FEATURES, device=device),
         ego=torch.empty(count, EGO_FEATURES, device=device),
+        cameras=simulator.bank.cameras.index_select(0, state.slot if rows is None else state.slot[rows]),
     )
     cleared = conditions.picture.flatten(1) if clearing else conditions.ego.new_empty(count, 0)
     depths = torch.full((count, 2, raster.BEARINGS), 2.0 * layout.reach_m, device=device)
@@ -112,7 +114,7 @@ def write_conditions(
     env = envs[row]
     window, ego, agents = window_in(slots, state.slot[env]), state.ego[env], state.agents[env]
     picture, depths, frame, change = conditions.picture[row], all_depths[row], anchor_frames[env], conditions.ego[row]
-    origin, anchor = pose_of(ego), pose_of(window.ego[frame]) if logged else pose_of(anchor_egos[env])
+    origin, anchor = pose_of(ego), pose_of(window.viewpoints[frame]) if logged else pose_of(anchor_egos[env])
     change[0], change[1] = seen_from(anchor, origin[0], origin[1])
     change[2], change[3] = turn_into(anchor, origin[2], origin[3])
     change[4], change[5], change[6] = state.status[env, 4], state.status[env, 6], state.status[env, 7]

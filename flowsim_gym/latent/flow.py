@@ -1,31 +1,34 @@
 """The sparse predictor: conditional flow matching from noise to the present latent."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
-from flowsim_gym.latent.conditions import Conditions
+from flowsim_gym.latent.conditions import Conditions, Layout
 from flowsim_gym.latent.network import Block, Network, Noise, Sizes, blend, picture_reader, resized
-from flowsim_gym.planners.inference import replayable
+from flowsim_gym.planners.latent_spec import Part, Tokens
 from flowsim_gym.sim import raster
 
 ONE_PASS_START_SHARE = 0.9  # of training samples sit at the start of the flow, which is all that one pass uses
 
 
-class FlowPredictor(Network):
+class FlowNetwork(Network):
     """Outputs the end of the flow, from which its velocity follows; so one pass already gives a latent."""
 
-    architecture = "sparse"
+    uses_noise = True
 
-    def __init__(self, sizes: Sizes) -> None:
-        (channels, rows, columns), width, every = sizes.latent_shape, sizes.width, sizes.attention_every
-        super().__init__(sizes, width)
-        if sizes.aligned:
+    def __init__(self, part: Part, sizes: Sizes, layout: Layout, cameras: Sequence[str]) -> None:
+        (channels, rows, columns), width, every = part.image_shape, sizes.width, sizes.attention_every
+        super().__init__(part, sizes, layout, cameras)
+        if sizes.grid_pixels:
             self.read_picture = picture_reader(raster.CHANNELS, width)
         self.read_latents = nn.Linear(2 * channels + (channels + 1) * sizes.aligned, width, bias=False)
         self.read_latents.weight.data *= 0.2  # the picture should lead, and its values are small
-        self.positions = nn.Parameter(0.1 * torch.randn(rows, columns, width) * (not sizes.aligned))
+        self.positions = nn.Parameter(0.1 * torch.randn(rows, columns, width) * (not sizes.grid_pixels))
         self.blocks = nn.ModuleList(
-            Block(width, (block + 1) % every == 0 or block == sizes.blocks - 1) for block in range(sizes.blocks)
+            Block(width, (block + 1) % every == 0 or block == sizes.blocks - 1, not isinstance(part, Tokens))
+            for block in range(sizes.blocks)
         )
         self.write = nn.Linear(width, channels * (1 + sizes.aligned))
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -36,6 +39,7 @@ class FlowPredictor(Network):
         latents, cells = [anchor.permute(0, 2, 3, 1), noisy.permute(0, 2, 3, 1)], self.positions[None]
         if self.sizes.aligned:
             latents.append(self.warped(anchor, conditions))
+        if self.sizes.grid_pixels:
             cells = cells + resized(self.read_picture(self.picture(conditions)), anchor.shape[2:])
         cells = cells + self.read_latents(torch.cat(latents, -1))
         tokens, context = self.read(anchor, conditions, time)
@@ -49,10 +53,9 @@ class FlowPredictor(Network):
         noisy = noise(torch.randn, *target.shape[1:]).lerp(target, time[:, None, None, None])
         return self(noisy, time, anchor, conditions)
 
-    @replayable
     def predict(self, anchor: Tensor, conditions: Conditions, noise: Tensor) -> Tensor:
-        anchor, latent, passes = self.standardise(anchor), noise, self.sizes.passes
+        latent, passes = noise, self.sizes.passes
         for step in range(passes):
             end = self(latent, anchor.new_full((len(anchor),), step / passes), anchor, conditions)
             latent = end if step == passes - 1 else latent.lerp(end.float(), 1 / (passes - step))
-        return self.restore(latent)
+        return latent

@@ -1,7 +1,7 @@
-"""What the two learned predictors share. Grids are channels last inside them: (envs, rows, columns, width)."""
+"""What the flow and the U-Net share. Inside them, cells are channels last: (envs, rows, columns, width)."""
 
-from abc import abstractmethod
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,7 +10,8 @@ from torch.nn import functional
 
 from flowsim_gym.latent import conditions as cond
 from flowsim_gym.latent.conditions import Conditions, Layout
-from flowsim_gym.latent.predictor import Predictor, warp
+from flowsim_gym.latent.warping import warp_for
+from flowsim_gym.planners.latent_spec import Grid, Part
 from flowsim_gym.planners.transfuser.heads import attend
 from flowsim_gym.sim import raster
 
@@ -24,19 +25,18 @@ Noise = Callable[..., Tensor]  # given `torch.rand` or `torch.randn` and a shape
 
 @dataclass(frozen=True)
 class Sizes:
-    latent_shape: tuple[int, int, int]
-    latent_reach_m: float
+    """The form of the network that predicts one part of a latent."""
+
+    architecture: str
     width: int  # of the flow's cells, or of the U-Net's finest ones
     blocks: int  # of the flow, or the U-Net's halvings
-    pixels: int
-    agents: int
+    grid_pixels: int  # the size at which the picture of the scene is laid on a `Grid`, cell by cell; 0 if it is not
+    map_pixels: int  # the size at which the whole map is read as tokens, for attention; 0 if it is not
     attention_every: int = 1  # of the flow's blocks; the others mix only neighbouring cells
     passes: int = 1  # Euler steps from noise to latent
     association: bool = True
-    # Whether the picture of the scene, and the anchor warped to match it, are laid on the grid cell by cell.
-    # If not, as in the paper, the map and the agents reach it only as tokens, through attention.
+    # Whether each cell chooses how much of the warped anchor to keep. The paper's networks do not.
     aligned: bool = True
-    latent_ahead_m: float = 0.0
 
 
 def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
@@ -61,21 +61,22 @@ def resized(cells: Tensor, shape: tuple[int, ...], mode: str = "bilinear") -> Te
 
 
 class Neighbours(nn.Sequential):
-    """Mixes each cell with the eight around it."""
+    """Mixes each cell with the eight around it. Cells that are not `spatial` have no neighbours, so it is an MLP."""
 
-    def __init__(self, width: int) -> None:
-        super().__init__(RectifiedConvolution(width, width, 3, padding=1), nn.Linear(width, width, bias=False))
+    def __init__(self, width: int, spatial: bool = True) -> None:
+        convolution = RectifiedConvolution(width, width, 3 if spatial else 1, padding=int(spatial))
+        super().__init__(convolution, nn.Linear(width, width, bias=False))
 
 
 class Block(nn.Module):
     """A DiT block, with a convolution in its MLP. Cells attend to cells and to the conditions' tokens at once."""
 
-    def __init__(self, width: int, attends: bool) -> None:
+    def __init__(self, width: int, attends: bool, spatial: bool = True) -> None:
         super().__init__()
         heads = width // HEAD_WIDTH if width % HEAD_WIDTH == 0 else 1
         self.attention = nn.MultiheadAttention(width, heads) if attends else None
         self.modulation = nn.Linear(width, 2 * width)
-        self.neighbours = Neighbours(width)
+        self.neighbours = Neighbours(width, spatial)
 
     def forward(self, cells: Tensor, tokens: Tensor, context: Tensor) -> Tensor:
         if self.attention is not None:
@@ -85,19 +86,23 @@ class Block(nn.Module):
         return cells + self.neighbours(torch.addcmul(shift, functional.layer_norm(cells, cells.shape[-1:]), 1 + scale))
 
 
-class Network(Predictor):
-    """Works on standardised latents. Agents, map and ego become tokens and a context of `width`."""
+class Network(nn.Module, ABC):
+    """Predicts one part of a latent, as standardised images (envs, C, H, W).
 
-    architecture: str
+    The agents, the map and the ego's motion reach it as tokens and a context vector of `width`.
+    """
+
+    uses_noise: bool
     mean: Tensor
     spread: Tensor
     agent_scales: Tensor
     ego_scales: Tensor
 
-    def __init__(self, sizes: Sizes, width: int) -> None:
+    def __init__(self, part: Part, sizes: Sizes, layout: Layout, cameras: Sequence[str], width: int = 0) -> None:
         super().__init__()
-        self.sizes, self.layout = sizes, Layout(sizes.pixels, sizes.latent_reach_m, sizes.agents)
-        channels, agent_scales = sizes.latent_shape[0], 1 / torch.tensor(AGENT_UNITS)
+        self.sizes, self.warp, width = sizes, warp_for(part, cameras), width or sizes.width
+        self._margins = _margins(part, layout) if isinstance(part, Grid) else ()
+        channels, agent_scales = part.image_shape[0], 1 / torch.tensor(AGENT_UNITS)
         agent_scales[cond.THEN : cond.MATCHED + 1] *= sizes.association
         self.register_buffer("mean", torch.zeros(channels, 1, 1))
         self.register_buffer("spread", torch.ones(channels, 1, 1))
@@ -105,13 +110,17 @@ class Network(Predictor):
         self.register_buffer("ego_scales", 1 / torch.tensor(EGO_UNITS), persistent=False)
         self.read_agents = nn.Sequential(mlp(cond.AGENT_FEATURES, width, width), nn.LayerNorm(width))
         self.read_context = mlp(cond.EGO_FEATURES + 1 + channels, width, width)
-        if not sizes.aligned:
+        if sizes.map_pixels:
             self.read_map = picture_reader(raster.SOLID, width)
-            self.map_positions = nn.Parameter(0.1 * torch.randn((sizes.pixels // 8) ** 2, width))
+            self.map_positions = nn.Parameter(0.1 * torch.randn((sizes.map_pixels // 8) ** 2, width))
 
     @abstractmethod
     def attempt(self, anchor: Tensor, conditions: Conditions, target: Tensor, noise: Noise) -> Tensor:
         """The prediction that training compares with `target`. All three latents are standardised."""
+
+    @abstractmethod
+    def predict(self, anchor: Tensor, conditions: Conditions, noise: Tensor) -> Tensor:
+        """Return the present latent, as the env needs it."""
 
     def standardise(self, latent: Tensor) -> Tensor:
         return (latent - self.mean) / self.spread
@@ -122,21 +131,29 @@ class Network(Predictor):
     def read(self, anchor: Tensor, conditions: Conditions, time: Tensor) -> tuple[Tensor, Tensor]:
         """Tokens (envs, tokens, width), and the context (envs, width)."""
         tokens = self.read_agents(conditions.agents * self.agent_scales)
-        if not self.sizes.aligned:
-            road = self.read_map(conditions.picture[..., : raster.SOLID]).flatten(1, 2) + self.map_positions
+        if self.sizes.map_pixels:
+            road = resized(conditions.picture[..., : raster.SOLID], (self.sizes.map_pixels,) * 2, "area")
+            road = self.read_map(road).flatten(1, 2) + self.map_positions
             tokens = torch.cat([tokens, functional.layer_norm(road, road.shape[-1:])], 1)
         context = torch.cat([conditions.ego * self.ego_scales, time[:, None], anchor.mean((2, 3))], 1)
         return tokens, self.read_context(context)
 
     def warped(self, anchor: Tensor, conditions: Conditions) -> Tensor:
         """The anchor in the present ego's frame, and how much of each cell it covers. (envs, H, W, C + 1)"""
-        covered = functional.pad(anchor, (0, 0, 0, 0, 0, 1), value=1.0)
-        return warp(covered, conditions.ego, self.sizes.latent_reach_m, self.sizes.latent_ahead_m).permute(0, 2, 3, 1)
+        return self.warp.with_coverage(anchor, conditions).permute(0, 2, 3, 1)
 
     def picture(self, conditions: Conditions) -> Tensor:
-        """Drawn around the rear axle, and moved by whole pixels to lie on the latent's grid."""
-        rows = round(self.sizes.latent_ahead_m * self.sizes.pixels / (2 * self.sizes.latent_reach_m))
-        return functional.pad(conditions.picture, (0, 0, 0, 0, -rows, rows)) if rows else conditions.picture
+        """Return the part of the picture that lies on the latent's grid, to the nearest whole pixel."""
+        picture = (
+            functional.pad(conditions.picture, (0, 0, *self._margins)) if any(self._margins) else conditions.picture
+        )
+        return resized(picture, (self.sizes.grid_pixels,) * 2)
+
+
+def _margins(grid: Grid, layout: Layout) -> tuple[int, ...]:
+    """Return how many pixels the grid reaches beyond the picture's right, left, back and front edge."""
+    beyond_m = -grid.y_m[0], grid.y_m[1], -grid.x_m[0], grid.x_m[1]
+    return tuple(round((edge_m / layout.reach_m - 1) * layout.pixels / 2) for edge_m in beyond_m)
 
 
 def picture_reader(channels: int, width: int) -> nn.Sequential:

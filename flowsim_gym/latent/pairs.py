@@ -21,7 +21,7 @@ from flowsim_gym.team import ALONE, Team
 class Batch(NamedTuple):
     simulator: Simulator  # at the target frames, until the next batch is drawn
     anchor: Anchor
-    target: Tensor  # (batch, C, H, W)
+    target: Tensor  # packed latents
 
 
 class Pairs:

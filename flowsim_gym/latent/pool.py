@@ -3,11 +3,13 @@
 from collections.abc import Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from flowsim_gym.planners.calibration import calibration
 from flowsim_gym.scenes.hazards import with_hazards
 from flowsim_gym.scenes.latents import Latents
 from flowsim_gym.scenes.window import MAX_STEPS, WINDOW_ANCHORS, Window, cut_window, window_spans
@@ -20,7 +22,15 @@ LOAD_BYTES = 50e6  # are read and placed at a time
 HAZARDOUS_HALF = 300  # windows at most, since drawing their hazards takes time at each swap
 LARGE_LATENT_BYTES, FEWEST_WINDOWS = 1e6, 8
 
-Loaded = list[tuple[Window, np.ndarray, np.ndarray]]  # with the latents that it has, and which frames they are of
+
+class LoadedWindow(NamedTuple):
+    window: Window
+    latents: np.ndarray  # those that it has
+    encoded: np.ndarray  # (frames,), bool: which frames they are of
+    cameras: np.ndarray  # as `calibration` gives them
+
+
+Loaded = list[LoadedWindow]
 
 
 class Pool:
@@ -32,12 +42,20 @@ class Pool:
     With `hazards` (a minute), each reading of a window adds new ones, so the pool always swaps.
 
     Latents as large as UniAD's stay on disk and are read as needed, unless the budget holds several windows of them.
+    The bank also gets each window's calibration of the named `cameras`.
     """
 
     def __init__(
-        self, latents: Latents, device: torch.device, budget_mb: float, edits: bool = True, hazards: float = 0.0
+        self,
+        latents: Latents,
+        device: torch.device,
+        budget_mb: float,
+        edits: bool = True,
+        hazards: float = 0.0,
+        cameras: Sequence[str] = (),
     ) -> None:
         self.source, self.device, self._edits, self._hazards = latents, device, edits, hazards
+        self._cameras = cameras
         spans = [(scene, *span) for scene, mask in enumerate(latents.encoded) for span in window_spans(len(mask))]
         self.spans = np.array(spans)  # (windows, 3): scene, first frame, end
         latent = latents.read(0, 0, 1)[0]
@@ -45,9 +63,7 @@ class Pool:
         fits = FEWEST_WINDOWS * self._longest * latent.nbytes <= budget_mb * 1e6
         self.resident = fits or latent.nbytes <= LARGE_LATENT_BYTES
         self.bank = Bank(device, [self._load([0], 0)[0][0]])
-        self.latents = torch.zeros(
-            (0, 0, *latent.shape), dtype=torch.float16, device=device
-        )  # (slots, frames, C, H, W)
+        self.latents = torch.zeros((0, 0, *latent.shape), dtype=torch.float16, device=device)  # (slots, frames, *shape)
         self.encoded = torch.zeros((0, 0), dtype=torch.bool, device=device)  # (slots, frames)
         self._window_in = {0: 0}  # by slot
         slot_bytes = self._longest * latent.nbytes * self.resident + latents.store.summary.window_bytes.max(0).sum()
@@ -100,7 +116,7 @@ class Pool:
         return [slot_of[window] for window in windows]
 
     def latent_at(self, slot: Tensor, frame: Tensor, rows: Tensor | None = None) -> Tensor:
-        """Of encoded frames, for each env or those in `rows`; any other frame gives some other latent. (n, C, H, W)"""
+        """Return the stored latent at each (slot, frame), or at those in `rows`. Undefined for frames not encoded."""
         if rows is not None:
             slot, frame = slot[rows], frame[rows]
         if not self.resident:
@@ -120,12 +136,16 @@ class Pool:
         self._window_in.update(zip(slots, windows, strict=True))
 
     def _place(self, slots: Sequence[int], loaded: Loaded) -> None:
-        contents, latents, encoded = zip(*loaded, strict=True)
+        contents, latents, encoded, cameras = zip(*loaded, strict=True)
         self.bank.put(slots, contents)
+        if self._cameras:
+            self.bank.cameras = put_padded(self.bank.cameras, slots, cameras)
         frames = self.bank.slots.padded.ego.shape[1]
         self.encoded = put_padded(self.encoded, slots, [np.pad(mask, (0, frames - len(mask))) for mask in encoded])
         if self.resident:
-            self.latents = grown(self.latents, (max(*slots, self._reserved - 1) + 1, self._longest, 0, 0, 0))
+            self.latents = grown(
+                self.latents, (max(*slots, self._reserved - 1) + 1, self._longest, *self.latents.shape[2:])
+            )
             rows = np.concatenate(
                 [slot * self._longest + np.flatnonzero(mask) for slot, mask in zip(slots, encoded, strict=True)]
             )
@@ -152,7 +172,6 @@ class Pool:
             )
             if self._hazards:
                 window = with_hazards(window, self._hazards, np.random.default_rng([key, number]))
-            loaded.append(
-                (window, self.source.read(scene, start, stop)[encoded] if self.resident else np.zeros(0), encoded)
-            )
+            latents = self.source.read(scene, start, stop)[encoded] if self.resident else np.zeros(0)
+            loaded.append(LoadedWindow(window, latents, encoded, calibration(read_scene(scene), self._cameras)))
         return loaded

@@ -2,12 +2,13 @@
 
 import math
 from abc import ABC, abstractmethod
+from typing import Any
 
-import torch
-from torch import Tensor, nn
-from torch.nn import functional
+from torch import nn
 
 from flowsim_gym.latent.conditions import Conditions, Layout
+from flowsim_gym.latent.warping import warp_for
+from flowsim_gym.planners.latent_spec import LatentSpace
 
 
 class Predictor(nn.Module, ABC):
@@ -21,38 +22,29 @@ class Predictor(nn.Module, ABC):
     trained_on: str | None = None  # the identity of that store
 
     @abstractmethod
-    def predict(self, anchor: Tensor, conditions: Conditions, noise: Tensor) -> Tensor:
-        """The present latent, from the anchor's and standard normal noise of the same shape. (envs, C, H, W)"""
+    def predict(self, anchor: Any, conditions: Conditions, noise: Any) -> Any:
+        """Return the present latents, given the anchors' and standard normal noise of the same shape.
+
+        All three are batches of the planner's latent: tensors, or dicts of them if its `latent_spec` is a dict.
+        """
 
 
 class CopyAnchor(Predictor):
     name, layout, uses_noise = "copy", Layout(pixels=0, agents=0), False
 
-    def predict(self, anchor: Tensor, conditions: Conditions, noise: Tensor) -> Tensor:
+    def predict(self, anchor: Any, conditions: Conditions, noise: Any) -> Any:
         return anchor
 
 
 class WarpAnchor(CopyAnchor):
+    """Moves a `Grid` in the plane, reprojects `Views`, and copies `Tokens`."""
+
     name = "warp"
 
-    def __init__(self, reach_m: float, ahead_m: float = 0.0) -> None:
+    def __init__(self, space: LatentSpace) -> None:
         super().__init__()
-        self.reach_m, self.ahead_m = reach_m, ahead_m
+        self.space, self.warps = space, nn.ModuleList(warp_for(part, space.cameras) for part in space.parts.values())
 
-    def predict(self, anchor: Tensor, conditions: Conditions, noise: Tensor) -> Tensor:
-        return warp(anchor, conditions.ego, self.reach_m, self.ahead_m)
-
-
-def warp(anchor: Tensor, change: Tensor, reach_m: float, ahead_m: float = 0.0) -> Tensor:
-    """A grid moved into the present ego's frame, given that ego's x, y, cos, sin in the anchor's. (envs, C, H, W)
-
-    The grid's centre is `ahead_m` in front of the rear axle. What the anchor did not cover is zero.
-    """
-    x, y, cos, sin = change[:, :4].unbind(1)
-    if ahead_m:
-        x, y = x + ahead_m * (cos - 1), y + ahead_m * sin
-    # grid_sample wants columns (our y) before rows (our x).
-    matrix = torch.stack([cos, sin, y / reach_m, -sin, cos, x / reach_m], 1).view(-1, 2, 3)
-    with torch.autocast(anchor.device.type, enabled=False):  # bfloat16 cannot tell the cells of a large grid apart
-        grid = functional.affine_grid(matrix, list(anchor.shape), align_corners=False)
-        return functional.grid_sample(anchor, grid, align_corners=False)
+    def predict(self, anchor: Any, conditions: Conditions, noise: Any) -> Any:
+        images = zip(self.warps, self.space.as_images(anchor), strict=True)
+        return self.space.from_images([warp(image, conditions) for warp, image in images])

@@ -5,7 +5,9 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from flowsim_gym.errors import InputError, unknown
+from flowsim_gym.planners.base import Planner, latent_space
 from flowsim_gym.planners.inference import PRECISIONS
+from flowsim_gym.planners.latent_spec import Grid, LatentSpace, Part, Tokens
 from flowsim_gym.scenes.columns import FRAME_S
 from flowsim_gym.scenes.window import MAX_STEPS
 
@@ -32,7 +34,10 @@ RECIPES: dict[str, dict[str, Any]] = {
 
 @dataclass(frozen=True)
 class TrainingSettings:
-    """Make one with `training_settings`. `network.Sizes` describes the fields that it shares."""
+    """Make one with `training_settings`. `network.Sizes` describes the fields that it shares.
+
+    The architecture, its width and its blocks are those for the largest part of the latent.
+    """
 
     architecture: str
     width: int
@@ -55,6 +60,7 @@ class TrainingSettings:
     pool_mb: float = 4000.0
     seed: int = 0
     allow_test_split: bool = False
+    preset: str = "compact"
 
     def __post_init__(self) -> None:
         for name in ("width", "blocks", "agents", "steps", "batch", "attention_every", "passes"):
@@ -77,18 +83,33 @@ class TrainingSettings:
         if self.precision not in PRECISIONS:
             raise unknown("precision", self.precision, PRECISIONS)
 
+    def network_for(self, part: Part, space: LatentSpace) -> dict[str, Any]:
+        """Return the sizes for one part. A part that suits the other architecture gets that one's preset."""
+        names = "architecture", "width", "blocks", "attention_every", "passes", "association", "aligned"
+        sizes = {name: getattr(self, name) for name in names}
+        if (architecture := architecture_for(part)) != self.architecture and part != largest_part(space):
+            preset = PRESETS[self.preset][architecture]
+            sizes |= {"architecture": architecture, "width": preset["width"], "blocks": preset["blocks"]}
+        # The agents reach a grid in the picture too, but any other part only through attention.
+        return sizes if isinstance(part, Grid) else sizes | {"attention_every": 1}
 
-def kind_for(latent_shape: tuple[int, int, int]) -> str:
-    """The architecture that suits a latent."""
-    return "sparse" if latent_shape[1] * latent_shape[2] <= MOST_SPARSE_CELLS else "dense"
+
+def architecture_for(part: Part) -> str:
+    """Return the architecture that suits one part of a latent. Only a flow has no notion of neighbouring cells."""
+    return "sparse" if isinstance(part, Tokens) or math.prod(part.image_shape[1:]) <= MOST_SPARSE_CELLS else "dense"
+
+
+def largest_part(space: LatentSpace) -> Part:
+    return max(space.parts.values(), key=lambda part: math.prod(part.shape))
 
 
 def training_settings(
-    latent_shape: tuple[int, int, int], preset: str | None = None, recipe: str = "default", **given: Any
+    planner: Planner, preset: str | None = None, recipe: str = "default", **given: Any
 ) -> TrainingSettings:
-    """What is `given` wins over the recipe, and that over the preset. The latent's shape decides the rest."""
-    preset = preset or ("full" if latent_shape[0] >= FEWEST_FULL_CHANNELS else "compact")
-    architecture = given.setdefault("architecture", kind_for(latent_shape))
+    """What is `given` wins over the recipe, and that over the preset. The latent's largest part decides the rest."""
+    largest = largest_part(latent_space(planner))
+    preset = preset or ("full" if largest.image_shape[0] >= FEWEST_FULL_CHANNELS else "compact")
+    architecture = given.setdefault("architecture", architecture_for(largest))
     names: list[tuple[str, str, Any]] = [
         ("preset", preset, PRESETS),
         ("recipe", recipe, RECIPES),
@@ -100,4 +121,6 @@ def training_settings(
             raise unknown(what, name, known)
     if architecture == "dense" and given.get("passes", 1) != 1:
         raise InputError("The dense predictor is not a flow, so it takes one pass. Leave out passes.")
-    return TrainingSettings(**PRESETS[preset][architecture] | RECIPES[recipe] | given)
+    if architecture == "dense" and isinstance(largest, Tokens):
+        raise InputError("The dense predictor would take tokens for a map. Choose the architecture 'sparse'.")
+    return TrainingSettings(**PRESETS[preset][architecture] | RECIPES[recipe] | given, preset=preset)

@@ -11,11 +11,17 @@ from torch import Tensor
 from flowsim_gym.errors import InputError, MismatchError, unknown
 from flowsim_gym.latent.checkpoints import SHIPPED_PREDICTORS, load_predictor
 from flowsim_gym.latent.conditions import Anchor, Conditions, build_conditions
+from flowsim_gym.latent.learned import LearnedPredictor
 from flowsim_gym.latent.predictor import CopyAnchor, Predictor, WarpAnchor
-from flowsim_gym.latent.recipes import kind_for
-from flowsim_gym.planners.base import Planner, placed_on
+from flowsim_gym.latent.recipes import architecture_for, largest_part
+from flowsim_gym.planners.base import Planner, encode_packed, latent_space, placed_on, sensor_range_m
 from flowsim_gym.planners.checkpoints import names_a_file
+from flowsim_gym.planners.encoder_check import stored_signature
 from flowsim_gym.planners.inference import Inference, count_parts, is_replayable
+from flowsim_gym.planners.latent_spec import LatentSpace
+from flowsim_gym.planners.signature import check_signature, distance, tolerance
+from flowsim_gym.progress import say_once
+from flowsim_gym.scenes.latents import Latents
 from flowsim_gym.sim.raster import CHANNELS
 from flowsim_gym.sim.simulator import Simulator
 from flowsim_gym.world.sensor import sense
@@ -30,7 +36,7 @@ class Source(Protocol):
     max_distance_m: float
 
     def __call__(self, simulator: Simulator, anchor: Anchor, keys: Tensor, rows: Tensor | None = None) -> Tensor:
-        """The present latent of each env, or of those in `rows`, given all their anchors and keys for noise."""
+        """Return the packed present latent of each env, or of those in `rows`. `keys` (envs,) fix the noise."""
 
 
 class Predicted:
@@ -39,12 +45,13 @@ class Predicted:
     def __init__(self, predictor: Predictor, planner: Planner, device: torch.device, precision: str) -> None:
         self.predictor, self.name, self._device = placed_on(predictor, device), predictor.name, device
         self.gaps_s, self.max_distance_m = predictor.gaps_s, predictor.max_distance_m
-        size = math.prod(planner.latent_shape)
-        self._values = size + predictor.layout.pixels**2 * CHANNELS
-        self._run = partial(_predict, self.predictor, _noise_table(size, device) if predictor.uses_noise else None)
+        space = latent_space(planner)
+        self._values = space.size + predictor.layout.pixels**2 * CHANNELS
+        table = _noise_table(space.size, device) if predictor.uses_noise else None
+        self.run = partial(_predict, self.predictor, space, table)  # as `predict`, but plainly and on `device`
         self._inference = None
         if is_replayable(predictor.predict):
-            self._inference = Inference(self._run, self.predictor, device, precision)
+            self._inference = Inference(self.run, self.predictor, device, precision)
 
     def __call__(self, simulator: Simulator, anchor: Anchor, keys: Tensor, rows: Tensor | None = None) -> Tensor:
         parts = count_parts(simulator.envs if rows is None else len(rows), self._values, self._device)
@@ -60,7 +67,7 @@ class Predicted:
         """With the noise that these `noise_keys` name."""
         if self._inference is not None:
             return self._inference(anchor, keys, *conditions)
-        return self._run(*(tensor.to(self._device) for tensor in (anchor, keys, *conditions))).to(anchor.device)
+        return self.run(*(tensor.to(self._device) for tensor in (anchor, keys, *conditions))).to(anchor.device)
 
 
 def noise_keys(simulator: Simulator, keys: Tensor) -> Tensor:
@@ -73,12 +80,15 @@ def _noise_table(size: int, device: torch.device) -> Tensor:
     return torch.randn(NOISE_OFFSETS + size, generator=torch.Generator().manual_seed(0)).to(device).unfold(0, size, 1)
 
 
-def _predict(predictor: Predictor, table: Tensor | None, anchor: Tensor, keys: Tensor, *conditions: Tensor) -> Tensor:
+def _predict(
+    predictor: Predictor, space: LatentSpace, table: Tensor | None, anchor: Tensor, keys: Tensor, *conditions: Tensor
+) -> Tensor:
     if table is None:
         noise = anchor.new_zeros(()).expand_as(anchor)
     else:
         noise = table.index_select(0, keys % NOISE_OFFSETS).view(anchor.shape)
-    return predictor.predict(anchor, Conditions(*conditions), noise)
+    predicted = predictor.predict(space.unpack(anchor), Conditions(*conditions), space.unpack(noise))
+    return space.pack(predicted, f"Predictor {predictor.name}", len(anchor))
 
 
 class Sensed:
@@ -88,7 +98,7 @@ class Sensed:
         self.planner = planner
 
     def __call__(self, simulator: Simulator, anchor: Anchor, keys: Tensor, rows: Tensor | None = None) -> Tensor:
-        return self.planner.encode({"bev": sense(simulator, keys, rows)})
+        return encode_packed(self.planner, {"bev": sense(simulator, keys, rows)})
 
 
 def open_source(
@@ -105,18 +115,59 @@ def open_source(
     elif source == "copy":
         predictor = CopyAnchor()
     elif source == "warp":
-        predictor = WarpAnchor(planner.latent_reach_m, planner.latent_ahead_m)
+        predictor = WarpAnchor(latent_space(planner))
     elif source == "flowsim":
-        predictor = load_predictor(SHIPPED_PREDICTORS[f"compact-{kind_for(planner.latent_shape)}-flowsim"])
+        architecture = architecture_for(largest_part(latent_space(planner)))
+        predictor = load_predictor(SHIPPED_PREDICTORS[f"compact-{architecture}-flowsim"])
         predictor.name = "flowsim"
     elif names_a_file(source):
         predictor = load_predictor(source)
     else:
         raise InputError(f"{unknown('source', source, SOURCES)} Or give a predictor's path, or a Predictor.")
+    _check_fit(predictor, planner, device)
+    return Predicted(predictor, planner, device, precision)
+
+
+def check_same_latents(source: Source, latents: Latents, planner: Planner) -> None:
+    """Refuse a predictor whose training store has since been encoded anew, with another result."""
+    learned = source.predictor if isinstance(source, Predicted) else None
+    then, now = learned.signature if isinstance(learned, LearnedPredictor) else None, stored_signature(latents)
+    if then and now and then.frame == now.frame:
+        allowed = max(tolerance(then, torch.device(now.device)), 3 * then.noise)
+        if distance(now.logged, then.logged) > allowed:
+            raise MismatchError(
+                f"Predictor {source.name} was trained on other latents than {latents.store.label} now has of the same "
+                f"frames. Has the planner's preprocessing changed? {_retraining_advice(planner)}"
+            )
+
+
+def _retraining_advice(planner: Planner) -> str:
+    return f"Fit a predictor with `flowsim train STORE OUT --planner {planner.name}`, and give OUT as the source."
+
+
+def _check_fit(predictor: Predictor, planner: Planner, device: torch.device) -> None:
+    """Refuse a predictor of other latents. One that only places them wrongly goes on as it was trained."""
+    cure, space = _retraining_advice(planner), latent_space(planner)
     if predictor.fingerprint not in (None, planner.fingerprint):
         raise MismatchError(
             f"Predictor {predictor.name} is for encoder {predictor.fingerprint}, but planner {planner.name} "
-            f"has encoder {planner.fingerprint}. Fit one with `flowsim train STORE OUT --planner {planner.name}`, "
-            "and give OUT as the source."
+            f"has encoder {planner.fingerprint}. {cure}"
         )
-    return Predicted(predictor, planner, device, precision)
+    if not isinstance(predictor, LearnedPredictor):
+        return
+    differs = f"Predictor {predictor.name} was trained for {predictor.space}, but planner {planner.name} has {space}."
+    if _form(predictor.space) != _form(space):
+        raise MismatchError(f"{differs} {cure}")
+    if predictor.signature:
+        check_signature(planner, predictor.signature, device, f"predictor {predictor.name} was trained", cure)
+    if predictor.space.parts != space.parts:
+        say_once(f"{differs} It keeps its own geometry, but a new one would do better. {cure}")
+    elif predictor.layout.reach_m < sensor_range_m(planner):
+        say_once(
+            f"Predictor {predictor.name} is told of nothing beyond {predictor.layout.reach_m:g} m, but planner "
+            f"{planner.name} sees {sensor_range_m(planner):g} m, so a new one would do better. {cure}"
+        )
+
+
+def _form(space: LatentSpace) -> tuple[object, ...]:
+    return space.named, space.cameras, {name: (part.kind, part.shape) for name, part in space.parts.items()}

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,20 +12,22 @@ from torch import Tensor
 
 from flowsim_gym.errors import InputError
 from flowsim_gym.files import check_free
-from flowsim_gym.latent.checkpoints import ARCHITECTURES, save_predictor
+from flowsim_gym.latent.checkpoints import save_predictor
 from flowsim_gym.latent.conditions import build_conditions
-from flowsim_gym.latent.network import Network, Sizes
+from flowsim_gym.latent.learned import LearnedPredictor, build_predictor
 from flowsim_gym.latent.pairs import Batch, Pairs, paired_logs
 from flowsim_gym.latent.pool import Pool
 from flowsim_gym.latent.recipes import TrainingSettings
 from flowsim_gym.latent.salience import Salience
-from flowsim_gym.planners.base import Planner, fresh_start, placed_on
+from flowsim_gym.planners.base import Planner, latent_space, placed_on, plan_afresh
+from flowsim_gym.planners.encoder_check import signature_of
 from flowsim_gym.planners.encoding import open_latents
 from flowsim_gym.planners.imitation.dagger import plan_loss
 from flowsim_gym.planners.inference import choose_precision
 from flowsim_gym.planners.optimise import optimise
 from flowsim_gym.planners.run import finishing
 from flowsim_gym.progress import progress
+from flowsim_gym.scenes.latents import Latents
 from flowsim_gym.scenes.store import Store
 from flowsim_gym.team import ALONE, Team
 
@@ -33,17 +35,6 @@ MOST_VALIDATION_LOGS = 256
 SURVEYED_PAIRS, PROBED_PAIRS, VALIDATED_PAIRS = 256, 1024, 1024
 MOST_MEASURED_VALUES = 2**28  # of latents in each of those: 26 of UniAD's, whose heads are slow
 SALIENCE_WEIGHT = 3.0
-
-
-def build_predictor(planner: Planner, settings: TrainingSettings) -> Network:
-    """An untrained predictor of `planner`'s latents."""
-    longest = max(planner.latent_shape[1:])
-    shared = {field.name: getattr(settings, field.name) for field in fields(Sizes) if hasattr(settings, field.name)}
-    shared |= {"pixels": max(64, longest), "latent_ahead_m": planner.latent_ahead_m}
-    sizes = Sizes(planner.latent_shape, planner.latent_reach_m, **shared)
-    predictor = ARCHITECTURES[settings.architecture](sizes)
-    predictor.fingerprint = planner.fingerprint
-    return predictor
 
 
 def train_predictor(
@@ -58,23 +49,26 @@ def train_predictor(
     team.agree(device, recipe)
     team.lead(lambda: check_free(out))
     planner = placed_on(planner, device)
-    pairs, held_out = _split(store, planner, settings, device, team)
+    latents = open_latents(store, planner, device)
+    pairs, held_out = _split(latents, planner, settings, device, team)
     torch.manual_seed(settings.seed)
     predictor = build_predictor(planner, settings).to(device)
     predictor.gaps_s, predictor.max_distance_m = pairs.reach()
+    predictor.signature, predictor.training_logs = signature_of(latents, planner, device), {store.origin: pairs.logs}
     _survey(pairs, predictor)
-    salience = Salience(_gradients(pairs, planner, predictor), team) if weight else None
+    saliences = _saliences(pairs, planner, predictor) if weight else []
 
     def losses_at(step: int) -> dict[str, Tensor]:
         batch = pairs.batch(step)
         conditions = build_conditions(batch.simulator, batch.anchor, predictor.layout)
-        anchor, target = predictor.standardise(batch.anchor.latent), predictor.standardise(batch.target)
-        with torch.autocast(device.type, torch.bfloat16, enabled=precision == "bfloat16"):
-            predicted = predictor.attempt(anchor, conditions, target, pairs.noise)
-        error = predicted.float() - target
-        losses = {"latent": pairs.share * error.abs().mean()}
-        if salience:
-            losses["salient"] = pairs.share * weight * salience.loss(error)
+        anchors, targets, errors = predictor.standardise(batch.anchor.latent), predictor.standardise(batch.target), []
+        for network, anchor, target in zip(predictor.networks, anchors, targets, strict=True):
+            with torch.autocast(device.type, torch.bfloat16, enabled=precision == "bfloat16"):
+                errors.append(network.attempt(anchor, conditions, target, pairs.noise).float() - target)
+        losses = {"latent": pairs.share * _mean_l1(errors)}
+        if saliences:
+            salient = [salience.loss(error) for salience, error in zip(saliences, errors, strict=True)]
+            losses["salient"] = pairs.share * weight * torch.stack(salient).mean()
         return losses
 
     result = optimise(
@@ -91,7 +85,7 @@ def train_predictor(
         with finishing(out):
             save_predictor(predictor, out, **recipe, **result)
     return result | {
-        "architecture": settings.architecture,
+        "architecture": predictor.architecture,
         "parameters": sum(weight.numel() for weight in predictor.parameters()),
         "precision": precision,
         "training_logs": len(pairs.logs),
@@ -102,13 +96,13 @@ def train_predictor(
 
 
 def _split(
-    store: Store, planner: Planner, settings: TrainingSettings, device: torch.device, team: Team = ALONE
+    latents: Latents, planner: Planner, settings: TrainingSettings, device: torch.device, team: Team = ALONE
 ) -> tuple[Pairs, Pairs]:
     """Pairs to train on, and pairs from other logs to validate on. The split is the same for every seed."""
-    latents, gaps_s = open_latents(store, planner), (settings.min_gap_s, settings.max_gap_s)
+    store, gaps_s = latents.store, (settings.min_gap_s, settings.max_gap_s)
 
     def pairs_of(logs: np.ndarray, share: float, seed: int, swap_share: float) -> Pairs:
-        pool = Pool(latents, device, share * settings.pool_mb, edits=False)
+        pool = Pool(latents, device, share * settings.pool_mb, edits=False, cameras=latent_space(planner).cameras)
         return Pairs(pool, logs, gaps_s, settings.batch, seed, swap_share, team)
 
     logs = np.random.default_rng(0).permutation(paired_logs(latents, gaps_s))
@@ -121,48 +115,59 @@ def _split(
     return pairs_of(logs[held:], 0.9, settings.seed, settings.swap_share), pairs_of(logs[:held], 0.1, 0, 0)
 
 
-def _batches(pairs: Pairs, count: int, predictor: Network, title: str) -> Iterator[Batch]:
-    """The first that hold this many pairs, or fewer of large latents."""
-    count = min(count, math.ceil(MOST_MEASURED_VALUES / math.prod(predictor.sizes.latent_shape)))
+def _mean_l1(errors: list[Tensor]) -> Tensor:
+    """Each part of a latent counts alike, whatever its size."""
+    return torch.stack([error.abs().mean() for error in errors]).mean()
+
+
+def _batches(pairs: Pairs, count: int, predictor: LearnedPredictor, title: str) -> Iterator[Batch]:
+    """Yield the first batches, until they hold `count` pairs, or fewer of large latents."""
+    count = min(count, math.ceil(MOST_MEASURED_VALUES / predictor.space.size))
     return map(pairs.batch, progress(title, "batch", range(math.ceil(count / pairs.size))))
 
 
-def _survey(pairs: Pairs, predictor: Network) -> None:
-    """Record each channel's mean and spread."""
-    targets = (batch.target for batch in _batches(pairs, SURVEYED_PAIRS, predictor, "Surveying"))
-    variances, means = torch.stack([torch.stack(torch.var_mean(t, (0, 2, 3), correction=0)) for t in targets], 1)
-    mean = pairs.team.sum(pairs.share * means.mean(0))
-    spread = pairs.team.sum(pairs.share * (variances + (means - mean).square()).mean(0)).sqrt()
-    spread = spread.clamp(min=max(0.05 * float(spread.mean()), 1e-6))
-    predictor.mean, predictor.spread = mean[:, None, None], spread[:, None, None]
+def _survey(pairs: Pairs, predictor: LearnedPredictor) -> None:
+    """Record each channel's mean and spread in the network that predicts it."""
+    space = predictor.space
+    moments = [
+        [torch.stack(torch.var_mean(image, (0, 2, 3), correction=0)) for image in space.as_images(space.unpack(target))]
+        for _, _, target in _batches(pairs, SURVEYED_PAIRS, predictor, "Surveying")
+    ]
+    for network, own in zip(predictor.networks, zip(*moments, strict=True), strict=True):
+        variances, means = torch.stack(own, 1)
+        mean = pairs.team.sum(pairs.share * means.mean(0))
+        spread = pairs.team.sum(pairs.share * (variances + (means - mean).square()).mean(0)).sqrt()
+        spread = spread.clamp(min=max(0.05 * float(spread.mean()), 1e-6))
+        network.mean, network.spread = mean[:, None, None], spread[:, None, None]
 
 
-def _gradients(pairs: Pairs, planner: Planner, predictor: Network) -> Iterator[Tensor]:
-    """Of the plan by the standardised latent."""
+def _saliences(pairs: Pairs, planner: Planner, predictor: LearnedPredictor) -> list[Salience]:
+    """Measure d(plan)/d(standardised latent) along random plan directions, for each part of the latent."""
+    space, saliences = predictor.space, [Salience() for _ in predictor.networks]
     for batch in _batches(pairs, PROBED_PAIRS, predictor, "Probing the planner"):
-        plan = _plan(planner, batch.target.requires_grad_(), batch)
+        plan = plan_afresh(planner, batch.target.requires_grad_(), batch.simulator.state.status)
         loss = plan_loss(plan, plan.detach() + pairs.noise(torch.randn, *plan.shape[1:]))
         gradient = torch.autograd.grad(loss, batch.target, allow_unused=True)[0] if loss.requires_grad else None
         if gradient is None:
             raise InputError(f"Planner {planner.name} gives no gradient by its latent. Set the salience weight to 0.")
-        yield gradient * predictor.spread
-
-
-def _plan(planner: Planner, latent: Tensor, batch: Batch) -> Tensor:
-    return planner.plan(latent, batch.simulator.state.status, *fresh_start(planner, latent))[0]
+        images = space.as_images(space.unpack(gradient))
+        for salience, network, image in zip(saliences, predictor.networks, images, strict=True):
+            salience.add(image * network.spread)
+    return [salience.finish(pairs.team) for salience in saliences]
 
 
 @torch.no_grad()
-def _validate(predictor: Network, planner: Planner, held_out: Pairs) -> dict[str, float]:
-    """Mean errors of the predictor as the env runs it, on the same pairs every time."""
+def _validate(predictor: LearnedPredictor, planner: Planner, held_out: Pairs) -> dict[str, float]:
+    """Return the mean errors of the predictor as the env runs it, on the same pairs every time."""
     if not len(held_out.windows):
         return {}
-    errors = []
-    for batch in _batches(held_out, VALIDATED_PAIRS, predictor, "Validating"):
-        conditions = build_conditions(batch.simulator, batch.anchor, predictor.layout)
-        noise = held_out.noise(torch.randn, *batch.target.shape[1:]) if predictor.uses_noise else 0 * batch.target
-        predicted = predictor.predict(batch.anchor.latent, conditions, noise)
-        apart_m = (_plan(planner, predicted, batch) - _plan(planner, batch.target, batch))[..., :2].norm(dim=-1)
-        errors.append(torch.stack([((predicted - batch.target) / predictor.spread).abs().mean(), apart_m.mean()]))
+    space, errors = predictor.space, []
+    for simulator, anchor, target in _batches(held_out, VALIDATED_PAIRS, predictor, "Validating"):
+        conditions = build_conditions(simulator, anchor, predictor.layout)
+        noise = held_out.noise(torch.randn, *space.shape) if predictor.uses_noise else 0 * target
+        predicted = space.pack(predictor.predict(space.unpack(anchor.latent), conditions, space.unpack(noise)), "It")
+        ours, true = (plan_afresh(planner, latent, simulator.state.status) for latent in (predicted, target))
+        apart = [a - b for a, b in zip(predictor.standardise(predicted), predictor.standardise(target), strict=True)]
+        errors.append(torch.stack([_mean_l1(apart), (ours - true)[..., :2].norm(dim=-1).mean()]))
     means = held_out.team.sum(held_out.share * torch.stack(errors).mean(0))
     return dict(zip(("latent", "plan_ade_m"), means.tolist(), strict=True))

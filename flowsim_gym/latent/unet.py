@@ -1,14 +1,15 @@
 """The dense predictor: the anchor warped into the present ego's frame, plus a residual from a U-Net."""
 
 import math
+from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 
-from flowsim_gym.latent.conditions import Conditions
+from flowsim_gym.latent.conditions import Conditions, Layout
 from flowsim_gym.latent.network import Block, GridConvolution, Neighbours, Network, Noise, Sizes, blend, resized
-from flowsim_gym.planners.inference import replayable
+from flowsim_gym.planners.latent_spec import Part
 from flowsim_gym.sim import raster
 
 
@@ -29,15 +30,15 @@ class _Level(nn.Module):
         return cells + self.neighbours(cells)
 
 
-class UNetPredictor(Network):
-    architecture, uses_noise = "dense", False
+class UNet(Network):
+    uses_noise = False
 
-    def __init__(self, sizes: Sizes) -> None:
-        channels, rows, columns = sizes.latent_shape
+    def __init__(self, part: Part, sizes: Sizes, layout: Layout, cameras: Sequence[str]) -> None:
+        channels, rows, columns = part.image_shape
         widths = [16 * math.ceil(sizes.width * (1 + level / 2) / 16) for level in range(sizes.blocks + 1)]
-        super().__init__(sizes, widths[-1])
-        if sizes.aligned:
-            stride = 2 if sizes.pixels >= 2 * max(rows, columns) else 1
+        super().__init__(part, sizes, layout, cameras, widths[-1])
+        if sizes.grid_pixels:
+            stride = 2 if sizes.grid_pixels >= 2 * max(rows, columns) else 1
             self.read_picture = GridConvolution(raster.CHANNELS, widths[0], 2 + stride, stride, padding=1)
         self.read_anchor = nn.Linear(channels + 1, widths[0], bias=not sizes.aligned)
         self.levels = nn.ModuleList(_Level(*pair) for pair in pairwise(widths))
@@ -50,7 +51,7 @@ class UNetPredictor(Network):
     def forward(self, anchor: Tensor, conditions: Conditions) -> Tensor:
         warped = self.warped(anchor, conditions)
         cells, skipped = self.read_anchor(warped), []
-        if self.sizes.aligned:
+        if self.sizes.grid_pixels:
             cells = cells + resized(self.read_picture(self.picture(conditions)), anchor.shape[2:])
         levels: list[_Level] = list(self.levels)  # type: ignore[arg-type]
         for level in levels:
@@ -66,6 +67,5 @@ class UNetPredictor(Network):
     def attempt(self, anchor: Tensor, conditions: Conditions, target: Tensor, noise: Noise) -> Tensor:
         return self(anchor, conditions)
 
-    @replayable
     def predict(self, anchor: Tensor, conditions: Conditions, noise: Tensor) -> Tensor:
-        return self.restore(self(self.standardise(anchor), conditions))
+        return self(anchor, conditions)

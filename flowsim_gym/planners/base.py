@@ -7,13 +7,14 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from itertools import chain
-from typing import TYPE_CHECKING, Dict, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Dict, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from flowsim_gym.errors import InputError
+from flowsim_gym.planners.latent_spec import FARTHEST_M, Grid, LatentSpace, LatentSpec
 
 if TYPE_CHECKING:
     from flowsim_gym.scenes.scene import Scene
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 Tensors = Dict[str, Tensor]
 MEMORY = "memory_"  # in an observation, before the name of each part of the planner's state
 ODOMETRY = "odometry"  # the part of a state that `odometry.with_motion` moves on
+BUILTIN_RANGE_M, CAMERA_RANGE_M = 32.0, 64.0  # how far sensors see, unless their planner says
 Module = TypeVar("Module", bound=nn.Module)
 
 
@@ -34,13 +36,26 @@ class Frame(NamedTuple):
     generator: torch.Generator
 
 
+class _ShapeOfSpec:
+    """Gives `latent_shape` to a planner that sets `latent_spec` instead: a shape, or a dict of shapes."""
+
+    def __get__(self, planner: Planner | None, kind: type[Planner]) -> Any:
+        spec = (kind if planner is None else planner).latent_spec
+        if isinstance(spec, Mapping):
+            return {name: getattr(part, "shape", None) for name, part in spec.items()}
+        return getattr(spec, "shape", None)
+
+
 class Planner(nn.Module, ABC):
     """A driving stack, cut in two at its latent. Everything is batched along the first axis."""
 
     name: str = "custom"
-    latent_shape: tuple[int, int, int]  # channels, rows running ahead, columns running to the left
-    latent_reach_m: float = 32.0  # the latent's grid covers this far to each side of its centre
+    latent_spec: LatentSpec | None = None  # a Grid, Views or Tokens, or a dict of them
+    # The short way to declare one square top-down grid: its channels, rows running ahead, and columns running left.
+    latent_shape: Any = _ShapeOfSpec()
+    latent_reach_m: float = 32.0  # that square reaches this far to each side of its centre
     latent_ahead_m: float = 0.0  # how far that centre is ahead of the rear axle
+    sensor_range_m: float | None = None  # how far its sensors see; by default 64 m, or 32 m for the built-in one
     poses: int = 8  # in a plan, 0.5 s apart
     reads_builtin_sensor: bool = False  # if so, any store can be encoded, and source="sensor" works
     sensors: Mapping[str, Sequence[int]] | None = None  # the real ones that it reads, at frames 0 (now), -1 and so on
@@ -54,23 +69,26 @@ class Planner(nn.Module, ABC):
         """Names the encoder, and not the heads; see `fingerprint_of`."""
 
     @abstractmethod
-    def encode(self, sensors: Tensors) -> Tensor:
-        """Latents of sensor data. The built-in sensor arrives as `sensors["bev"]`. (batch, *latent_shape)"""
+    def encode(self, sensors: Tensors) -> Any:
+        """Return the latents of a batch of sensor data: a tensor, or a dict of them if `latent_spec` is a dict.
+
+        The built-in sensor arrives as `sensors["bev"]`.
+        """
 
     @abstractmethod
     def decode(
-        self, latent: Tensor, status: Tensor, state: Tensors, generator: torch.Generator | None
+        self, latent: Any, status: Tensor, state: Tensors, generator: torch.Generator | None
     ) -> tuple[Tensors, Tensors]:
         """Outputs, and the state for the next step. It must not change `state` in place.
 
         The outputs hold "plan" (batch, poses, 3). Videos and `flowsim agreement` also use these, where given:
         "boxes" (batch, boxes, 5) with "box_logits" (batch, boxes) and their "motion" (batch, boxes, steps, 2);
         "segmentation" (batch, classes, rows, columns); the logits "lanes" and "drivable" (batch, rows, columns).
-        Maps have square pixels and end at the grid's front; TransFuser's has half the rows, and starts at the axle.
+        Maps have square pixels, span the width of the latent's grid, and end at its front.
         """
 
     def plan(
-        self, latent: Tensor, status: Tensor, state: Tensors, generator: torch.Generator | None
+        self, latent: Any, status: Tensor, state: Tensors, generator: torch.Generator | None
     ) -> tuple[Tensor, Tensors]:
         """The plan alone. Override this where leaving out the other heads saves time."""
         outputs, state = self.decode(latent, status, state, generator)
@@ -84,7 +102,7 @@ class Planner(nn.Module, ABC):
         """The memory that each episode starts with. The env adds the ego's motion to any part called "odometry"."""
         return {}
 
-    def encode_log(self, scene: Scene, frames: range, device: torch.device) -> tuple[np.ndarray, Tensor]:
+    def encode_log(self, scene: Scene, frames: range, device: torch.device) -> tuple[np.ndarray, Any]:
         """Which of `frames` have sensor data, and their latents, for a planner with no `sensors`."""
         from flowsim_gym.world.sensor import sense_log
 
@@ -101,6 +119,43 @@ class Planner(nn.Module, ABC):
     def official_weights(self) -> Tensors:
         """The `state_dict` of a checkpoint for the planner's home code."""
         raise InputError(f"Planner {self.name} has no code of its own to go back to. TransFuser and NAVSIM agents do.")
+
+
+def latent_space(planner: Planner) -> LatentSpace:
+    """Return the latent that a planner declares, through `latent_spec` or through `latent_shape`."""
+    spec, shape = planner.latent_spec, planner.latent_shape
+    if spec is None:
+        if not isinstance(shape, (tuple, list)) or len(shape) != 3:
+            raise InputError(
+                f"{type(planner).__name__} has the latent_shape {shape!r}, and that name is for a top-down grid of "
+                "(channels, rows, columns). Declare any other latent as latent_spec = flowsim_gym.Tokens(...) or "
+                "Views(...), or as a dict of those and Grid(...)."
+            )
+        return LatentSpace(Grid.square(shape, planner.latent_reach_m, planner.latent_ahead_m))
+    space = LatentSpace(spec)
+    if isinstance(shape, (tuple, list)) and tuple(shape) != space.shape:
+        raise InputError(f"{type(planner).__name__} declares both {space} and the latent_shape {shape}. Keep one.")
+    return space
+
+
+def sensor_range_m(planner: Planner) -> float:
+    """Return how far from the ego something can be and still show in the planner's latent."""
+    if planner.sensor_range_m is None:
+        return BUILTIN_RANGE_M if planner.reads_builtin_sensor else CAMERA_RANGE_M
+    if not isinstance(planner.sensor_range_m, (int, float)) or not 1 <= planner.sensor_range_m <= FARTHEST_M:
+        raise InputError(f"sensor_range_m must be from 1 to {FARTHEST_M:g} metres, not {planner.sensor_range_m!r}.")
+    return float(planner.sensor_range_m)
+
+
+def encode_packed(planner: Planner, sensors: Tensors) -> Tensor:
+    """Encode a batch, check the result against the planner's declaration, and return it packed."""
+    rows = len(next(iter(sensors.values())))
+    return latent_space(planner).pack(planner.encode(sensors), f"The `encode` of planner {planner.name}", rows)
+
+
+def plan_afresh(planner: Planner, latent: Tensor, status: Tensor) -> Tensor:
+    """Return the plans for packed latents at the start of an episode. (batch, poses, 3)"""
+    return planner.plan(latent_space(planner).unpack(latent), status, *fresh_start(planner, latent))[0]
 
 
 def fresh_start(planner: Planner, latent: Tensor) -> tuple[Tensors, torch.Generator]:

@@ -11,21 +11,31 @@ import torch
 from torch import Tensor
 
 from flowsim_gym.errors import InputError, MissingError
-from flowsim_gym.planners.base import ODOMETRY, Frame, Planner, Tensors, placed_on
+from flowsim_gym.planners.base import (
+    ODOMETRY,
+    Frame,
+    Planner,
+    Tensors,
+    encode_packed,
+    latent_space,
+    placed_on,
+    sensor_range_m,
+)
+from flowsim_gym.planners.calibration import calibration
 from flowsim_gym.planners.checkpoints import load_planner
-from flowsim_gym.planners.encoding import encoder_inputs, missing_file, recorded, sensor_folder
+from flowsim_gym.planners.encoder_check import check_latents
 from flowsim_gym.planners.odometry import with_motion
+from flowsim_gym.planners.sensor_inputs import FrameEncoder, missing_file, sensor_folder
 from flowsim_gym.planners.worker.planner import WorkerPlanner
 from flowsim_gym.scenes import columns as c
+from flowsim_gym.scenes.edited import EditedStore
 from flowsim_gym.scenes.latents import Latents
-from flowsim_gym.scenes.sensors import SensorLog
 from flowsim_gym.scenes.store import Store
 from flowsim_gym.scenes.window import cut_window
 from flowsim_gym.sim.bank import Bank
 from flowsim_gym.sim.kernels import choose_device
 from flowsim_gym.sim.simulator import Simulator
 from flowsim_gym.world.generator import Scenes, open_scenes
-from flowsim_gym.world.sensor import sense_log
 
 TOLERANCES = {"cpu": 1e-4, "cuda": 3e-3}  # a GPU's convolutions keep only 10 bits, and differ with the batch
 A, B = 0, 1
@@ -62,7 +72,7 @@ def check_planner(
     if not 0 <= tolerance < 1:
         raise InputError(f"tolerance must be at least 0 and below 1, not {tolerance!r}.")
     trial = _Trial(placed_on(load_planner(planner), where), store, sensors, where)
-    Latents(store, trial.planner.fingerprint)  # which refuses one that cannot name a folder
+    latents = Latents(store.parent if isinstance(store, EditedStore) else store, trial.planner.fingerprint)
     rows: list[dict[str, Any]] = []
     faults = []
     for name, differences in trial.run():
@@ -75,11 +85,13 @@ def check_planner(
         if not passed:
             faults.append(f"- {name}: {worst} differs by {differences[worst]:.2g} of its largest value. {CURES[name]}")
     report = {"planner": trial.planner.name, "scenes": store.label, "scene": trial.scene.name, "frame": trial.first}
+    report |= {"latent": str(trial.space), "sensor_range_m": sensor_range_m(trial.planner)}
     report |= {"device": str(where), "tolerance": tolerance, **trial.costs, "checks": rows}
     if faults:
         error = CheckError("\n".join([f"Planner {trial.planner.name} fails on {trial.scene.name}:", *faults]))
         error.report = report
         raise error
+    check_latents(latents, trial.planner, where, sensors)
     return report
 
 
@@ -88,18 +100,19 @@ class _Trial:
         self, planner: Planner, store: Store, sensors: str | os.PathLike[str] | None, device: torch.device
     ) -> None:
         self.planner, self.device, self.costs = planner, device, dict[str, Any]()
-        folder = None if planner.sensors is None else sensor_folder(store, planner, sensors)
+        self.space, folder = latent_space(planner), sensor_folder(store, planner, sensors)
         for self.scene in store:
-            self._log = None if folder is None else SensorLog(self.scene, folder)
-            usable = self._usable()
+            self._encoder = FrameEncoder(planner, self.scene, folder, device)
+            usable = self._encoder.usable()
             if len(firsts := np.flatnonzero(usable[:-1] & usable[1:])):
                 break
         else:
-            lacking = self._log and missing_file(self._log, planner, int(usable.argmin()))
+            lacking = self._encoder.log and missing_file(self._encoder.log, planner, int(usable.argmin()))
             raise MissingError(
                 f"No two consecutive frames of {store.label} have all that {planner.name} reads"
                 + (f"; for one, {lacking} is missing. Give the files' folder with --sensors." if lacking else ".")
             )
+        calibration(self.scene, self.space.cameras)
         self.first = int(firsts[self.scene.ego[firsts, c.SPEED].argmax()])  # the fastest, so that the two differ
         simulator = Simulator(Bank(device, [cut_window(self.scene, self.first, self.first + 2, edits=False)]), 2)
         simulator.start(simulator.state.slot, torch.arange(2, device=device))
@@ -113,29 +126,26 @@ class _Trial:
         outputs_a, after_a = self._decode(A, latent_a, fresh)
         self._check_shapes(outputs_a, after_a, fresh)
         state, latent_b = self._moved(after_a), self._encode(B, latent_a)
-        given = {"latent": latent_b.clone(), "status": self._status[B].clone()}, _cloned(state)
-        generator = self._generator(B)
-        outputs_b, after_b = planner.decode(given[0]["latent"], given[0]["status"], given[1], generator)
+        latent, status, own_state, generator = self._arguments(B, latent_b, state)
+        outputs_b, after_b = planner.decode(latent, status, own_state, generator)
         result_b, draws = _joined(outputs_b, after_b), not generator.get_state().equal(self._generator(B).get_state())
-        yield (
-            "state left alone",
-            _apart(_joined(*given), _joined({"latent": latent_b, "status": self._status[B]}, state)),
-        )
+        given = _joined({"latent": self.space.pack(latent, "`decode`"), "status": status}, own_state)
+        yield "state left alone", _apart(given, _joined({"latent": latent_b, "status": self._status[B]}, state))
         yield "repeatable", _apart(_joined(*self._decode(B, latent_b, state)), result_b)
         plan, after = self._timed_plan(latent_b, state)
         yield "plan alone", _apart(_joined({"plan": plan}, after), _joined({"plan": outputs_b["plan"]}, after_b))
-        other = planner.plan(latent_a.clone(), self._status[B].clone(), _cloned(state), self._generator(B))[0]
+        other = planner.plan(*self._arguments(B, latent_a, state))[0]
         yield "latent matters", None if latent_a.equal(latent_b) else _apart({"plan": other}, {"plan": plan})
 
         together = None
         if self._sensors and not planner.reads_previous_latent:
-            together = planner.encode(_stacked(self._sensors[A], self._sensors[B])).float().clone()
-        pair = {"latent": torch.cat([latent_a, latent_b])}
-        yield "encoder batch", None if together is None else _apart({"latent": together}, pair)
-        yield "encoder repeatable", _apart({"latent": self._encode(A)}, {"latent": latent_a})
+            together = encode_packed(planner, _stacked(self._sensors[A], self._sensors[B])).float().clone()
+        pair, parts = torch.cat([latent_a, latent_b]), self.space.to_observation
+        yield "encoder batch", None if together is None else _apart(parts(together), parts(pair))
+        yield "encoder repeatable", _apart(parts(self._encode(A)), parts(latent_a))
         yield "nothing stale", _apart(_joined(*self._decode(B, latent_b, state)), result_b)
 
-        both = pair["latent"], torch.cat(self._status), _stacked(fresh, state), self._generator(A)
+        both = self.space.unpack(pair), torch.cat(self._status), _stacked(fresh, state), self._generator(A)
         # Noise differs with a row's place, and a worker does not tell whether it drew any.
         draws = draws and _apart({"plan": self._reseeded(latent_b, state)}, {"plan": plan})["plan"] > 0
         singly = _stacked(_joined(outputs_a, after_a), result_b)
@@ -150,41 +160,23 @@ class _Trial:
             raise InputError("`uncut` must give a dict for each frame, with a plan and no output that `decode` lacks.")
         yield "own forward pass", _apart(_stacked(outputs_a, outputs_b), _stacked(*own)) if own else None
 
-    def _usable(self) -> np.ndarray:
-        if self._log:
-            return recorded(self._log, self.planner)
-        if self.planner.reads_builtin_sensor:
-            return np.ones(len(self.scene.ego), bool)
-        return self.planner.encode_log(self.scene, range(len(self.scene.ego)), self.device)[0]
-
     def _encode(self, at: int, previous: Tensor | None = None) -> Tensor:
         planner, frames = self.planner, range(self.first + at, self.first + at + 1)
-        if self._log:
-            read = planner.read_sensors(self._log, frames.start)
-            self._sensors[at] = encoder_inputs(planner, [read], previous, self.device)
-        elif planner.reads_builtin_sensor:
-            self._sensors[at] = {"bev": sense_log(self.scene, frames, self.device)}
-        if self._sensors:
-            latent = planner.encode(_cloned(self._sensors[at]))
-        else:
-            latent = planner.encode_log(self.scene, frames, self.device)[1]
-        if latent.shape != (1, *planner.latent_shape):
-            raise InputError(
-                f"{planner.name} made a batch of one latent with the shape {tuple(latent.shape)}, but its latent_shape "
-                f"is {planner.latent_shape}. Make the two agree."
-            )
+        if inputs := self._encoder.inputs(frames, previous):
+            self._sensors[at] = inputs
+        latent = self._encoder.encode(frames, inputs)
         if not (latent.abs() <= torch.finfo(torch.float16).max).all():
             raise InputError(f"{planner.name} made NaN, or latents too large for a store's float16. Scale them down.")
         return latent.float().clone()
 
     def _decode(self, at: int, latent: Tensor, state: Tensors) -> tuple[Tensors, Tensors]:
-        result = self.planner.decode(latent.clone(), self._status[at].clone(), _cloned(state), self._generator(at))
+        result = self.planner.decode(*self._arguments(at, latent, state))
         if not isinstance(result, tuple | list) or [isinstance(part, dict) for part in result] != [True, True]:
             raise InputError(f"{self.planner.name}'s `decode` must return two dicts: its outputs, and the next state.")
         return _cloned(result[0]), _cloned(result[1])
 
     def _timed_plan(self, latent: Tensor, state: Tensors) -> tuple[Tensor, Tensors]:
-        given = latent.clone(), self._status[B].clone(), _cloned(state), self._generator(B)
+        given = self._arguments(B, latent, state)
         process = self.planner.process if isinstance(self.planner, WorkerPlanner) else None
         start, computed_s = time.perf_counter(), process.computed_s if process else 0.0
         plan, state = self.planner.plan(*given)
@@ -196,7 +188,11 @@ class _Trial:
         return plan, state
 
     def _reseeded(self, latent: Tensor, state: Tensors) -> Tensor:
-        return self.planner.plan(latent.clone(), self._status[B].clone(), _cloned(state), self._generator(A))[0]
+        return self.planner.plan(*self._arguments(B, latent, state)[:3], self._generator(A))[0]
+
+    def _arguments(self, at: int, latent: Tensor, state: Tensors) -> tuple[Any, Tensor, Tensors, torch.Generator]:
+        """Return copies of what `decode` and `plan` are given at frame A or B."""
+        return self.space.unpack(latent.clone()), self._status[at].clone(), _cloned(state), self._generator(at)
 
     def _generator(self, at: int) -> torch.Generator:
         return torch.Generator(self.device).manual_seed(at)

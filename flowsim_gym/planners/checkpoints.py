@@ -22,7 +22,7 @@ from flowsim_gym.planners.lightning import HUB, HUB_PLANNERS, download, is_archi
 from flowsim_gym.planners.transfuser.planner import TransFuser
 from flowsim_gym.planners.worker.recipe import read_recipe
 
-VERSION = 1
+VERSION = 2
 WEIGHTS = PACKAGE / "weights"
 DEFAULT_PLANNER = "compact-sparse"
 SHIPPED_PLANNERS = (DEFAULT_PLANNER, "compact-dense")
@@ -33,23 +33,19 @@ ARCHITECTURES: dict[str, type[CompactPlanner]] = {kind.architecture: kind for ki
 # What the header of each kind of file holds, besides a checksum of its weights.
 FIELDS: dict[str, dict[str, Any]] = {
     "planner": {"architecture": str},
-    "predictor": {
-        "architecture": str,
-        "sizes": dict,
-        "fingerprint": str | None,
-        "gaps_s": list,
-        "max_distance_m": Real,
-    },
+    "predictor": {"fingerprint": str | None, "gaps_s": list, "max_distance_m": Real},
     "adversary": {"widths": list},
 }
 
 
-def save_weights(path: str | os.PathLike[str], kind: str, weights: Tensors, **fields: Any) -> None:
-    """Never over an existing file."""
+def save_weights(
+    path: str | os.PathLike[str], kind: str, weights: Tensors, logs: dict[str, list[str]] | None = None, **fields: Any
+) -> None:
+    """Write a model, but never over an existing file. `logs` names those that trained it, by their origin, if known."""
     tensors = {
         name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format) for name, tensor in weights.items()
     }
-    header = dump_header(kind, VERSION, **fields, weights=_checksum(tensors))
+    header = dump_header(kind, VERSION, **fields, logs=logs, weights=_checksum(tensors))
     write_new(Path(path).expanduser(), safetensors.torch.save(tensors, {"flowsim": header}))
 
 
@@ -67,7 +63,8 @@ def read_weights(path: Path, kind: str) -> tuple[dict[str, Any], dict[str, Tenso
         ) from error
     if header.get("weights") != _checksum(tensors):
         raise InputError(f"{path} is damaged: the checksum of its weights differs. Get the file again.")
-    for field, expected in (FIELDS[kind] | {"training": dict}).items():
+    header.setdefault("logs", None)  # version 1 does not say
+    for field, expected in (FIELDS[kind] | {"training": dict, "logs": dict | None}).items():
         if not isinstance(header.get(field, ...), expected):
             raise InputError(f"{path} is not a valid {kind}: its {field} is missing or of a wrong type. Save it again.")
     return header, tensors

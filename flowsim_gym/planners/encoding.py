@@ -1,9 +1,7 @@
 """Adds a planner's latents to a store, and finds them again."""
 
-import math
 import os
-import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
 from pathlib import Path
@@ -14,7 +12,10 @@ import torch
 from torch import Tensor
 
 from flowsim_gym.errors import InputError, MismatchError, MissingError
-from flowsim_gym.planners.base import Planner, Tensors, placed_on
+from flowsim_gym.planners.base import Planner, Tensors, encode_packed, latent_space, placed_on
+from flowsim_gym.planners.calibration import calibration
+from flowsim_gym.planners.encoder_check import check_latents, encode_command, most_frames, sign_encoder
+from flowsim_gym.planners.sensor_inputs import encode_logged, encoder_inputs, missing_file, recorded, sensor_folder
 from flowsim_gym.progress import progress
 from flowsim_gym.scenes.edited import EditedLatents, EditedStore
 from flowsim_gym.scenes.latents import Latents, encoders
@@ -23,8 +24,8 @@ from flowsim_gym.scenes.store import Store
 from flowsim_gym.team import ALONE, Team
 from flowsim_gym.world.generator import BUILTIN
 
-BATCH_FRAMES, ENCODED_VALUES = 64, 2**25  # of latents at a time, which is 3 of UniAD's
 RECORDED_BATCH = {"cpu": 2, "cuda": 32}  # a CPU is fastest on what fits its cache
+CPU = torch.device("cpu")
 
 Batches = Iterator[tuple[np.ndarray, np.ndarray]]
 
@@ -47,117 +48,113 @@ def encode_store(
         return EditedLatents(store, encode_store(store.parent, planner, device, sensors, batch, workers, team))
     team.agree(device, {"store": store.identity, "encoder": planner.fingerprint})
     planner, latents = placed_on(planner, device), Latents(store, planner.fingerprint)
-    most = max(ENCODED_VALUES // math.prod(planner.latent_shape), 1)
-    if planner.sensors is None:
-        if planner.reads_previous_latent:
-            raise InputError(f"Planner {planner.name} reads its previous latent, which needs `sensors`. Name them.")
-        latents.write(
-            lambda scene, _: _encode_log(store, scene, planner, device, batch or min(BATCH_FRAMES, most)),
-            planner.latent_shape,
-            planner.name,
-            team=team,
-        )
-        return latents
+    space, folder = latent_space(planner), sensor_folder(store, planner, sensors)
+    calibration(store[0], space.cameras)  # which refuses now what the env would refuse after hours of encoding
+    if planner.reads_previous_latent and folder is None:
+        raise InputError(f"Planner {planner.name} reads its previous latent, which needs `sensors`. Name them.")
+    offered = team.lead(lambda: _find_sensors(latents, planner, folder) if folder else None)
+    signature = team.lead(lambda: _check_and_sign(latents, planner, offered, device, sensors))
+    with ThreadPoolExecutor(workers) as readers:
 
-    folder = sensor_folder(store, planner, sensors)
-    listing = lru_cache(32)(names_in)  # nuScenes' logs share their folders
-    offered = team.lead(
-        lambda: [
-            recorded(SensorLog(log, folder), planner, listing) for log in progress("Finding sensors", "scene", store)
-        ]
+        def encode(scene: int, frames: np.ndarray) -> Batches:
+            if folder is None:
+                return _encode_log(store, scene, planner, device, batch or most_frames(planner))
+            size = batch or min(RECORDED_BATCH[device.type], most_frames(planner))
+            log, size = SensorLog(store[scene], folder), 1 if planner.reads_previous_latent else size
+            return _encode_files(latents, scene, log, frames, planner, device, size, readers)
+
+        chained = planner.reads_previous_latent
+        latents.write(encode, space.shape, planner.name, offered, chained=chained, signature=signature, team=team)
+    return latents
+
+
+def describe_gaps(latents: Latents, planner: Planner, sensors: str | os.PathLike[str] | None) -> dict[str, Any]:
+    """Count the split's tokens that are left without a latent, and name a file that the first of them lacks."""
+    store = latents.store
+    lacking = [(scene, frame) for scene, frame in store.tokens.values() if not latents.encoded[scene][frame]]
+    if not lacking or not (folder := sensor_folder(store, planner, sensors)):
+        return {}
+    file = missing_file(SensorLog(store[lacking[0][0]], folder), planner, lacking[0][1])
+    return {"tokens_without_sensors": len(lacking), "first_missing_file": str(file)}
+
+
+def open_latents(store: Store, planner: Planner, device: torch.device = CPU) -> Latents:
+    """Return a planner's latents of a store, after checking on `device` that its encoder still computes them.
+
+    Built-in scenes are encoded on first use. A user's store is never written to.
+    """
+    if isinstance(store, EditedStore):
+        return EditedLatents(store, open_latents(store.parent, planner, device))
+    latents = Latents(store, planner.fingerprint)
+    if latents.complete:
+        check_latents(latents, planner, device)
+        return latents
+    if store.label in BUILTIN:  # on the CPU, so that the cache is the same whichever device asked first
+        return encode_store(store, planner, CPU)
+    others = ", ".join(f"{name} ({fingerprint})" for fingerprint, name in encoders(store).items())
+    raise MismatchError(
+        f"{store.label} has no latents from planner {planner.name} (encoder {planner.fingerprint})"
+        + (f", only from {others}. " if others else ". ")
+        + f"Run: {encode_command(store, planner)}"
     )
+
+
+def _find_sensors(latents: Latents, planner: Planner, folder: Path) -> list[np.ndarray]:
+    """Return, for each scene, which frames have all the files that the planner reads."""
+    store, listing = latents.store, lru_cache(32)(names_in)  # nuScenes' logs share their folders
+    offered = [
+        recorded(SensorLog(log, folder), planner, listing) for log in progress("Finding sensors", "scene", store)
+    ]
     if not any(mask.any() for mask in offered) and not any(latents.folder.glob("*.safetensors")):
         file = missing_file(SensorLog(store[0], folder), planner, 0)
         raise MissingError(
             f"No frame of {store.label} has all the files that {planner.name} reads; for one, {file} is missing. "
             "Give the folder of the split's sensor files with --sensors."
         )
-    size = 1 if planner.reads_previous_latent else batch or min(RECORDED_BATCH[device.type], most)
-    with ThreadPoolExecutor(workers) as readers:
-
-        def encode(scene: int, frames: np.ndarray) -> Batches:
-            log = SensorLog(store[scene], folder)
-            reading: dict[int, Future[Tensors]] = {}
-            previous: Tensor | np.ndarray | None = None
-            for first in range(0, len(frames), size):
-                for frame in set(frames[first : first + 3 * size].tolist()) - reading.keys():
-                    reading[frame] = readers.submit(planner.read_sensors, log, frame)
-                read = [reading.pop(frame).result() for frame in frames[first : first + size].tolist()]
-                if planner.reads_previous_latent and (not first or frames[first - 1] != frames[first] - 1):
-                    previous = latents.find(scene, frames[first] - 1)  # from an earlier run, if there is one
-                previous = latent = planner.encode(encoder_inputs(planner, read, previous, device))
-                yield frames[first : first + size], latent.float().cpu().numpy()
-
-        latents.write(
-            encode, planner.latent_shape, planner.name, offered, chained=planner.reads_previous_latent, team=team
-        )
-    return latents
+    return offered
 
 
-def encoder_inputs(
-    planner: Planner, read: list[Tensors], previous: Tensor | np.ndarray | None, device: torch.device
-) -> Tensors:
-    """A batch of what `read_sensors` gave, and the latent of the frame before where the planner reads that."""
-    inputs = {name: torch.stack([each[name] for each in read]).to(device) for name in read[0]}
-    if planner.reads_previous_latent:
-        inputs["has_previous"] = torch.tensor([previous is not None], device=device)
-        previous = torch.zeros(1, *planner.latent_shape) if previous is None else torch.as_tensor(previous)
-        inputs["previous"] = previous.to(device).float()
-    return inputs
-
-
-def describe_gaps(latents: Latents, planner: Planner, sensors: str | os.PathLike[str] | None) -> dict[str, Any]:
-    """How many of the split's tokens are left without a latent, and a file that the first of them lacks."""
-    store = latents.store
-    lacking = [(scene, frame) for scene, frame in store.tokens.values() if not latents.encoded[scene][frame]]
-    if not lacking or not planner.sensors:
-        return {}
-    file = missing_file(SensorLog(store[lacking[0][0]], sensor_folder(store, planner, sensors)), planner, lacking[0][1])
-    return {"tokens_without_sensors": len(lacking), "first_missing_file": str(file)}
-
-
-def open_latents(store: Store, planner: Planner) -> Latents:
-    """A planner's latents of a store. Built-in scenes are encoded on first use; a user's store is never written to."""
-    if isinstance(store, EditedStore):
-        return EditedLatents(store, open_latents(store.parent, planner))
-    latents = Latents(store, planner.fingerprint)
-    if latents.complete:
-        return latents
-    if store.label in BUILTIN:  # on the CPU, so that the cache is the same whichever device asked first
-        return encode_store(store, planner, torch.device("cpu"))
-    others = ", ".join(f"{name} ({fingerprint})" for fingerprint, name in encoders(store).items())
-    raise MismatchError(
-        f"{store.label} has no latents from planner {planner.name} (encoder {planner.fingerprint})"
-        + (f", only from {others}. " if others else ". ")
-        + f"Run: {shlex.join(['flowsim', 'encode', store.label, '--planner', planner.name])}"
-    )
+def _check_and_sign(
+    latents: Latents,
+    planner: Planner,
+    offered: Sequence[np.ndarray] | None,
+    device: torch.device,
+    sensors: str | os.PathLike[str] | None,
+) -> dict[str, Any] | None:
+    """Return the signature to store. Earlier latents that have none get one only if they could be checked."""
+    if not check_latents(latents, planner, device, sensors) or latents.signature:
+        return latents.signature
+    masks = enumerate(offered or [np.ones(1, bool)])
+    frames = ((scene, int(mask.argmax())) for scene, mask in masks if mask.any())
+    signature = sign_encoder(latents.store, planner, frames, device, sensors)
+    return signature._asdict() if signature else None
 
 
 def _encode_log(store: Store, index: int, planner: Planner, device: torch.device, batch: int) -> Batches:
     scene = store[index]
     for first in range(0, len(scene.ego), batch):
-        mask, latents = planner.encode_log(scene, range(len(scene.ego))[first : first + batch], device)
-        yield first + np.flatnonzero(mask), latents.float().cpu().numpy()
+        frames, latents = encode_logged(planner, scene, range(len(scene.ego))[first : first + batch], device)
+        yield frames, latents.cpu().numpy()
 
 
-def sensor_folder(store: Store, planner: Planner, given: str | os.PathLike[str] | None) -> Path:
-    if store.sensor_folder is None:
-        raise InputError(
-            f"Planner {planner.name} reads real sensors, and the {store.origin} scenes of {store.label} have none. "
-            "Give a store from `flowsim convert navsim` or `nuscenes`, or choose a compact planner."
-        )
-    return Path(given or store.sensor_folder).expanduser()
-
-
-def missing_file(log: SensorLog, planner: Planner, frame: int) -> Path | None:
-    paths = (log.path(sensor, frame + offset) for sensor, at in (planner.sensors or {}).items() for offset in at)
-    return next((path for path in paths if not path.exists()), None)
-
-
-def recorded(log: SensorLog, planner: Planner, listing: Callable[[Path], set[str]] = names_in) -> np.ndarray:
-    """Whether each frame has every file that the planner reads. (frames,)"""
-    frames, sensors = np.arange(len(log.scene.ego))[:, None], planner.sensors or {}
-    if lacking := sensors.keys() - log.files.keys():
-        raise InputError(f"Planner {planner.name} reads {min(lacking)}, but the log has only {', '.join(log.files)}.")
-    present = [log.present(name, listing)[(frames + offsets).clip(0)] for name, offsets in sensors.items()]
-    return np.all(np.hstack([frames >= 0, *present]), 1)
+def _encode_files(
+    latents: Latents,
+    scene: int,
+    log: SensorLog,
+    frames: np.ndarray,
+    planner: Planner,
+    device: torch.device,
+    batch: int,
+    readers: ThreadPoolExecutor,
+) -> Batches:
+    """Encode frames of one scene, while `readers` read the files of the next batches."""
+    reading: dict[int, Future[Tensors]] = {}
+    previous: Tensor | np.ndarray | None = None
+    for first in range(0, len(frames), batch):
+        for frame in set(frames[first : first + 3 * batch].tolist()) - reading.keys():
+            reading[frame] = readers.submit(planner.read_sensors, log, frame)
+        read = [reading.pop(frame).result() for frame in frames[first : first + batch].tolist()]
+        if planner.reads_previous_latent and (not first or frames[first - 1] != frames[first] - 1):
+            previous = latents.find(scene, frames[first] - 1)  # from an earlier run, if there is one
+        previous = latent = encode_packed(planner, encoder_inputs(planner, read, previous, device))
+        yield frames[first : first + batch], latent.float().cpu().numpy()

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from flowsim_gym.errors import InputError
 from flowsim_gym.planners.base import Frame, Planner, Tensors, fingerprint_of
+from flowsim_gym.planners.latent_spec import LatentSpec
 from flowsim_gym.planners.transfuser.planner import TransFuser, backbone_fingerprint
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.navsim.logs import LIDAR
@@ -31,22 +32,28 @@ class NavsimAgent(Planner):
         agent: Its own sensor configuration and feature builders make its inputs.
         encode: `encode(agent, features)` gives the latents of a batch of features.
         decode: `decode(agent, latent, status)` gives the trajectories, or a dict as the agent's `forward` does.
-        latent_shape: Channels, rows running ahead, and columns running to the left.
+        latent_shape: For a square top-down grid of ±32 m: its channels, rows running ahead, and columns running left.
         encoder: The part of the agent that `encode` runs. Without it, any fine-tuning changes the fingerprint.
+        latent_spec: For any other latent: a `Grid`, `Views` or `Tokens`, or a dict of them. By default TransFuser's.
     """
 
     def __init__(
         self,
         agent: Any,
-        encode: Callable[[Any, Tensors], Tensor] | None = None,
-        decode: Callable[[Any, Tensor, Tensor], Tensors | Tensor] | None = None,
-        latent_shape: tuple[int, int, int] = TransFuser.latent_shape,
+        encode: Callable[[Any, Tensors], Any] | None = None,
+        decode: Callable[[Any, Any, Tensor], Tensors | Tensor] | None = None,
+        latent_shape: tuple[int, int, int] | None = None,
         encoder: nn.Module | None = None,
+        latent_spec: LatentSpec | None = None,
     ) -> None:
         super().__init__()
         if (encode is None) != (decode is None):
             raise InputError("Give both `encode` and `decode`, or neither for an agent on TransFuser's backbone.")
-        self.agent, self.name, self.latent_shape = agent, agent.name(), latent_shape
+        self.agent, self.name = agent, agent.name()
+        own_grid = latent_shape and (encode or tuple(latent_shape) != TransFuser.latent_shape)
+        self.latent_spec = latent_spec or (None if own_grid else TransFuser.latent_spec)
+        if own_grid:
+            self.latent_shape = latent_shape
         self._encode, self._decode = encode or _encode_backbone, decode or _decode_backbone
         if encode is None:  # the same as TransFuser's, so that the two share latents and predictors
             self._fingerprint = backbone_fingerprint(_backbone(agent).state_dict())
@@ -84,11 +91,11 @@ class NavsimAgent(Planner):
             ) from error
         return {name: value for builder in self._builders for name, value in builder.compute_features(given).items()}
 
-    def encode(self, sensors: Tensors) -> Tensor:
+    def encode(self, sensors: Tensors) -> Any:
         return self._encode(self.agent, sensors)
 
     def decode(
-        self, latent: Tensor, status: Tensor, state: Tensors, generator: torch.Generator | None
+        self, latent: Any, status: Tensor, state: Tensors, generator: torch.Generator | None
     ) -> tuple[Tensors, Tensors]:
         with _drawing_from(generator):
             return self._renamed(self._decode(self.agent, latent, status)), state

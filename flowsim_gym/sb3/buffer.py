@@ -10,6 +10,8 @@ from stable_baselines3.common.buffers import DictRolloutBuffer
 from stable_baselines3.common.type_aliases import DictRolloutBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
+from flowsim_gym.planners.base import Tensors
+from flowsim_gym.planners.latent_spec import LATENT
 from flowsim_gym.tuning.memory import check_room
 
 
@@ -25,19 +27,23 @@ class LatentRolloutBuffer(DictRolloutBuffer):
         n_envs: int = 1,
         **keywords: Any,
     ) -> None:
-        self._latents = torch.empty(0)  # until the first rollout, which a model that is loaded to drive never makes
-        others = spaces.Dict({key: space for key, space in observation_space.items() if key != "latent"})
+        self._shapes: Any = {key: box.shape for key, box in observation_space.items() if key.split("_")[0] == LATENT}
+        self._latents: Tensors = {}  # until the first rollout, which a model that is loaded to drive never makes
+        others = spaces.Dict({key: space for key, space in observation_space.items() if key not in self._shapes})
         super().__init__(buffer_size, others, action_space, device, n_envs=n_envs, **keywords)
 
     def add(self, obs: dict[str, np.ndarray], *rest: Any, **named: Any) -> None:  # type: ignore[override]
-        if not len(self._latents):
-            shape = (self.n_envs, self.buffer_size, *obs["latent"].shape[1:])
-            check_room(2 * math.prod(shape), self.device, f"{shape[1]} steps of {shape[0]} envs", "n_steps or num_envs")
-            self._latents = torch.empty(shape, dtype=torch.float16, device=self.device)
-        self._latents[:, self.pos] = torch.from_numpy(obs["latent"]).to(self.device)  # a GPU halves them faster
+        if not self._latents:
+            envs, steps, values = self.n_envs, self.buffer_size, sum(map(math.prod, self._shapes.values()))
+            check_room(2 * envs * steps * values, self.device, f"{steps} steps of {envs} envs", "n_steps or num_envs")
+            for key, shape in self._shapes.items():
+                self._latents[key] = torch.empty((envs, steps, *shape), dtype=torch.float16, device=self.device)
+        for key, latents in self._latents.items():
+            latents[:, self.pos] = torch.from_numpy(obs[key]).to(self.device)  # a GPU halves them faster
         super().add(obs, *rest, **named)
 
     def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> DictRolloutBufferSamples:  # type: ignore[override]
         samples = super()._get_samples(batch_inds, env)
-        samples.observations["latent"] = self._latents.flatten(0, 1)[torch.from_numpy(batch_inds)].float()
+        for key, latents in self._latents.items():
+            samples.observations[key] = latents.flatten(0, 1)[torch.from_numpy(batch_inds)].float()
         return samples

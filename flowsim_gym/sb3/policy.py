@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from torch.optim import RMSprop
 
 from flowsim_gym.errors import InputError
-from flowsim_gym.planners.base import Planner, Tensors, placed_on
+from flowsim_gym.planners.base import Planner, Tensors, latent_space, placed_on
 from flowsim_gym.planners.checkpoints import load_planner
 from flowsim_gym.planners.factory import names_a_factory
+from flowsim_gym.planners.latent_spec import LatentSpace, Part, Tokens
 from flowsim_gym.planners.muon import Muon
 from flowsim_gym.sb3.buffer import LatentRolloutBuffer
 from flowsim_gym.tuning.policy import GENTLE_NOISE, PlanPolicy
@@ -25,21 +26,30 @@ STATUS_UNITS = (1, 1, 1, 1, 8, 1, 3, 3)
 
 
 class Critic(nn.Module):
-    """Reads a latent of any shape and scale."""
+    """Estimates the value of an observation, from a latent of any kind and scale."""
 
-    def __init__(self, channels: int, width: int = 128) -> None:
+    def __init__(self, space: LatentSpace, width: int = 128) -> None:
         super().__init__()
-        self.read = nn.Sequential(
-            *(nn.AdaptiveAvgPool2d(8), nn.GroupNorm(1, channels), nn.Conv2d(channels, 16, 1), nn.ReLU()),
-            *(nn.Flatten(), nn.Linear(16 * 8 * 8, width)),
-        )
+        first, *others = (_part_reader(part, width) for part in space.parts.values())
+        self.space, self.read, self.read_others = space, first, nn.ModuleList(others)
         self.read_status, self.judge = nn.Linear(len(STATUS_UNITS), width), nn.Linear(width, 1)
         nn.init.zeros_(self.judge.weight)
         nn.init.zeros_(self.judge.bias)
 
     def forward(self, observation: Tensors) -> Tensor:
         status = observation["status"] / observation["status"].new_tensor(STATUS_UNITS)
-        return self.judge((self.read(observation["latent"]) + self.read_status(status)).relu())
+        parts = zip(
+            [self.read, *self.read_others], self.space.as_images(self.space.from_observation(observation)), strict=True
+        )
+        return self.judge(sum((read(image) for read, image in parts), self.read_status(status)).relu())
+
+
+def _part_reader(part: Part, width: int) -> nn.Sequential:
+    channels, cells = part.image_shape[0], (64, 1) if isinstance(part, Tokens) else (8, 8)
+    return nn.Sequential(
+        *(nn.AdaptiveAvgPool2d(cells), nn.GroupNorm(1, channels), nn.Conv2d(channels, 16, 1), nn.ReLU()),
+        *(nn.Flatten(), nn.Linear(16 * 64, width)),
+    )
 
 
 class PlannerPolicy(BasePolicy):
@@ -60,14 +70,18 @@ class PlannerPolicy(BasePolicy):
     ) -> None:
         super().__init__(observation_space, action_space, **{"optimizer_class": Muon} | keywords)  # type: ignore[arg-type]
         pretrained, self._given = load_planner(planner), {"planner": planner, "noise": noise}
-        shapes = observation_space["latent"].shape, action_space.shape
-        if use_sde or shapes != (tuple(pretrained.latent_shape), (pretrained.poses, 3)):
+        space, observed = latent_space(pretrained), {key: box.shape for key, box in observation_space.items()}
+        if (
+            use_sde
+            or space.observation_shapes.items() - observed.items()
+            or action_space.shape != (pretrained.poses, 3)
+        ):
             raise InputError(
                 f"PlannerPolicy needs an env of planner {pretrained.name} with actions='plan', and no use_sde."
             )
         if self.optimizer_class is RMSprop:
             raise InputError("RMSprop's first steps are large enough to wreck a planner. Give A2C use_rms_prop=False.")
-        self.actor, self.critic = PlanPolicy(pretrained, noise), Critic(pretrained.latent_shape[0])
+        self.actor, self.critic = PlanPolicy(pretrained, noise), Critic(space)
         trained = [weight for weight in self.parameters() if weight.requires_grad]
         self.optimizer = self.optimizer_class(trained, lr=lr_schedule(1), **self.optimizer_kwargs)  # type: ignore[call-arg]
 

@@ -92,5 +92,6 @@ def save_view(path: str | os.PathLike[str], view: EditedStore) -> Store:
     for fingerprint, planner in encoders(view.parent).items():
         latents = EditedLatents(view, Latents(view.parent, fingerprint))
         shape = latents.read(0, 0, 0).shape[1:]
-        Latents(store, fingerprint).write(latents.copy, shape, planner, latents.encoded, latents.longest_gap)
+        kept: dict[str, Any] = {"parent_gap": latents.longest_gap, "signature": latents.signature}
+        Latents(store, fingerprint).write(latents.copy, shape, planner, latents.encoded, **kept)
     return store

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import cached_property
-from itertools import compress
+from itertools import compress, islice
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from flowsim_gym.scenes.store import INDEX, Store
 from flowsim_gym.scenes.streaming import streaming_arrays
 from flowsim_gym.team import ALONE, Team
 
-VERSION = 1
+VERSION = 2
 HEADER = "latents.json"
 LONGEST_GAP = 16  # frames: what a predictor is trained for by default
 COPIED_BYTES = 50e6  # of the latents that a shard has already, at a time
@@ -47,6 +47,11 @@ class Latents:
     def complete(self) -> bool:
         """Whether an encoding has finished since the store last gained a log."""
         return _read_header(self.folder).get("store") == self.store.identity
+
+    @property
+    def signature(self) -> dict[str, Any] | None:
+        """What tells whether the encoder has changed since it made these latents; see `planners.signature`."""
+        return _read_header(self.folder).get("signature")
 
     @cached_property
     def encoded(self) -> list[np.ndarray]:
@@ -72,7 +77,7 @@ class Latents:
         return ends[np.searchsorted(ends, frames, "right")] - 1 - frames
 
     def read(self, scene: int, start: int, stop: int) -> np.ndarray:
-        """Latents of frames `start` to `stop`, zero where there is none. (frames, C, H, W), float16"""
+        """Latents of frames `start` to `stop`, zero where there is none. (frames, *shape), float16"""
         shard, position = self.store.place(scene)
         with open_arrays(path := self._path(shard)) as file:
             # The shard's own mask, because frames may have been added since the index was read.
@@ -92,9 +97,19 @@ class Latents:
         return latents
 
     def find(self, scene: int, frame: int) -> np.ndarray | None:
-        """A frame's latent (1, C, H, W), or None if it has none on disk. This works while the rest are written."""
+        """Return a frame's latent as a batch of one, or None if it has none yet, even while others are written."""
         shard, position = self.store.place(scene)
         return self.read(scene, frame, frame + 1) if frame >= 0 and self._masks(shard)[position][frame] else None
+
+    def some_frames(self, shards: int) -> list[tuple[int, int]]:
+        """Return a scene and its first encoded frame from each of at most this many shards, finished or not."""
+        written = [shard for shard in range(len(self.store.shards)) if self._path(shard).exists()]
+        frames = []
+        for shard in written[:: max(math.ceil(len(written) / shards), 1)]:
+            with open_arrays(self._path(shard)) as file:
+                masks = ((scene, self._mask(file, scene)) for scene in self.store.shards[shard])
+                frames += list(islice(((scene, int(mask.argmax())) for scene, mask in masks if mask.any()), 1))
+        return frames
 
     def write(
         self,
@@ -104,6 +119,7 @@ class Latents:
         offered: Sequence[np.ndarray] | None = None,
         parent_gap: int = 0,
         chained: bool = False,
+        signature: dict[str, Any] | None = None,
         team: Team = ALONE,
     ) -> None:
         """Add latents of this shape, straight to disk; none is lost.
@@ -124,7 +140,7 @@ class Latents:
                     self._write_shard(shard, work[shard], masks, encode, shape, planner, bar)
             for written in team.gather({scene: masks[scene] for shard in own for scene in self.store.shards[shard]}):
                 masks = [written.get(scene, mask) for scene, mask in enumerate(masks)]
-            team.lead(lambda: self._finish(np.concatenate(masks), planner, parent_gap))
+            team.lead(lambda: self._finish(np.concatenate(masks), planner, parent_gap, signature))
         self.encoded = masks
 
     def _plan(
@@ -164,18 +180,18 @@ class Latents:
         with streaming_arrays(self._path(shard), 3 * len(scenes)) as add:
             for position, (scene, frames) in enumerate(zip(scenes, wanted, strict=True)):
                 batches = encode(scene, frames) if len(frames) else ()
-                checked = ((at, self._checked(new, shape, planner, scene)) for at, new in batches)
+                checked = ((at, self._checked(new, planner, scene)) for at, new in batches)
                 add(str(position), summed(position, self._merged(scene, masks[scene], checked, bar)), np.float16, shape)
             for position, scene in enumerate(scenes):
                 add(f"{position}.checksums", [sums[position]], np.uint32, ())
                 add(f"{position}.encoded", [masks[scene]], np.bool_, ())
 
-    def _finish(self, encoded: np.ndarray, planner: str, parent_gap: int) -> None:
+    def _finish(self, encoded: np.ndarray, planner: str, parent_gap: int, signature: dict[str, Any] | None) -> None:
         parent_gap = max(parent_gap, _read_header(self.folder).get("parent_gap", 0))
         index = safetensors.numpy.save({"encoded": encoded}, {"checksum": self._index_checksum(encoded)})
         write_atomically(self.folder / INDEX, index)
-        header = dump_header("latents", VERSION, planner=planner, store=self.store.identity, parent_gap=parent_gap)
-        write_atomically(self.folder / HEADER, header.encode())
+        fields = {"planner": planner, "store": self.store.identity, "parent_gap": parent_gap, "signature": signature}
+        write_atomically(self.folder / HEADER, dump_header("latents", VERSION, **fields).encode())
 
     def _check_room(self, wanted: list[np.ndarray], shape: Sequence[int]) -> None:
         """A shard that gains frames is on disk twice until it is whole."""
@@ -211,9 +227,7 @@ class Latents:
             bar.update(len(frames))
         yield from stored_before(len(mask))
 
-    def _checked(self, latents: np.ndarray, shape: Sequence[int], planner: str, scene: int) -> np.ndarray:
-        if latents.shape[1:] != tuple(shape):
-            raise InputError(f"{planner} made latents of shape {latents.shape[1:]}. Set its latent_shape to that.")
+    def _checked(self, latents: np.ndarray, planner: str, scene: int) -> np.ndarray:
         if not (np.abs(latents) <= np.finfo(np.float16).max).all():
             name = self.store.names[scene]
             raise InputError(f"{planner} made NaN or huge latents of scene {name!r}. Check its weights.")

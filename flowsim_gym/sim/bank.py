@@ -25,6 +25,7 @@ class Bank:
         self.device = device
         empty = Window(*(torch.tensor(array[None][:0], device=device) for array in windows[0]))
         self.slots = Slots(torch.zeros((0, len(Window._fields)), dtype=torch.int64, device=device), empty)
+        self.cameras = torch.zeros((0, 0, 2, 3, 4), device=device)  # each slot's calibration, if a pool puts it here
         self.put(range(len(windows)), windows)
 
     @property
@@ -42,6 +43,7 @@ class Bank:
             put_padded(self.slots.rows, slots, rows),
             Window(*(put_padded(tensor, slots, arrays) for tensor, arrays in fields)),
         )
+        self.cameras = grown(self.cameras, (len(self.slots.rows), 0, 0, 0, 0))
 
     def get(self, slot: int) -> Window:
         """A slot's window, on the host."""

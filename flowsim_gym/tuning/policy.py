@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from flowsim_gym.errors import InputError
-from flowsim_gym.planners.base import MEMORY, Planner, Tensors
+from flowsim_gym.planners.base import MEMORY, Planner, Tensors, latent_space
 from flowsim_gym.planners.perturbations import MODES, Perturbations
 
 GENTLE_NOISE = 0.4  # for the env's rewards: more, drawn anew at each step, jolts the ego enough to lose comfort
@@ -82,7 +82,7 @@ class PlanPolicy(nn.Module):
 
     def _plan(self, planner: Planner, observation: Tensors) -> Tensor:
         """A planner that draws noise must draw the same for an observation in any batch, so it gets one at a time."""
-        generator = torch.Generator(observation["latent"].device)
+        generator = torch.Generator(observation["status"].device)
         if not self._draws:
             return planner.plan(*_inputs(planner, observation), generator)[0]
         plans = []
@@ -100,11 +100,11 @@ class PlanPolicy(nn.Module):
         """Only what the plan depends on is trained, so the encoder and its fingerprint stay as they are."""
         weights = [weight.requires_grad_() for weight in self.planner.parameters() if weight.is_floating_point()]
         device = weights[0].device if weights else None
-        observation = {"latent": torch.zeros(2, *self.planner.latent_shape, device=device)}
-        observation["status"] = torch.zeros(2, 8, device=device)
-        state = self.planner.initial_state(2, observation["latent"].device)
+        shapes = latent_space(self.planner).observation_shapes | {"status": (8,)}
+        observation = {key: torch.zeros(2, *shape, device=device) for key, shape in shapes.items()}
+        state = self.planner.initial_state(2, observation["status"].device)
         observation |= {MEMORY + name: part for name, part in state.items()}
-        generator = torch.Generator(observation["latent"].device)
+        generator = torch.Generator(observation["status"].device)
         unused = generator.get_state()
         self.eval().pretrained.plan(*_inputs(self.pretrained, observation), generator)
         self._draws = not generator.get_state().equal(unused)
@@ -120,8 +120,9 @@ class PlanPolicy(nn.Module):
             weight.requires_grad_(gradient is not None)
 
 
-def _inputs(planner: Planner, observation: Tensors) -> tuple[Tensor, Tensor, Tensors]:
-    latent, state = observation["latent"], planner.initial_state(1, observation["latent"].device)
+def _inputs(planner: Planner, observation: Tensors) -> tuple[Any, Tensor, Tensors]:
+    latent = latent_space(planner).from_observation(observation)
+    state = planner.initial_state(1, observation["status"].device)
     if any(MEMORY + name not in observation for name in state):
         raise InputError(
             f"Planner {planner.name} has a memory, which a policy must see. Give the env show_memory=True."
@@ -130,7 +131,7 @@ def _inputs(planner: Planner, observation: Tensors) -> tuple[Tensor, Tensor, Ten
     return latent, observation["status"], memory
 
 
-def _repeated(planner: Planner, observation: Tensors, count: int) -> tuple[Tensor, Tensor, Tensors]:
+def _repeated(planner: Planner, observation: Tensors, count: int) -> tuple[Any, Tensor, Tensors]:
     return _inputs(planner, {key: values.repeat_interleave(count, 0) for key, values in observation.items()})
 
 

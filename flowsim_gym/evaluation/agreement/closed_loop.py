@@ -13,6 +13,7 @@ from flowsim_gym.env.settings import Settings
 from flowsim_gym.env.state import OUT_OF_RANGE
 from flowsim_gym.evaluation.episodes import DRIVERS, Driver, Episodes, batch_for, play
 from flowsim_gym.evaluation.tally import estimate, estimate_change
+from flowsim_gym.planners.base import Planner
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.sim.baselines import constant_velocity_plans
 
@@ -20,8 +21,10 @@ _planner = DRIVERS["planner"]
 
 
 def _short_sighted(engine: Engine) -> Tensor:
+    """Blank the last three eighths of each part's rows or tokens, which in a grid are the farthest ahead."""
     latent = engine.state.latent.clone()
-    latent[:, :, latent.shape[2] * 5 // 8 :] = 0
+    for part in engine.space.split(latent).values():
+        part[..., part.shape[-2] * 5 // 8 :, :] = 0
     return engine.plan(latent, engine.simulator.state.status)
 
 
@@ -56,14 +59,17 @@ POLICIES: dict[str, Driver] = {
 }
 
 
-def closed_loop(settings: Settings, episodes: int, seed: int) -> tuple[dict[str, Any], tuple[Episodes, Episodes]]:
+def closed_loop(
+    settings: Settings, planner: Planner, episodes: int, seed: int
+) -> tuple[dict[str, Any], tuple[Episodes, Episodes]]:
     """Each policy plays the same episodes on both sources, and the planner also with other noise and on copies.
 
     A source that fails everywhere shares every failure too, so read `same_failures_ratio` beside `overlap_share`.
     With the figures come the planner's episodes on predicted latents and on true ones.
     """
+    envs = batch_for(episodes, planner)
     engines = {
-        name: Engine(replace(settings, source=source), batch_for(episodes))
+        name: Engine(replace(settings, source=source), envs)
         for name, source in {"predicted": settings.source, "true": "sensor"}.items()
     }
     played = {
@@ -75,7 +81,7 @@ def closed_loop(settings: Settings, episodes: int, seed: int) -> tuple[dict[str,
     }
     predicted, true = played["planner"].values()
     again = play(engines["true"], _planner, episodes, seed, "Other sensor noise", noise_seed=1)
-    copied = play(Engine(replace(settings, source="copy"), batch_for(episodes)), _planner, episodes, seed, "Copy")
+    copied = play(Engine(replace(settings, source="copy"), envs), _planner, episodes, seed, "Copy")
 
     def named(name: str, figures: tuple[Any, Any]) -> dict[str, Any]:
         return dict(zip((name, f"{name}_95"), figures, strict=True))

@@ -1,6 +1,7 @@
 """Latents that were made elsewhere, such as by encoding rendered images, as a folder of NumPy files.
 
-A scene's folder has its name, or else "#" and its index, since not every name can be a folder's.
+A scene's folder has its name, or else "#" and its index, since not every name can be a folder's. A latent is an
+.npy file, or an .npz file with an array for each part if the planner declares a dict.
 """
 
 import os
@@ -10,19 +11,23 @@ from pathlib import Path
 import numpy as np
 
 from flowsim_gym.errors import InputError
+from flowsim_gym.planners.latent_spec import LatentSpace
 from flowsim_gym.scenes.store import Store
 
 LAYOUT = "SCENE/FRAME.npy, or SCENE/ANCHOR-FRAME.npy for one that was predicted from an anchor"
 
 
 class ForeignLatents:
-    def __init__(self, folder: str | os.PathLike[str], store: Store, shape: tuple[int, int, int]) -> None:
-        self.name, self._shape, root = str(folder), shape, Path(folder).expanduser()
+    def __init__(self, folder: str | os.PathLike[str], store: Store, space: LatentSpace) -> None:
+        self.name, self._space, root = str(folder), space, Path(folder).expanduser()
+        suffix = ".npz" if space.named else ".npy"
+        layout = LAYOUT.replace(".npy", suffix)
         self._paths: dict[tuple[int, int | None, int], Path] = {}
-        for path in sorted([*root.glob("[!.]*.npy"), *root.glob("[!.]*/**/[!.]*.npy")]):  # `rglob` skips linked scenes
+        # `rglob` would skip scenes that are links.
+        for path in sorted([*root.glob(f"[!.]*{suffix}"), *root.glob(f"[!.]*/**/[!.]*{suffix}")]):
             named, scene = re.fullmatch(r"(?:(\d+)-)?(\d+)", path.stem), path.parent.relative_to(root).as_posix()
             if not named or scene == ".":
-                raise InputError(f"{path} is not named as a latent. Name it {LAYOUT}.")
+                raise InputError(f"{path} is not named as a latent. Name it {layout}.")
             try:
                 index = store.find(
                     int(scene[1:]) if re.fullmatch(r"#\d+", scene) and scene not in store.names else scene
@@ -33,19 +38,19 @@ class ForeignLatents:
             if frame >= (frames := len(store.anchors[index])):
                 raise InputError(f"{path} is past its scene's end. Number the frames from 0 to {frames - 1}, at 2 Hz.")
             if isinstance(anchor, int) and anchor >= frames:
-                raise InputError(f"{path} names an anchor past its scene's end. Name it {LAYOUT}.")
+                raise InputError(f"{path} names an anchor past its scene's end. Name it {layout}.")
             if (other := self._paths.setdefault((index, anchor, frame), path)) != path:  # type: ignore[arg-type]
                 raise InputError(f"{other} and {path} are of the same frame. Remove one.")
         if not self._paths:
-            raise InputError(f"The folder {folder} has no latents. Save each as {LAYOUT}.")
+            raise InputError(f"The folder {folder} has no latents. Save each as {layout}.")
 
     def has(self, scenes: np.ndarray, anchors: np.ndarray, steps: int) -> np.ndarray:
         """Whether there is a latent `steps` after each anchor, a frame of its scene's log."""
         return np.array([path is not None for path in self._find(scenes, anchors, steps)])
 
     def read(self, scenes: np.ndarray, anchors: np.ndarray, steps: int) -> np.ndarray:
-        """Zero where there is none. (anchors, C, H, W)"""
-        latents = np.zeros((len(scenes), *self._shape), np.float32)
+        """Zero where there is none. They are packed."""
+        latents = np.zeros((len(scenes), *self._space.shape), np.float32)
         for latent, path in zip(latents, self._find(scenes, anchors, steps), strict=True):
             if path is not None:
                 latent[:] = self._load(path)
@@ -58,12 +63,18 @@ class ForeignLatents:
         ]
 
     def _load(self, path: Path) -> np.ndarray:
+        space = self._space
         try:
-            latent = np.lib.format.open_memmap(path, "r")
+            parts = (
+                dict(np.load(path)) if space.named else dict.fromkeys(space.parts, np.lib.format.open_memmap(path, "r"))
+            )
         except Exception as error:  # a damaged header can raise anything
-            raise InputError(f"{path} is damaged or is not an array ({error}). Write it with numpy.save.") from error
-        if latent.shape not in (self._shape, (1, *self._shape)) or latent.dtype.kind != "f":
-            raise InputError(f"{path} holds {latent.dtype} {latent.shape}. Save floats of shape {self._shape}.")
-        if not (np.abs(latent) <= np.finfo(np.float16).max).all():  # as for stored latents
-            raise InputError(f"{path} holds NaN, infinity or huge values. Make it again, or remove it.")
-        return latent
+            writer = "numpy.savez" if space.named else "numpy.save"
+            raise InputError(f"{path} is damaged or is not an array ({error}). Write it with {writer}.") from error
+        for name, part in space.parts.items():
+            latent, what = parts.get(name, np.zeros(0)), f"{path}[{name!r}]" if space.named else path
+            if latent.shape not in (part.shape, (1, *part.shape)) or latent.dtype.kind != "f":
+                raise InputError(f"{what} holds {latent.dtype} {latent.shape}. Save floats of shape {part.shape}.")
+            if not (np.abs(latent) <= np.finfo(np.float16).max).all():  # as for stored latents
+                raise InputError(f"{what} holds NaN, infinity or huge values. Make it again, or remove it.")
+        return np.concatenate([parts[name].ravel() for name in space.parts]).reshape(space.shape)

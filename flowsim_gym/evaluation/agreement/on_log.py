@@ -81,7 +81,7 @@ def on_log(
                 if not latent.isfinite().all():
                     raise InputError(f"Source {source} made a latent with NaN or infinity. Check its weights.")
                 metrics = measured[source, protocol] = compare(stage.decode(latent), reference)
-                metrics["latent_l1"] = (latent - real).abs().mean((1, 2, 3)).cpu().numpy()
+                metrics["latent_l1"] = (latent - real).abs().flatten(1).mean(1).cpu().numpy()
                 if protocol.startswith("shuffled"):
                     for metric, values in metrics.items():
                         change = {protocol.replace(" ", "_"): values - measured[source, "anchored"][metric]}

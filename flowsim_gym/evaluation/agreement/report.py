@@ -21,7 +21,7 @@ from flowsim_gym.evaluation.agreement.on_log import BASELINES, on_log, revisit
 from flowsim_gym.evaluation.agreement.page import agreement_page
 from flowsim_gym.evaluation.episodes import most_envs
 from flowsim_gym.latent.predictor import Predictor
-from flowsim_gym.latent.sources import SOURCES, Predicted, open_source
+from flowsim_gym.latent.sources import SOURCES, Predicted, check_same_latents, open_source
 from flowsim_gym.planners.base import Planner
 from flowsim_gym.planners.checkpoints import DEFAULT_PLANNER, load_planner
 from flowsim_gym.progress import say
@@ -68,7 +68,7 @@ def agreement(
     live = [name for name in names if name not in folders]
     settings = Settings(scenes, planner, live[0] if live else "copy", device=device, precision=precision)
     settings = settings if episode_s is None else replace(settings, horizon_s=episode_s)
-    engine = Engine(settings, min(max(most_envs(planner.latent_shape) // 4, 4), LARGEST_BATCH))
+    engine = Engine(settings, min(max(most_envs(planner) // 4, 4), LARGEST_BATCH))
     if engine.store.edited:
         raise InputError(
             f"{engine.store.label} has edited scenes, of which no real latents exist. Give the store of their logs."
@@ -77,7 +77,9 @@ def agreement(
     opened = [open_source(name, planner, engine.network_device, engine.precision) for name in predictors]
     if len({source.name for source in opened}) < len(opened):
         raise InputError("Two predictors have the same name. Give each its own `name`.")
-    foreign = [ForeignLatents(folder, engine.store, planner.latent_shape) for folder in folders]
+    for source in opened:
+        check_same_latents(source, engine.pool.source, planner)
+    foreign = [ForeignLatents(folder, engine.store, engine.space) for folder in folders]
     sensed = bool(live) and planner.reads_builtin_sensor and not only_on_log
     if sensed and (room := engine.anchors.rows[:, ROOM].max(initial=0)) < 2 * SHIFT_STEPS:
         raise InputError(
@@ -106,7 +108,7 @@ def agreement(
     else:
         report |= {"protocol": "by row", "traffic": "log"}
     if sensed and episodes:
-        figures, pair = closed_loop(replace(settings, scenes=engine.store), episodes, seed)
+        figures, pair = closed_loop(replace(settings, scenes=engine.store), planner, episodes, seed)
         report |= figures
     if html:
         follow = partial(revisit, engine, report["source"], opened, foreign, horizons, seed)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from flowsim_gym.env import anchors as a
 from flowsim_gym.env.engine import Engine
-from flowsim_gym.planners.base import Tensors, fresh_start
+from flowsim_gym.planners.base import Tensors, encode_packed, fresh_start, plan_afresh
 from flowsim_gym.progress import progress
 from flowsim_gym.sim.noise import mix
 from flowsim_gym.sim.simulator import Simulator
@@ -32,15 +32,15 @@ class Stage:
 
     def decode(self, latent: Tensor) -> Tensors:
         planner = self.engine.planner
-        return planner.decode(latent.float(), self.simulator.state.status, *fresh_start(planner, latent))[0]
+        unpacked = self.engine.space.unpack(latent.float())
+        return planner.decode(unpacked, self.simulator.state.status, *fresh_start(planner, latent))[0]
 
     def plan(self, latent: Tensor) -> Tensor:
-        planner = self.engine.planner
-        return planner.plan(latent.float(), self.simulator.state.status, *fresh_start(planner, latent))[0]
+        return plan_afresh(self.engine.planner, latent.float(), self.simulator.state.status)
 
     def sensed(self, draw: int = 0, simulator: Simulator | None = None) -> Tensor:
         """The true latents now, with one of many draws of sensor noise."""
-        return self.engine.planner.encode({"bev": sense(simulator or self.simulator, self.keys + draw)})
+        return encode_packed(self.engine.planner, {"bev": sense(simulator or self.simulator, self.keys + draw)})
 
 
 def stages(engine: Engine, rows: np.ndarray, count: int, seed: int, title: str) -> Iterator[Stage]:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from flowsim_gym.errors import InputError
 from flowsim_gym.files import require
 from flowsim_gym.planners.base import Tensors, fingerprint_of
+from flowsim_gym.planners.latent_spec import Grid
 from flowsim_gym.planners.transfuser import features
 from flowsim_gym.planners.transfuser.heads import GRID, HeadSizes, TransFuserHeads, TransFuserPlanner
 from flowsim_gym.scenes.navsim.logs import LIDAR
@@ -72,7 +73,9 @@ class TransFuser(TransFuserPlanner):
     """Its parameters are the heads alone. With a `lidar_latent` among the weights, it is Latent TransFuser."""
 
     architecture = "transfuser"
-    latent_shape = (HeadSizes.latent_channels, GRID, GRID)
+    # NAVSIM stretches these 8 rows over a segmentation of 0 to 32 m ahead. It does so even where they come from the
+    # lidar branch, whose input covers ±32 m; what lies behind the ego reaches a predictor through attention.
+    latent_spec = Grid(HeadSizes.latent_channels, GRID, GRID, x_m=(0, 32), y_m=(-32, 32))
 
     def __init__(self, official: Tensors) -> None:
         super().__init__()

@@ -70,6 +70,7 @@ class UniAD(Planner):
         self._second_yaw, self._capacity, self._side = box_yaw == "second", tracks, self.model.bev_h
         self.latent_shape = (self.model.embed_dims, self._side, self._side)
         self.latent_reach_m, self.poses = self.model.pc_range[3], self.model.planning_head.planning_steps
+        self.sensor_range_m = float(self.latent_reach_m)  # its queries look at the images only where their cells are
 
     @property
     def fingerprint(self) -> str:

@@ -32,10 +32,11 @@ if __name__ == "__main__":
     sys.path[0] = str(Path.cwd())
 
     from flowsim_gym.planners.base import Planner
+    from flowsim_gym.planners.latent_spec import Grid, Tokens, Views
     from flowsim_gym.planners.worker.channel import Channel
     from flowsim_gym.planners.worker.service import serve
 
-    vars(package)["Planner"] = Planner
+    vars(package).update(Planner=Planner, Grid=Grid, Tokens=Tokens, Views=Views)
     channel = Channel(*map(int, sys.argv[1:]))
     del sys.argv[1:]
     serve(channel)

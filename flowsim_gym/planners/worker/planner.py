@@ -16,6 +16,7 @@ from flowsim_gym.errors import InputError, MismatchError, MissingError, unknown
 from flowsim_gym.files import PACKAGE
 from flowsim_gym.planners.base import Frame, Planner, Tensors
 from flowsim_gym.planners.factory import names_a_factory
+from flowsim_gym.planners.latent_spec import LatentSpace
 from flowsim_gym.planners.lightning import read_state_dict
 from flowsim_gym.planners.worker.process import Process
 from flowsim_gym.scenes.sensors import SensorLog
@@ -76,7 +77,7 @@ class WorkerPlanner(Planner):
         self._link = _Link(_absolute(found), folder, variables, timeout_s, factory, dict(arguments or {}), weights)
         described = self._link.start()
         vars(self).update(described["traits"])
-        self.latent_shape, self.sensors = tuple(self.latent_shape), described["sensors"]  # type: ignore[assignment]
+        self.latent_spec, self.sensors = LatentSpace.from_json(described["latent"]).spec, described["sensors"]
         self._state, self._has_cuda = described["state"], described["cuda"]
 
     @property
@@ -99,18 +100,18 @@ class WorkerPlanner(Planner):
         with self._link.lock:
             return self.process.call("read_sensors", *given, _absolute(log.folder), frame, device=None, reply_on="cpu")
 
-    def encode(self, sensors: Tensors) -> Tensor:
+    def encode(self, sensors: Tensors) -> Any:
         return self._call("encode", next(iter(sensors.values())).device, sensors)
 
     def decode(
-        self, latent: Tensor, status: Tensor, state: Tensors, generator: torch.Generator | None
+        self, latent: Any, status: Tensor, state: Tensors, generator: torch.Generator | None
     ) -> tuple[Tensors, Tensors]:
-        return tuple(self._call("decode", latent.device, latent, status, state, _seed_from(generator)))
+        return tuple(self._call("decode", status.device, latent, status, state, _seed_from(generator)))
 
     def plan(
-        self, latent: Tensor, status: Tensor, state: Tensors, generator: torch.Generator | None
+        self, latent: Any, status: Tensor, state: Tensors, generator: torch.Generator | None
     ) -> tuple[Tensor, Tensors]:
-        return tuple(self._call("plan", latent.device, latent, status, state, _seed_from(generator)))
+        return tuple(self._call("plan", status.device, latent, status, state, _seed_from(generator)))
 
     def uncut(self, frames: Sequence[Frame]) -> list[Tensors] | None:
         given = [frame._replace(generator=_seed_from(frame.generator)) for frame in frames]  # type: ignore[arg-type]

@@ -14,14 +14,14 @@ import torch
 from torch import Tensor
 
 from flowsim_gym.errors import FlowSimError, InputError
-from flowsim_gym.planners.base import Frame, Planner, Tensors
+from flowsim_gym.planners.base import Frame, Planner, Tensors, latent_space
 from flowsim_gym.planners.factory import run_factory
 from flowsim_gym.planners.worker.channel import Channel
 
 TRAITS = (
-    "latent_shape",
     "latent_reach_m",
     "latent_ahead_m",
+    "sensor_range_m",
     "poses",
     "reads_builtin_sensor",
     "reads_previous_latent",
@@ -65,9 +65,8 @@ class Service:
         planner = self.planner = run_factory(factory, **arguments).eval().requires_grad_(False).cpu()
         if planner.sensors is None and type(planner).encode_log is not Planner.encode_log:
             raise InputError("A worker has no scenes, so it cannot run `encode_log`. Use `sensors` and `read_sensors`.")
-        if not hasattr(planner, "latent_shape"):
-            raise InputError(f"{type(planner).__name__} has no `latent_shape`. Set it to (channels, rows, columns).")
         return {
+            "latent": latent_space(planner).to_json(),
             "traits": {name: getattr(planner, name) for name in TRAITS},
             "sensors": planner.sensors and {name: list(frames) for name, frames in planner.sensors.items()},
             "fingerprint": planner.fingerprint,
@@ -82,13 +81,13 @@ class Service:
         scene: Any = SimpleNamespace(name=name, ego=ego.numpy(), origin=np.array(origin), recording=recording)
         return self.planner.read_sensors(SensorLog(scene, Path(folder)), frame)
 
-    def encode(self, sensors: Tensors) -> Tensor:
+    def encode(self, sensors: Tensors) -> Any:
         return self.planner.encode(sensors)
 
-    def decode(self, latent: Tensor, status: Tensor, state: Tensors, seed: int | None) -> tuple[Tensors, Tensors]:
+    def decode(self, latent: Any, status: Tensor, state: Tensors, seed: int | None) -> tuple[Tensors, Tensors]:
         return self.planner.decode(latent, status, state, self._generator(seed))
 
-    def plan(self, latent: Tensor, status: Tensor, state: Tensors, seed: int | None) -> tuple[Tensor, Tensors]:
+    def plan(self, latent: Any, status: Tensor, state: Tensors, seed: int | None) -> tuple[Tensor, Tensors]:
         return self.planner.plan(latent, status, state, self._generator(seed))
 
     def uncut(self, frames: list[list[Any]]) -> list[Tensors] | None:
