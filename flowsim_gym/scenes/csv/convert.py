@@ -8,7 +8,8 @@ from typing import Any
 
 from flowsim_gym.errors import FlowSimError, InputError, MissingError
 from flowsim_gym.progress import progress
-from flowsim_gym.scenes.csv.drive import CAMERAS, EGO, MAX_BYTES, fingerprint, read_drive
+from flowsim_gym.scenes.csv.calibration import CAMERAS
+from flowsim_gym.scenes.csv.drive import EGO, MAX_BYTES, fingerprint, read_drive
 from flowsim_gym.scenes.sensors import names_in
 from flowsim_gym.scenes.shard import Skipped, pack_scenes
 from flowsim_gym.scenes.store import Store

@@ -1,9 +1,9 @@
 """Reads the folder of one drive: ego.csv, and any boxes.csv, cameras.json and images."""
 
 import hashlib
-import json
-from collections import Counter
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -11,16 +11,17 @@ from typing import Any
 import numpy as np
 
 from flowsim_gym.errors import InputError, MissingError
-from flowsim_gym.scenes.cameras import Camera, read_camera
-from flowsim_gym.scenes.csv.images import IMAGE_NAME, check_images, images_in, naming_of
-from flowsim_gym.scenes.csv.table import Table, check_size, read_text
+from flowsim_gym.scenes.csv.calibration import CAMERAS, MAX_CAMERAS_BYTES, read_cameras
+from flowsim_gym.scenes.csv.images import image_files, images_in, naming_of
+from flowsim_gym.scenes.csv.table import Table, check_size
+from flowsim_gym.scenes.limits import check_times
 from flowsim_gym.scenes.own import make_scene
 from flowsim_gym.scenes.scene import KINDS, Scene
 from flowsim_gym.scenes.sensors import names_in
 from flowsim_gym.scenes.vehicle import Vehicle
 
-EGO, BOXES, CAMERAS = "ego.csv", "boxes.csv", "cameras.json"
-MAX_BYTES = {EGO: 100_000_000, BOXES: 250_000_000, CAMERAS: 1_000_000}
+EGO, BOXES = "ego.csv", "boxes.csv"
+MAX_BYTES = {EGO: 100_000_000, BOXES: 250_000_000, CAMERAS: MAX_CAMERAS_BYTES}
 # The unit of each column that is read, and the columns that must be there.
 PLACE = dict.fromkeys(["x", "y", "z"], "metres")
 EGO_UNITS = {"frame": None, "t": "seconds", **PLACE, **dict.fromkeys(["heading", "pitch", "roll"], "radians")}
@@ -52,7 +53,7 @@ def fingerprint(folder: Path) -> list[Any]:
         check_size(path, MAX_BYTES[name])
         with path.open("rb") as file:
             digests.append([name, hashlib.file_digest(file, "sha256").hexdigest()])
-    found = (images_in(folder / camera) for camera in _read_cameras(files.get(CAMERAS)))
+    found = (images_in(folder / camera) for camera in read_cameras(files.get(CAMERAS)))
     return [sorted(digests), [naming_of(images) if images else None for images in found]]
 
 
@@ -63,44 +64,49 @@ def read_drive(folder: Path, root: Path, name: str, vehicle: Vehicle, split: str
         raise MissingError(f"{folder / EGO} is missing. Add it, or move this folder elsewhere if it is not a drive.")
     tables = [Table(files[EGO], EGO_UNITS, EGO_REQUIRED, MAX_BYTES[EGO])]
     frames, ego = _ego_columns(tables[0])
-    cameras, boxes = _read_cameras(files.get(CAMERAS)), None
+    if len(frames) > 2:  # a drive that is too long is refused before its boxes and images are read
+        with _naming_the_drive(files[EGO], frames):
+            check_times(ego["t"] - ego["t"][0])
+    cameras, boxes = read_cameras(files.get(CAMERAS)), None
     if BOXES in files:
         tables.append(Table(files[BOXES], BOX_UNITS, BOX_REQUIRED, MAX_BYTES[BOXES]))
         boxes = _box_columns(tables[1], frames)
     remarks = [f"{table.path.name}: not read are {', '.join(table.ignored)}." for table in tables if table.ignored]
     if not boxes:
         remarks.append(f"It has no boxes in a {BOXES}, so the ego is alone on the road.")
-    sensor_files = {}
-    for camera, calibration in cameras.items():
-        if not (images := images_in(folder / camera)):
-            raise MissingError(
-                f"{folder / camera} has no images with names such as {frames[0]}.jpg or {frames[0]:04d}.png. "
-                f"Put them there, or remove the camera {camera!r} from {CAMERAS}."
-            )
-        check_images(folder / camera, images, frames, calibration.width, calibration.height)
-        naming, within = naming_of(images), (folder / camera).relative_to(root).as_posix()
-        sensor_files[camera] = [f"{within}/{naming.of(frame)}" for frame in frames]
-        if lacking := [frame for frame in frames if frame not in images]:
-            remarks.append(
-                f"When it was converted, {len(lacking)} of the {len(frames)} images of {camera} were missing, "
-                f"such as {naming.of(lacking[0])}."
-            )
-    remarks += [f"{other}/ is not read, as no {CAMERAS} names it." for other in _other_image_folders(folder, cameras)]
-    scene = make_scene(
-        name,
-        ego,
-        boxes,
-        None,
-        times_s=ego.pop("t"),
-        sensor_files=sensor_files,
-        rig={camera: calibration._asdict() for camera, calibration in cameras.items()},
-        split=split,
-        ego_length_m=vehicle.length_m,
-        ego_width_m=vehicle.width_m,
-        wheelbase_m=vehicle.wheelbase_m,
-        axle_to_centre_m=vehicle.axle_to_centre_m,
-    )
-    return scene, remarks
+    sensor_files, remarks_on_images = image_files(folder, root, cameras, frames)
+    with _naming_the_drive(folder, frames):
+        scene = make_scene(
+            name,
+            ego,
+            boxes,
+            None,
+            times_s=ego.pop("t"),
+            sensor_files=sensor_files,
+            rig={camera: calibration._asdict() for camera, calibration in cameras.items()},
+            split=split,
+            ego_length_m=vehicle.length_m,
+            ego_width_m=vehicle.width_m,
+            wheelbase_m=vehicle.wheelbase_m,
+            axle_to_centre_m=vehicle.axle_to_centre_m,
+        )
+    return scene, remarks + remarks_on_images
+
+
+@contextmanager
+def _naming_the_drive(path: Path, frames: list[int]) -> Iterator[None]:
+    """Add the path to an error from the checks of a scene, and say how they count frames if the files differ."""
+    try:
+        yield
+    except InputError as error:
+        renumbered = frames != list(range(len(frames))) and re.search(r"frame \d", str(error))
+        note = f" (This counts the rows of {EGO} in the order of their frames, from 0.)" if renumbered else ""
+        raise InputError(f"{path}: {error}{note}") from None
+
+
+def _unread_columns(table: Table) -> dict[str, np.ndarray]:
+    """`make_scene` gets their names too, since it refuses one that seems meant for an optional column."""
+    return dict.fromkeys(table.ignored, np.full(len(table), np.nan))
 
 
 def _ego_columns(table: Table) -> tuple[list[int], dict[str, np.ndarray]]:
@@ -120,7 +126,7 @@ def _ego_columns(table: Table) -> tuple[list[int], dict[str, np.ndarray]]:
                 f"is not after the time of the frame before, in line {table.lines[before]}. Give times that rise "
                 "with the frames, and with all their digits: a spreadsheet saves only those that it shows.",
             )
-    return sorted(frames), {name: values[order] for name, values in columns.items()}
+    return sorted(frames), {name: values[order] for name, values in columns.items()} | _unread_columns(table)
 
 
 def _box_columns(table: Table, frames: list[int]) -> dict[str, Any] | None:
@@ -141,39 +147,7 @@ def _box_columns(table: Table, frames: list[int]) -> dict[str, Any] | None:
             raise table.error(row, "track", f"has another box at frame {frame}, in line {table.lines[first]}. {cure}")
         if kind not in KINDS:
             raise table.error(row, "kind", f"is not known. Write one of {', '.join(KINDS)}.")
-    columns = {name: table.numbers(name) for name, unit in BOX_UNITS.items() if unit and name in table}
+    present = [name for name, unit in BOX_UNITS.items() if unit and name in table]
+    columns = {name: table.numbers(name, may_be_empty=name in ("z", "height")) for name in present}
+    columns |= _unread_columns(table)
     return {"frame": [row_of[frame] for frame in numbers], "track": tracks, "kind": kinds, **columns}
-
-
-def _read_cameras(path: Path | None) -> dict[str, Camera]:
-    if path is None:
-        return {}
-    text = read_text(path, MAX_BYTES[CAMERAS])
-    try:
-        entries = json.loads(text, object_pairs_hook=_without_repeats)
-        if not isinstance(entries, dict) or not all(isinstance(entry, dict) for entry in entries.values()):
-            raise InputError('It must give each camera under its name, as in {"front": {"width": 1600, ...}}.')
-        for name in (name for name in entries if Path(name).name != name or name in ("", "..")):
-            raise InputError(f"The camera {name!r} must have the name of its folder, which is beside this file.")
-        return {name: read_camera(entry, name) for name, entry in sorted(entries.items())}
-    except json.JSONDecodeError as error:
-        raise InputError(
-            f"{path}, line {error.lineno}, column {error.colno}: this is not valid JSON ({error.msg}). "
-            "Correct it; JSON has no comments, and no comma after a last item."
-        ) from None
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path}: {error}") from None
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """The JSON parser would let the last of two entries win, as after a camera was copied and not renamed."""
-    for key, count in Counter(key for key, _ in pairs).most_common(1):
-        if count > 1:
-            raise InputError(f"It gives {key!r} {count} times. Rename or remove all but one.")
-    return dict(pairs)
-
-
-def _other_image_folders(folder: Path, cameras: Mapping[str, Camera]) -> Iterator[str]:
-    for name in sorted(names_in(folder) - cameras.keys()):
-        if not name.startswith(".") and any(map(IMAGE_NAME.fullmatch, names_in(folder / name))):
-            yield name

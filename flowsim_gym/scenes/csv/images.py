@@ -2,13 +2,15 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from PIL import Image
 
-from flowsim_gym.errors import InputError
+from flowsim_gym.errors import InputError, MissingError
+from flowsim_gym.scenes.cameras import Camera
+from flowsim_gym.scenes.csv.calibration import CAMERAS
 from flowsim_gym.scenes.sensors import names_in
 
 IMAGE_NAME = re.compile(r"([0-9]+)(\.(?:jpe?g|png))", re.IGNORECASE)
@@ -23,6 +25,29 @@ class Naming(NamedTuple):
 
     def of(self, frame: int) -> str:
         return self.exceptions.get(frame) or f"{frame:0{self.digits}d}{self.suffix}"
+
+
+def image_files(
+    folder: Path, root: Path, cameras: Mapping[str, Camera], frames: Sequence[int]
+) -> tuple[dict[str, list[str]], list[str]]:
+    """Return each camera's file at each frame as a path from `root`, and remarks on missing and unused images."""
+    sensor_files, remarks = {}, []
+    for camera, calibration in cameras.items():
+        if not (images := images_in(folder / camera)):
+            raise MissingError(
+                f"{folder / camera} has no images with names such as {frames[0]}.jpg or {frames[0]:04d}.png. "
+                f"Put them there, or remove the camera {camera!r} from {CAMERAS}."
+            )
+        _check_images(folder / camera, images, frames, calibration.width, calibration.height)
+        naming, within = naming_of(images), (folder / camera).relative_to(root).as_posix()
+        sensor_files[camera] = [f"{within}/{naming.of(frame)}" for frame in frames]
+        if lacking := [frame for frame in frames if frame not in images]:
+            remarks.append(
+                f"When it was converted, {len(lacking)} of the {len(frames)} images of {camera} were missing, "
+                f"such as {naming.of(lacking[0])}."
+            )
+    remarks += [f"{other}/ is not read, as no {CAMERAS} names it." for other in _other_image_folders(folder, cameras)]
+    return sensor_files, remarks
 
 
 def images_in(folder: Path) -> dict[int, str]:
@@ -41,7 +66,7 @@ def naming_of(images: dict[int, str]) -> Naming:
     return usual._replace(exceptions={frame: name for frame, name in images.items() if name != usual.of(frame)})
 
 
-def check_images(folder: Path, images: dict[int, str], frames: Sequence[int], width: int, height: int) -> None:
+def _check_images(folder: Path, images: dict[int, str], frames: Sequence[int], width: int, height: int) -> None:
     """Refuse images that are numbered differently from the frames, or that the calibration does not describe."""
     numbers = sorted(images)
     shifts = {number - frame for number, frame in zip(numbers, frames, strict=False)}
@@ -63,3 +88,9 @@ def check_images(folder: Path, images: dict[int, str], frames: Sequence[int], wi
                 f"{size[0] / width:.6g} and the second by {size[1] / height:.6g}. If they were cropped, give their new "
                 "size, and subtract the left and top margins from the last column."
             )
+
+
+def _other_image_folders(folder: Path, cameras: Mapping[str, Camera]) -> Iterator[str]:
+    for name in sorted(names_in(folder) - cameras.keys()):
+        if not name.startswith(".") and any(map(IMAGE_NAME.fullmatch, names_in(folder / name))):
+            yield name

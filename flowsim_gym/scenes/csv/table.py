@@ -85,10 +85,12 @@ class Table:
         """An accent is the same however it was typed."""
         return [unicodedata.normalize("NFC", cell) for cell in self._cells[column]]
 
-    def numbers(self, column: str) -> np.ndarray:
-        values = np.fromiter(map(_number, self._cells[column]), float, len(self))
-        for row in np.flatnonzero(~np.isfinite(values))[:1].tolist():
+    def numbers(self, column: str, may_be_empty: bool = False) -> np.ndarray:
+        """An empty cell gives NaN, if it is allowed."""
+        values = np.fromiter(map(_number, cells := self._cells[column]), float, len(self))
+        for row in (row for row in np.flatnonzero(~np.isfinite(values)).tolist() if cells[row] or not may_be_empty):
             cure = "or delete the row" if column in self._required else "or leave the whole column out"
+            cure = "or leave the cell empty" if may_be_empty else cure
             raise self.error(row, column, f"is not a number. Give {self._units[column]}, as in -12.5, {cure}.")
         return values
 
