@@ -147,6 +147,8 @@ WRONG = [
     ("ego.csv", lambda text: text.encode("utf-16"), "ego.csv, line 1: this is not UTF-8 text"),
     ("ego.csv", swap("103.0", "900.0"), "ego.csv: It has no frame for 797.1 s after frame 29"),
     ("boxes.csv", swap("height", "heigth"), "Rename it to 'height'"),
+    ("boxes.csv", swap("1.57", "90"), "line 3, column heading: '90' is not from -6.31 to 6.31. Give it in radians"),
+    ("boxes.csv", swap("4.5", "-4.5"), "line 2, column length: '-4.5' is not from 0 to 200"),
     ("boxes.csv", lambda _: "", "boxes.csv is empty"),
     ("boxes.csv", swap(",007,", ",,"), "boxes.csv, line 2, column track: the empty cell is no id"),
     ("boxes.csv", swap(",007,", ",#N/A,"), "line 2, column track: '#N/A' is no id"),
@@ -236,7 +238,7 @@ def test_a_box_may_lack_its_height(drive, tmp_path):
 
 
 def test_a_folder_of_drives_keeps_their_splits_and_passes_over_strays(flowsim, tmp_path):
-    for name in ("train/a", "test/a", ".trash/a"):
+    for name in ("train/a", "test/a", ".trash/a", "$RECYCLE.BIN/a"):
         write_drive(f"all/{name}")
     write_drive("all/b", image=None)
     Path("all/notes").mkdir()

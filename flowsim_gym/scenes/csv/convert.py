@@ -18,6 +18,7 @@ from flowsim_gym.scenes.writing import attempt_log, gather_logs, write_shards
 
 # A folder with one of these names says the split of the drives in it.
 SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing", "eval", "holdout"}
+SYSTEM_FOLDERS = {"lost+found", "System Volume Information", "$RECYCLE.BIN"}  # at the top of a disk
 
 
 def convert_csv(
@@ -75,7 +76,7 @@ def convert_csv(
 
 def find_drives(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
     """Yield the drives in a folder, sorted by name. Links are followed, unless they lead to a folder `above`."""
-    names = sorted(name for name in names_in(folder) if not name.startswith("."))
+    names = sorted(name for name in names_in(folder) if not name.startswith(".") and name not in SYSTEM_FOLDERS)
     lowered = set(map(str.lower, names))
     if EGO in lowered:
         yield folder

@@ -14,7 +14,7 @@ from flowsim_gym.errors import InputError, MissingError
 from flowsim_gym.scenes.csv.calibration import CAMERAS, MAX_CAMERAS_BYTES, read_cameras
 from flowsim_gym.scenes.csv.images import image_files, images_in, naming_of
 from flowsim_gym.scenes.csv.table import Table, check_size
-from flowsim_gym.scenes.limits import check_times
+from flowsim_gym.scenes.limits import MAX_BOX_M, check_times
 from flowsim_gym.scenes.own import make_scene
 from flowsim_gym.scenes.scene import KINDS, Scene
 from flowsim_gym.scenes.sensors import names_in
@@ -34,6 +34,7 @@ BOX_UNITS = {
 }
 EGO_REQUIRED = ("frame", "t", "x", "y", "heading")
 BOX_REQUIRED = ("frame", "track", "kind", "x", "y", "heading", "length", "width")
+BOX_RANGES = {"heading": (-6.31, 6.31), **dict.fromkeys(["length", "width", "height"], (0.0, MAX_BOX_M))}
 SPREADSHEET_ERRORS = ("#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!")  # as ids, these would merge road users
 
 
@@ -71,7 +72,7 @@ def read_drive(folder: Path, root: Path, name: str, vehicle: Vehicle, split: str
     if BOXES in files:
         tables.append(Table(files[BOXES], BOX_UNITS, BOX_REQUIRED, MAX_BYTES[BOXES]))
         boxes = _box_columns(tables[1], frames)
-    remarks = [f"{table.path.name}: not read are {', '.join(table.ignored)}." for table in tables if table.ignored]
+    remarks = [f"Columns of {t.path.name} that are not read: {', '.join(t.ignored)}." for t in tables if t.ignored]
     if not boxes:
         remarks.append(f"It has no boxes in a {BOXES}, so the ego is alone on the road.")
     sensor_files, remarks_on_images = image_files(folder, root, cameras, frames)
@@ -149,5 +150,9 @@ def _box_columns(table: Table, frames: list[int]) -> dict[str, Any] | None:
             raise table.error(row, "kind", f"is not known. Write one of {', '.join(KINDS)}.")
     present = [name for name, unit in BOX_UNITS.items() if unit and name in table]
     columns = {name: table.numbers(name, may_be_empty=name in ("z", "height")) for name in present}
+    for name in (name for name in BOX_RANGES if name in columns):  # `make_scene` could not say which line is wrong
+        least, most = BOX_RANGES[name]
+        for row in np.flatnonzero((columns[name] < least) | (columns[name] > most))[:1].tolist():
+            raise table.error(row, name, f"is not from {least:.3g} to {most:.3g}. Give it in {BOX_UNITS[name]}.")
     columns |= _unread_columns(table)
     return {"frame": [row_of[frame] for frame in numbers], "track": tracks, "kind": kinds, **columns}

@@ -161,8 +161,9 @@ class Table:
                 if any(map(str.strip, row)):
                     if len(row) < needed or any(map(str.strip, row[width:])):
                         raise InputError(
-                            f"{self.path}, line {line + 1}: it has {len(row)} cells, and the header has {width}. "
-                            f"Give one cell for each column, and put a cell that holds {self._separator!r} in quotes."
+                            f"{self.path}, line {line + 1}: it has {len(row)} cell{'s' * (len(row) > 1)}, and the "
+                            f"header has {width}: {self._separator.join(row)[:120]!r}. Give one cell for each column, "
+                            f"with quotes around any that holds {self._separator!r}, or delete the line."
                         )
                     yield line + 1, row
                 line = before + reader.line_num
