@@ -89,14 +89,14 @@ def _lights(
     It is red if every way that counts is: those on that frame's route, or else those driven, or else all.
     The result is the lights, their states, and pairs of a light and a way that it guards.
     """
-    in_city, lights, states, guarded = list(area.number_of), [], [], []
+    in_city, lights, states, guarded = list(area.number_of), list[list[float]](), [], []
     for lane in sorted({city.entered_from[in_city[way]] for way in red if in_city[way] in city.entered_from}):
         ways = [area.number_of[way] for way in city.lanes[lane].successors if way in area.number_of]
         usual = [way for way in ways if way in driven] or ways
         counted = np.array([[way in route for way in ways] for route in logged])
         counted[~counted.any(1)] = np.isin(ways, usual)
         is_red = np.column_stack([red.get(way, np.zeros(len(logged), bool)) for way in ways])
-        guarded += [(len(states), way) for way in ways]
+        guarded += [(len(lights), way) for way in ways]
         lights.append([*stop_line(area.lanes[usual[0]].centre), usual[0]])
         states.append(c.RED * (is_red | ~counted).all(1))
     return np.reshape(lights, (-1, 4)), np.reshape(states, (-1, len(logged))), np.reshape(guarded, (-1, 2))
