@@ -14,7 +14,7 @@ from roads import CPU
 from torch import nn
 from torch.nn import functional
 
-from flowsim_gym import Planner, Tokens, check_planner, save_scenes
+from flowsim_gym import Planner, Tokens, check_planner, make_scene, save_scenes
 from flowsim_gym.errors import MismatchError
 from flowsim_gym.files import dump_header
 from flowsim_gym.latent import training
@@ -79,7 +79,7 @@ def unsign(latents):
 def train(store, out, monkeypatch):
     for name in ("SURVEYED_PAIRS", "PROBED_PAIRS", "VALIDATED_PAIRS"):
         monkeypatch.setattr(training, name, 4)
-    training.train_predictor(store, Camera(), out, training_settings(Camera(), steps=1, batch=4, width=8), CPU)
+    return training.train_predictor(store, Camera(), out, training_settings(Camera(), steps=1, batch=4, width=8), CPU)
 
 
 @pytest.mark.parametrize("at_hand", [True, False], ids=["with the files", "without them"])
@@ -148,6 +148,16 @@ def test_an_encoder_that_draws_noise_or_refuses_made_up_input_still_works(filmed
         shutil.rmtree(filmed.path / "latents")
         encode_store(filmed, Camera(prepare), CPU)
         assert open_latents(filmed, Camera(prepare)).complete
+
+
+def test_frames_between_the_ticks_are_encoded_trained_on_and_deleted_with_the_others(filmed, tmp_path, monkeypatch):
+    times_s, files = np.arange(31) / 10, {"front": [f"{frame}.npy" for frame in range(31)]}
+    scene = make_scene("fast", np.outer(times_s, [8, 0, 0]), None, None, times_s=times_s, sensor_files=files)
+    fast = save_scenes(tmp_path / "fast", [scene], split="train", sensor_folder=filmed.sensor_folder)
+    latents = encode_store(fast, Camera(), CPU)
+    assert latents.encoded[0].sum() == 7 and train(fast, tmp_path / "out", monkeypatch)["encoded_frames"] == 31
+    shutil.rmtree(latents.folder)
+    assert encode_store(fast, Camera(MENDS["mirrored"]), CPU).complete
 
 
 def test_sketches_are_as_far_apart_as_their_latents():

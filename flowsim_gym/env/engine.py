@@ -267,7 +267,7 @@ class Engine:
 
     def _live(self) -> Snapshot:
         task: dict[str, Any] = {name: getattr(self.settings, name) for name in ("traffic", "hazards")}
-        task |= {"scenes": self.store.identity, "encoder": self.pool.source.folder.name, "reward": self._reward_terms}
+        task |= {"scenes": self.store.identity, "encoder": self.pool.source.fingerprint, "reward": self._reward_terms}
         task |= {"adversaries": self.settings.seats, "memory": list(self.state.memory)}
         return Snapshot(self.simulator.state, self.state, self._plan_key, task)
 

@@ -11,6 +11,7 @@ from flowsim_gym.errors import InputError, MissingError
 from flowsim_gym.latent.checkpoints import SHIPPED_PREDICTORS, load_predictor
 from flowsim_gym.planners.base import latent_space, sensor_range_m
 from flowsim_gym.planners.checkpoints import NAMED_PLANNERS, load_planner, read_weights
+from flowsim_gym.planners.encoding import training_frames
 from flowsim_gym.planners.lightning import HUB
 from flowsim_gym.scenes.columns import FRAME_S
 from flowsim_gym.scenes.latents import Latents, encoders
@@ -68,4 +69,6 @@ def describe_latents(latents: Latents) -> dict[str, Any]:
     steps = steps[store.summary.anchors & encoded]
     report = {"encoded_frames": int(encoded.sum()), "encoded_anchors": len(steps)}
     report |= {f"anchors_for_{time_s}_s": int((steps >= time_s / FRAME_S).sum()) for time_s in HORIZONS_S}
+    if (frames := training_frames(store)) is not store and (recorded := Latents(frames, latents.fingerprint)).complete:
+        report["frames_for_training"] = int(np.concatenate(recorded.encoded).sum())
     return report | {"longest_gap_s": latents.longest_gap * FRAME_S}

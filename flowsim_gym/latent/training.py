@@ -21,7 +21,7 @@ from flowsim_gym.latent.recipes import TrainingSettings
 from flowsim_gym.latent.salience import Salience
 from flowsim_gym.planners.base import Planner, latent_space, placed_on, plan_afresh
 from flowsim_gym.planners.encoder_check import signature_of
-from flowsim_gym.planners.encoding import open_latents
+from flowsim_gym.planners.encoding import open_latents, training_frames
 from flowsim_gym.planners.imitation.dagger import plan_loss
 from flowsim_gym.planners.inference import choose_precision
 from flowsim_gym.planners.optimise import optimise
@@ -50,7 +50,10 @@ def train_predictor(
     team.lead(lambda: check_free(out))
     planner = placed_on(planner, device)
     latents = open_latents(store, planner, device)
-    pairs, held_out = _split(latents, planner, settings, device, team)
+    frames = training_frames(store)
+    pairs, held_out = _split(
+        latents if frames is store else open_latents(frames, planner, device), planner, settings, device, team
+    )
     torch.manual_seed(settings.seed)
     predictor = build_predictor(planner, settings).to(device)
     predictor.gaps_s, predictor.max_distance_m = pairs.reach()
@@ -90,6 +93,7 @@ def train_predictor(
         "precision": precision,
         "training_logs": len(pairs.logs),
         "validation_logs": len(held_out.logs),
+        "encoded_frames": int(sum(mask.sum() for mask in pairs.pool.source.encoded)),
         "gaps_s": predictor.gaps_s,
         "max_distance_m": predictor.max_distance_m,
     }

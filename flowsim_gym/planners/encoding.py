@@ -40,12 +40,32 @@ def encode_store(
     workers: int | None = None,
     team: Team = ALONE,
 ) -> Latents:
-    """Encode every frame that has sensor data and no latent yet.
+    """Encode every frame that has sensor data and no latent yet, also those between the 0.5 s ticks.
 
     Real sensor files are read from the folder `sensors`, or from where the data set had them, by `workers` threads.
     """
     if isinstance(store, EditedStore):
         return EditedLatents(store, encode_store(store.parent, planner, device, sensors, batch, workers, team))
+    latents = _encode(store, planner, device, sensors, batch, workers, team)
+    if (training := training_frames(store)) is not store:
+        _encode(training, planner, device, sensors, batch, workers, team)
+    return latents
+
+
+def training_frames(store: Store) -> Store:
+    """Return the view of a store that has every recorded frame. Edits keep only the latents of the 0.5 s ticks."""
+    return store if store.edited else store.all_frames
+
+
+def _encode(
+    store: Store,
+    planner: Planner,
+    device: torch.device,
+    sensors: str | os.PathLike[str] | None,
+    batch: int | None,
+    workers: int | None,
+    team: Team,
+) -> Latents:
     team.agree(device, {"store": store.identity, "encoder": planner.fingerprint})
     planner, latents = placed_on(planner, device), Latents(store, planner.fingerprint)
     space, folder = latent_space(planner), sensor_folder(store, planner, sensors)

@@ -55,6 +55,7 @@ class EditedLatents(Latents):
 
     def __init__(self, store: EditedStore, parent: Latents) -> None:
         self.store, self.folder, self._indices, self._parent = store, parent.folder, store.indices, parent
+        self.fingerprint = parent.fingerprint
 
     @cached_property
     def encoded(self) -> list[np.ndarray]:

@@ -19,7 +19,7 @@ from flowsim_gym.errors import DiskFullError, InputError
 from flowsim_gym.files import checksum, dump_header, parse_header, remove_partials, write_atomically
 from flowsim_gym.progress import progress, say
 from flowsim_gym.scenes.shard import damaged, open_arrays
-from flowsim_gym.scenes.store import INDEX, Store
+from flowsim_gym.scenes.store import ALL_FRAMES, INDEX, PhaseStore, Store
 from flowsim_gym.scenes.streaming import streaming_arrays
 from flowsim_gym.team import ALONE, Team
 
@@ -40,8 +40,10 @@ class Latents:
             raise InputError(
                 f"The planner's fingerprint {fingerprint!r} cannot name a folder. Use letters, digits, _, - and dots."
             )
-        self.store = store
+        self.store, self.fingerprint = store, fingerprint
         self.folder = store.path / "latents" / fingerprint
+        if isinstance(store, PhaseStore):  # inside the store's own, so that deleting those deletes these too
+            self.folder = store.parent.path / "latents" / fingerprint / ALL_FRAMES
 
     @property
     def complete(self) -> bool:
@@ -250,7 +252,7 @@ class Latents:
 
     def _summer(self, scene: int, shape: Sequence[int]) -> Callable[[int, np.ndarray], int]:
         """Gives the checksum of a frame's latent, which also tells one from another encoder, scene or frame."""
-        origin = " ".join(map(str, [self.folder.name, self.store.summary.checksums[scene], *shape]))
+        origin = " ".join(map(str, [self.fingerprint, self.store.summary.checksums[scene], *shape]))
         start = zlib.crc32(origin.encode())
         return lambda frame, latent: zlib.crc32(latent.data, start ^ frame)
 
