@@ -150,7 +150,8 @@ def test_salience_charges_only_for_what_the_plan_reads():
     gradient, unread, read = (torch.zeros(64, 3, 2, 2) for _ in range(3))
     gradient[:, :2, 1, 0] = torch.randn(64, 1)  # the plan reads the sum of two channels in one cell
     unread[:, :, 0], unread[:, :, 1, 0], read[:, 0, 1, 0] = 1, torch.tensor([1.0, -1, 1]), 1
-    salience = Salience([gradient])
+    (salience := Salience()).add(gradient)
+    salience.finish()
     assert salience.loss(unread) < 1e-2 * salience.loss(read)
 
 

@@ -173,5 +173,7 @@ class Pool:
             if self._hazards:
                 window = with_hazards(window, self._hazards, np.random.default_rng([key, number]))
             latents = self.source.read(scene, start, stop)[encoded] if self.resident else np.zeros(0)
-            loaded.append(LoadedWindow(window, latents, encoded, calibration(read_scene(scene), self._cameras)))
+            # A log that lacks one of the cameras has no latents either, and no episode is played in it.
+            cameras = calibration(read_scene(scene), self._cameras if encoded.any() else ())
+            loaded.append(LoadedWindow(window, latents, encoded, cameras))
         return loaded

@@ -69,7 +69,6 @@ def _encode(
     team.agree(device, {"store": store.identity, "encoder": planner.fingerprint})
     planner, latents = placed_on(planner, device), Latents(store, planner.fingerprint)
     space, folder = latent_space(planner), sensor_folder(store, planner, sensors)
-    calibration(store[0], space.cameras)  # which refuses now what the env would refuse after hours of encoding
     if planner.reads_previous_latent and folder is None:
         raise InputError(f"Planner {planner.name} reads its previous latent, which needs `sensors`. Name them.")
     offered = team.lead(lambda: _find_sensors(latents, planner, folder) if folder else None)
@@ -77,6 +76,8 @@ def _encode(
     with ThreadPoolExecutor(workers) as readers:
 
         def encode(scene: int, frames: np.ndarray) -> Batches:
+            if space.cameras:  # refuse now what the env would refuse after hours of encoding
+                calibration(store[scene], space.cameras)
             if folder is None:
                 return _encode_log(store, scene, planner, device, batch or most_frames(planner))
             size = batch or min(RECORDED_BATCH[device.type], most_frames(planner))

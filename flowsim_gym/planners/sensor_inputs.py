@@ -84,17 +84,21 @@ def sensor_folder(store: Store, planner: Planner, given: str | os.PathLike[str] 
 
 
 def missing_file(log: SensorLog, planner: Planner, frame: int) -> Path | None:
-    paths = (log.path(sensor, frame + offset) for sensor, at in (planner.sensors or {}).items() for offset in at)
+    """Return a file that the planner reads at this frame and that is not there. A log without that sensor is refused."""
+    sensors = planner.sensors or {}
+    if lacking := sensors.keys() - log.files.keys():
+        raise InputError(
+            f"Planner {planner.name} reads {min(lacking)}, but the log has only {', '.join(log.files) or 'no sensor'}. "
+            "Name the store's sensors in the planner's `sensors`."
+        )
+    paths = (log.path(sensor, frame + offset) for sensor, at in sensors.items() for offset in at)
     return next((path for path in paths if not path.is_file()), None)
 
 
 def recorded(log: SensorLog, planner: Planner, listing: Callable[[Path], set[str]] = names_in) -> np.ndarray:
     """Return whether each frame has every file that the planner reads. (frames,)"""
     frames, sensors = np.arange(len(log.scene.ego))[:, None], planner.sensors or {}
-    if lacking := sensors.keys() - log.files.keys():
-        raise InputError(
-            f"Planner {planner.name} reads {min(lacking)}, but the log {log.scene.name!r} has only "
-            f"{', '.join(log.files)}. Name those in its `sensors`, or convert only the logs that have it."
-        )
+    if sensors.keys() - log.files.keys():
+        return np.zeros(len(frames), bool)
     present = [log.present(name, listing)[(frames + offsets).clip(0)] for name, offsets in sensors.items()]
     return np.all(np.hstack([frames >= 0, *present]), 1)
