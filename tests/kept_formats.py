@@ -16,7 +16,7 @@ from roads import CPU, straight
 from town import town_drive, town_map
 from toys import Dawdler
 
-from flowsim_gym import SceneEdit, load_planner, save_edits, save_planner, score_plans
+from flowsim_gym import SceneEdit, load_planner, make_scene, save_edits, save_planner, save_scenes, score_plans
 from flowsim_gym.env.adversary_policy import AdversaryPolicy, load_adversary
 from flowsim_gym.latent import conditions as cond
 from flowsim_gym.latent.checkpoints import load_predictor, save_predictor
@@ -29,6 +29,8 @@ from flowsim_gym.planners.encoding import open_latents
 from flowsim_gym.planners.latent_spec import Grid, LatentSpace
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes import latents, shard
+from flowsim_gym.scenes.cameras import cameras_of
+from flowsim_gym.scenes.heights import box_heights, world_from_ego
 from flowsim_gym.scenes.navsim.convert import convert_navsim
 from flowsim_gym.scenes.sensors import SensorLog
 from flowsim_gym.scenes.store import Store
@@ -44,6 +46,7 @@ ARRAYS = [
     *["road.marks", "road.edges", "road.polygons", "road.links", "overlay.bodies", "overlay.tracks", "overlay.hidden"],
     *["overlay.originals", "overlay.frames", "overlay.spoiled", "overlay.scripted", "recording.commands"],
     *["courses.of_frame", "courses.lanes", "courses.centres", "courses.reds", "courses.sizes"],
+    *["vehicle", "guarded_lanes", "viewpoints", "road.lanes", "road.centres", "road.neighbours"],
 ]
 
 
@@ -71,6 +74,8 @@ def read(folder):
         plans = [[straight(speed, aside) for speed in (0, 6, 14) for aside in (0, 9)]]
         found[f"{name} scores"] = score_plans(store, [(0, 3)], plans, reference_progress_m=[30])["pdms"][0].tolist()
     found["sensor"] = SensorLog(scene, Path("sensors")).path("CAM_F0", 3).as_posix()
+    if (folder / "timed").exists():
+        found |= read_timed(Store(folder / "timed"))
     stored = open_latents(Store(folder / "edited"), planner)
     found |= {"latents": sketch(stored.read(0, 0, 33)), "encoded": sketch(stored.encoded[0])}
     for file in folder.glob("compact-*.planner"):
@@ -85,6 +90,32 @@ def read(folder):
         found[file.name] = sketch(predictor.predict(pattern(1, 32, 8, 8), given, pattern(1, 32, 8, 8, start=9)))
         found[f"{file.name} range"] = [*predictor.gaps_s, predictor.max_distance_m]
     return found | {"adversary": load_adversary(folder / "adversary", CPU)(pattern(1, FEATURES))[0].tolist()}
+
+
+def read_timed(store):
+    """What this release makes of a log with its own times, heights and a camera. Version 1 has none."""
+    scene, phases = store[0], store.all_frames
+    found = {"timed header": repr([store.splits, store.mapped.tolist(), phases.names, phases.identity])}
+    found["timed pose"] = world_from_ego(scene, 1).ravel().tolist() + scene.vehicle.tolist()
+    found["timed camera"] = sketch(cameras_of(scene)["front"].ego_from_camera)
+    found["timed latents"] = sketch(latents.Latents(phases, "kept").read(1, 0, 3))
+    for each in [scene, *phases]:
+        found[each.name] = [*sketch(each.ego), *sketch(each.tracks), *sketch(box_heights(each))]
+        found[f"{each.name} files"] = repr(SensorLog(each, Path()).files)
+    return found
+
+
+def write_timed(path):
+    time_s, frames = np.arange(12) * 0.21, np.arange(12)
+    ego = {"t": time_s, "x": 5 * time_s, "y": 0 * time_s, "heading": 0 * time_s, "z": time_s, "pitch": time_s / 50}
+    car = {"track": "car", "kind": "vehicle", "y": 4, "heading": 0, "length": 4, "width": 2, "height": 1.4}
+    boxes = {key: [value] * 12 for key, value in car.items()} | {"frame": frames, "x": 7 * time_s, "z": 1 + time_s}
+    mount = [[0, 0, 1, 1.5], [-1, 0, 0, 0], [0, -1, 0, 1.6], [0, 0, 0, 1]]
+    rig = {"front": {"width": 64, "height": 32, "intrinsics": np.diag([50, 50, 1]), "ego_from_camera": mount}}
+    files = {"front": [f"{frame}.jpg" for frame in frames]}
+    scene = make_scene("timed", ego, boxes, None, sensor_files=files, rig=rig, split="val", ego_length_m=4.2)
+    phases = save_scenes(path, [scene], split="train", sensor_folder="/sensors").all_frames
+    latents.Latents(phases, "kept").write(lambda _, at: [(at, pattern(len(at), 2, 2, 2).numpy())], (2, 2, 2), "kept")
 
 
 def patterned(module):
@@ -115,6 +146,7 @@ def write(folder, scratch):
     (city := town_map(2)).write(scratch / "maps")
     write_log(scratch, log_frames(town_drive("town", 2, 15, crowd=4), city))
     convert_navsim(scratch, folder / "recorded", maps=scratch / "maps")
+    write_timed(folder / "timed")
 
 
 if __name__ == "__main__":

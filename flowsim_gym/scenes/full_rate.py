@@ -72,9 +72,6 @@ def scene_at_any_rate(name: str, drive: Drive, excerpt: MapExcerpt | None) -> Sc
         **around,
     )
 
-    on_ticks = interpolate(times_s, ticks_s, scene.ego[:, [c.X, c.Y, c.ROUTE_M]])
-    ahead_m = ((full.ego[:, :2] - on_ticks[:, :2]) * direction(full.ego[:, c.HEADING])).sum(1)
-    full.ego[:, c.ROUTE_M] = on_ticks[:, 2] + ahead_m
     seen_from = _ego_at(full, recorded_s)
     tilt = np.where(np.isnan(seen_from[:, c.EGO_COLUMNS :]), ego_heights(scene), seen_from[:, c.EGO_COLUMNS :])
     phases = choose_phases(times_s[usable], times_s[-1])
@@ -101,6 +98,8 @@ def phase_scene(scene: Scene, phase: int, name: str) -> Scene:
     times_s = np.split(full.phase_times_s, full.phase_lengths.cumsum())[phase]
     ego, heights = np.hsplit(_ego_at(full, times_s), [c.EGO_COLUMNS])
     ego[:, c.LATE_S] = times_s - c.FRAME_S * np.arange(len(ego))
+    between = interpolate(times_s, tick_times(full.times_s), scene.ego[:, [c.X, c.Y, c.ROUTE_M]])
+    ego[:, c.ROUTE_M] = between[:, 2] + ((ego[:, :2] - between[:, :2]) * direction(ego[:, c.HEADING])).sum(1)
     bodies, tracks, box_heights = _agents_at(full, times_s, times_s)
     return replace(
         scene,
@@ -126,7 +125,7 @@ def _usable_frames(recording: Recording, times_s: np.ndarray) -> np.ndarray:
 
 
 def _recorded_ego(drive: Drive, times_s: np.ndarray, origin: np.ndarray) -> np.ndarray:
-    """Return `FullRate.ego`, as yet without ROUTE_M."""
+    """Return `FullRate.ego`. Its ROUTE_M and LATE_S are 0, since they belong to a sequence of frames."""
     ego = np.zeros((len(times_s), c.EGO_COLUMNS + 3))
     ego[:, :3] = drive.poses - [*origin, 0]
     check_reach("ego's path", ego[:, :2])
@@ -236,5 +235,5 @@ def _recording_at(full: FullRate, frames: np.ndarray) -> Recording:
         return NOT_RECORDED
     record, chosen = unpack_sensors(full.sensors), frames.tolist()
     files = {name: [each[at] if at >= 0 else NO_FILE for at in chosen] for name, each in record["files"].items()}
-    readings = [record["readings"][at] if at >= 0 else {} for at in chosen] if record["readings"] else []
+    readings: list[dict] = [record["readings"][at] if at >= 0 else {} for at in chosen if record["readings"]]
     return NOT_RECORDED._replace(sensors=pack_sensors(files, record["rig"], readings))

@@ -63,7 +63,7 @@ def world_from_ego(scene: Scene, frame: int, recorded: bool = True) -> np.ndarra
     if recorded and len(scene.viewpoints):
         x, y, heading, z, pitch, roll, _ = scene.viewpoints[frame].tolist()
     else:
-        x, y, heading, z, pitch, roll = *scene.ego[frame, :3].tolist(), *ego_heights(scene)[frame]
+        x, y, heading, z, pitch, roll = np.append(scene.ego[frame, :3], ego_heights(scene)[frame])
     pose = np.eye(4)
     pose[:3, :3], pose[:3, 3] = Rotation.from_euler("ZYX", [heading, pitch, roll]).as_matrix(), (x, y, z)
     return pose
