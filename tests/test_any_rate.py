@@ -71,7 +71,7 @@ def test_the_simulator_gets_the_true_drive_at_every_half_second(rate):
     scene = make_scene("log", **log(time_s := TIMES[rate]))
     ticks_s = np.arange(int(time_s[-1] * 2) + 1) / 2
     assert_poses(scene.ego, scene, ticks_s, atol=0.1 if len(time_s) < 20 else 0.03)  # chords would be 0.5 m off
-    np.testing.assert_allclose(scene.ego[:, c.SPEED], 5 + ticks_s / 2, atol=0.25)
+    np.testing.assert_allclose(scene.ego[:, c.SPEED], 5 + ticks_s / 2, rtol=0.04 if len(time_s) < 20 else 0.02)
     np.testing.assert_allclose(scene.ego[2:-3, c.ACCELERATION], 0.5, atol=0.1)
     np.testing.assert_allclose(np.tan(scene.ego[:, c.STEERING]), c.WHEELBASE_M / RADIUS_M, atol=0.003)
     assert not scene.ego[:, c.LATE_S].any() and scene.anchors.all()
