@@ -84,7 +84,7 @@ def sensor_folder(store: Store, planner: Planner, given: str | os.PathLike[str] 
 
 
 def missing_file(log: SensorLog, planner: Planner, frame: int) -> Path | None:
-    """Return a file that the planner reads at this frame and that is not there. A log without that sensor is refused."""
+    """Return a file that the planner reads at this frame and that is absent. A log without the sensor is refused."""
     sensors = planner.sensors or {}
     if lacking := sensors.keys() - log.files.keys():
         raise InputError(
