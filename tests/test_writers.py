@@ -17,6 +17,7 @@ from flowsim_gym.evaluation.agreement.foreign import ForeignLatents
 from flowsim_gym.evaluation.open_loop import score
 from flowsim_gym.files import writing_atomically
 from flowsim_gym.planners.encoding import encode_store
+from flowsim_gym.planners.latent_spec import LatentSpace, Tokens
 from flowsim_gym.planners.lightning import export_planner
 from flowsim_gym.scenes import writing
 from flowsim_gym.scenes.store import Store
@@ -145,8 +146,9 @@ def test_names_come_back_as_given_and_name_no_file(named, tmp_path):
     assert Store(named.path).names == edited.names == NAMES
     assert {file.parts[:2] for file in content(named.path.parents[1])} == {("in", "store")}
     (folder := tmp_path / "latents" / "#5").mkdir(parents=True)
-    np.save(folder / "0.npy", np.ones((1, 1, 1)))
-    found = ForeignLatents(folder.parent, named, (1, 1, 1)).has(np.arange(len(NAMES)), np.zeros(len(NAMES), int), 0)
+    np.save(folder / "0.npy", np.ones((1, 1)))
+    space = LatentSpace(Tokens(count=1, width=1))
+    found = ForeignLatents(folder.parent, named, space).has(np.arange(len(NAMES)), np.zeros(len(NAMES), int), 0)
     assert np.array(NAMES)[found].tolist() == ["../../up"]
 
 
