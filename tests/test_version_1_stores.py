@@ -1,18 +1,23 @@
 """Writers that meet a store of version 1, which the oldest archive has as that release wrote it."""
 
 import tarfile
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from kept_formats import FOLDER
-from test_own_data import CITY, boxes, ego
+from test_own_data import CAMERA, CITY, boxes, ego
 
 from flowsim_gym import SceneEdit, make_scene, save_edits, save_scenes
 from flowsim_gym.errors import InputError
 from flowsim_gym.scenes import writing
+from flowsim_gym.scenes.cameras import cameras_of
 from flowsim_gym.scenes.latents import Latents, encoders
+from flowsim_gym.scenes.scene import NOT_RECORDED
+from flowsim_gym.scenes.sensors import pack_sensors
 from flowsim_gym.scenes.shard import pack_scenes
 from flowsim_gym.scenes.store import INDEX, Store, shard_path
+from flowsim_gym.scenes.version_1 import with_version_1_sensors
 
 
 @pytest.fixture
@@ -38,6 +43,13 @@ def test_edits_of_a_version_1_store_are_saved_with_its_latents(kept):
     (fingerprint,) = encoders(old)
     assert new.version == 2 and np.array_equal(new[0].tracks, old[0].tracks)
     np.testing.assert_array_equal(*(Latents(store, fingerprint).read(0, 0, 33) for store in (new, old)))
+
+
+def test_a_rig_that_was_stored_unchecked_has_only_its_true_cameras():
+    rig = {"front": CAMERA, "in_mm": CAMERA | {"ego_from_camera": CAMERA["ego_from_camera"] * [1, 1, 1, 1000]}}
+    recording = NOT_RECORDED._replace(sensors=pack_sensors({"front": ["0.jpg"] * 20}, rig))
+    scene = with_version_1_sensors(replace(make_scene("a", ego(), None, CITY), recording=recording))
+    assert list(cameras_of(scene)) == ["front"]
 
 
 @pytest.fixture

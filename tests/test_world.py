@@ -4,6 +4,7 @@ import torch
 from roads import agent, road_scene, simulate
 
 from flowsim_gym.scenes import columns as c
+from flowsim_gym.scenes.roadmap import lanes_of
 from flowsim_gym.scenes.scene import track_rows
 from flowsim_gym.sim import raster
 from flowsim_gym.world import labels, sensor
@@ -73,3 +74,15 @@ def test_labels_give_the_bare_map_and_motion_in_the_egos_frame():
     assert logged[0, 0].tolist() == [True, True, False]
     classes = labels.true_segmentation(simulator, 1, map_only=True)
     assert classes.unique().tolist() == [labels.BACKGROUND, labels.ROAD, labels.CENTRE_LINE]
+
+
+def test_generated_lanes_join_up_and_each_light_stands_where_its_lanes_begin():
+    scenes = generate_scenes(5, range(0, 48, 8))
+    assert any(len(scene.guarded_lanes) > len(scene.lights) for scene in scenes)
+    for scene in scenes:
+        lanes = lanes_of(scene.road)
+        for lane in lanes.values():
+            assert all(np.linalg.norm(lanes[n].centre[0] - lane.centre[-1]) < 0.01 for n in lane.successors)
+            assert all(lanes[n].outline.distance(lane.outline) < 0.2 for n in lane.neighbours)
+        for light, number in scene.guarded_lanes:
+            assert number not in lanes or np.linalg.norm(lanes[number].centre[0] - scene.lights[light, :2]) < 1.1

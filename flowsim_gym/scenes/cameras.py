@@ -1,6 +1,7 @@
 """Pinhole cameras, and how they are mounted on the ego."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -81,5 +82,12 @@ def cameras_in(rig: Mapping[str, Any]) -> dict[str, Camera]:
 
 
 def cameras_of(scene: Scene) -> dict[str, Camera]:
-    """Return the calibrated cameras of a scene's rig, by name. The dict is empty if it has none."""
-    return cameras_in(unpack_rig(scene.recording.sensors))
+    """Return the calibrated cameras of a scene's rig, by name. The dict is empty if it has none.
+
+    An entry that has a camera's keys but not its conventions is left out, since version 1 stored rigs unchecked.
+    """
+    cameras = {}
+    for name, entry in unpack_rig(scene.recording.sensors).items():
+        with suppress(InputError):
+            cameras[name] = read_camera(entry, name)
+    return cameras

@@ -4,7 +4,7 @@ FRAME_S = 0.5
 
 # By default the ego is nuPlan's Pacifica. Its pose is that of the rear axle.
 EGO_LENGTH_M, EGO_WIDTH_M, WHEELBASE_M, AXLE_TO_CENTRE_M = 5.176, 2.297, 3.089, 1.461
-# On nuScenes its BODY is the Renault Zoe's, as UniAD's planning metric sizes it, around the same centre.
+# On nuScenes it is the Renault Zoe, as UniAD's planning metric sizes it, around the same centre.
 ZOE_LENGTH_M, ZOE_WIDTH_M = 4.084, 1.85
 PACIFICA, ZOE = range(2)
 # The ego's vehicle. Like an agent's body, it starts with LENGTH and WIDTH.
@@ -13,6 +13,7 @@ WHEELBASE, AXLE_TO_CENTRE = range(2, 4)
 # Every pose starts with these three.
 X, Y, HEADING = range(3)
 # The ego. ROUTE_M is how far along the route it is, and LATE_S how long after its due time the frame was recorded.
+# BODY is 1 for the Zoe. It is how a version 1 store names its vehicle, so the column keeps its place.
 SPEED, ACCELERATION, STEERING, ROUTE_M, SIDE_SPEED, SIDE_ACCELERATION, LATE_S, BODY = range(3, 11)
 EGO_COLUMNS = 11
 # An agent's track, at its box centre. ANNOTATED is 0 where a reader filled a gap.

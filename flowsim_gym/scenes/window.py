@@ -82,21 +82,7 @@ def cut_window(scene: Scene, start: int, stop: int, edits: bool = True) -> Windo
     touched[overlay.frames] = True
     said = scene.recording.commands[start:stop]
     commands = said if len(said) else np.full(len(ego), c.UNSAID, np.int32)
-    return Window(
-        look=scene.look,
-        ego=ego,
-        bodies=bodies,
-        tracks=tracks,
-        lights=lights,
-        light_states=light_states,
-        route=route,
-        marks=road.marks,
-        edges=road.edges,
-        polygons=road.polygons,
-        links=road.links,
-        centre_line=line,
-        touched=touched[start:stop],
-        commands=commands,
-        vehicle=scene.vehicle,
-        viewpoints=(scene.viewpoints if len(scene.viewpoints) else scene.ego)[start:stop, :3].copy(),
-    )
+    viewpoints = (scene.viewpoints if len(scene.viewpoints) else scene.ego)[start:stop, :3].copy()
+    place = route, road.marks, road.edges, road.polygons, road.links, line
+    touched, vehicle = touched[start:stop], scene.vehicle
+    return Window(scene.look, ego, bodies, tracks, lights, light_states, *place, touched, commands, vehicle, viewpoints)

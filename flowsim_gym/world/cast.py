@@ -53,7 +53,7 @@ class Cast:
         tracks = np.concatenate(
             [poses, np.gradient(poses[..., :2], c.FRAME_S, axis=1), np.ones_like(poses[..., :1])], -1
         )
-        ego = [*self.way.route[int(self.start_m), :3], self.speed, 0, 0, int(self.start_m), 0, 0, 0, c.PACIFICA]
+        ego = [*self.way.route[int(self.start_m), :3], self.speed, 0, 0, int(self.start_m), 0, 0, 0, 0]
         ways = [*self.layout.ways, *self._route_ways] if self.layout.phases else []  # of a lane's ways, the last wins
         stops = {way.entry: [*way.route[int(way.entry_m), :3], way.lanes[1]] for way in ways}
         guarded = sorted({(list(stops).index(way.entry), way.lanes[1]) for way in ways})
