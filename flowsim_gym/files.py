@@ -21,6 +21,7 @@ import psutil
 from flowsim_gym.errors import DiskFullError, InputError, MissingError
 
 PACKAGE = Path(__file__).parent
+NUSCENES_DEVKIT = "nuscenes-devkit==1.2.0"  # no extra can hold it, since it pins numpy below 2
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -140,10 +141,11 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not valid TOML in UTF-8: {error}. Correct it, and save it as UTF-8.") from error
 
 
-def require(extra: str, job: str, *modules: str) -> None:
+def require(extra: str, job: str, *modules: str, then: str = "") -> None:
     """Refuse a job whose optional packages are not installed."""
     if missing := [module for module in modules if not find_spec(module)]:
-        raise MissingError(f"{job} needs {', '.join(missing)}. Install this package's `{extra}` extra.")
+        cure = f"Install this package's `{extra}` extra" + (f", and then run: {then}" if then else ".")
+        raise MissingError(f"{job} needs {', '.join(missing)}. {cure}")
 
 
 def cache_folder() -> Path:

@@ -64,7 +64,7 @@ def convert(
     as_json: Json = False,
 ) -> None:
     """Read NAVSIM, nuScenes, Argoverse 2 or your own drives' CSV files into a store."""
-    from flowsim_gym.files import require
+    from flowsim_gym.files import NUSCENES_DEVKIT, require
 
     options = given(scene_filter=scene_filter, maps=maps, workers=workers, skip_bad_logs=skip_bad_logs or None)
     vehicle = given(
@@ -80,7 +80,7 @@ def convert(
     elif options.keys() - {"skip_bad_logs"}:
         raise typer.BadParameter("--filter, --maps and --workers are for navsim alone.")
     elif data_set is DataSet.nuscenes:
-        require("nuscenes", "Reading nuScenes", "nuscenes")
+        require("nuscenes", "Reading nuScenes", "nuscenes", then=f"pip install --no-deps {NUSCENES_DEVKIT}")
         from flowsim_gym.scenes.nuscenes.convert import convert_nuscenes
 
         written = convert_nuscenes(source, store, split, **options)

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from packaging.requirements import Requirement
 
 from flowsim_gym.errors import FlowSimError
-from flowsim_gym.files import PACKAGE, cache_folder
+from flowsim_gym.files import NUSCENES_DEVKIT, PACKAGE, cache_folder
 from flowsim_gym.progress import progress
 
 DISTRIBUTION = "flowsim-gym"
@@ -33,7 +33,7 @@ MODULES = {
     "tensorboard": "torch.utils.tensorboard",
 }
 # Packages that belong to an extra, but whose own pins pip cannot meet. The extra holds what they import.
-WITHOUT_DEPENDENCIES = {"nuscenes": "nuscenes-devkit==1.2.0"}
+WITHOUT_DEPENDENCIES = {"nuscenes": NUSCENES_DEVKIT}
 CACHE_MB = 1000  # the built-in stores, with the latents of both shipped planners
 KERNEL_TOLERANCE = 1e-9
 NETWORK_TOLERANCE_M = {"cpu": 1e-3, "cuda": 0.1}  # a GPU's convolutions round to 10 bits by default

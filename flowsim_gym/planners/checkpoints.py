@@ -18,7 +18,7 @@ from flowsim_gym.planners.compact import CompactPlanner
 from flowsim_gym.planners.compact_dense import CompactDense
 from flowsim_gym.planners.compact_sparse import CompactSparse
 from flowsim_gym.planners.factory import names_a_factory, run_factory
-from flowsim_gym.planners.lightning import HUB, HUB_PLANNERS, download, is_archive, read_state_dict
+from flowsim_gym.planners.lightning import HUB, HUB_PLANNERS, download, is_checkpoint, read_state_dict
 from flowsim_gym.planners.transfuser.planner import TransFuser
 from flowsim_gym.planners.worker.recipe import read_recipe
 
@@ -156,7 +156,7 @@ def load_planner(
 
 
 def _read_planner(path: Path) -> Planner:
-    if path.is_file() and is_archive(path):
+    if path.is_file() and is_checkpoint(path):
         architecture, tensors = TransFuser.architecture, read_state_dict(path)
     else:
         header, tensors = read_weights(path, "planner")

@@ -16,6 +16,7 @@ HUB = "hf://"
 HUB_PLANNERS = {
     name: f"{HUB}autonomousvision/navsim_baselines/{name}/{name}_seed_0.ckpt" for name in ("transfuser", "ltf")
 }
+ZIP_MAGIC, OLD_MAGIC = b"PK\3\4", torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
 
 
 def download(address: str) -> Path:
@@ -33,15 +34,19 @@ def download(address: str) -> Path:
         ) from error
 
 
-def is_archive(path: Path) -> bool:
-    """Whether it begins as torch.save writes, even if it is cut short."""
+def is_checkpoint(path: Path) -> bool:
+    """Return whether a file begins as torch.save writes, or as it did before torch 1.6, even if it is cut short."""
+    return _first_bytes(path).startswith(ZIP_MAGIC) or OLD_MAGIC in _first_bytes(path)
+
+
+def _first_bytes(path: Path) -> bytes:
     with path.open("rb") as file:
-        return file.read(4) == b"PK\3\4"
+        return file.read(32)
 
 
 def read_state_dict(path: Path) -> Tensors:
     """Mapped, so the optimiser's state beside it takes no memory."""
-    if not is_archive(path):
+    if not _first_bytes(path).startswith(ZIP_MAGIC):
         raise _not_an_archive(path)
     _check_archive(path)
     try:
@@ -65,9 +70,8 @@ def read_state_dict(path: Path) -> Tensors:
 
 def _not_an_archive(path: Path) -> InputError:
     """Tell torch's old format, whose first pickle is a magic number, from a file that is no checkpoint at all."""
-    with path.open("rb") as file:
-        if torch.serialization.MAGIC_NUMBER.to_bytes(10, "little") not in file.read(32):
-            return InputError(f"{path} is damaged or is not a checkpoint. Check the path, or get the file again.")
+    if OLD_MAGIC not in _first_bytes(path):
+        return InputError(f"{path} is damaged or is not a checkpoint. Check the path, or get the file again.")
     new = free_path(path.with_stem(f"{path.stem}-new"))
     return InputError(
         f"{path} is in the format that torch used before 1.6, which today's torch cannot read without running any code "
