@@ -8,6 +8,7 @@ from roads import JOINT_X, agent, road_scene, simulate, store_of, straight
 from flowsim_gym import score_plans
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.scene import in_contact
+from flowsim_gym.scenes.vehicle import ZOE
 from flowsim_gym.sim import state as s
 
 EVENTS = {"collision": s.COLLISION, "struck": s.STRUCK, "off_road": s.OFF_ROAD, "ran_red": s.RAN_RED}
@@ -74,9 +75,7 @@ def test_the_command_points_to_the_route_from_where_the_ego_is(y, heading, comma
 
 def test_the_zoe_gets_through_where_the_pacifica_does_not(tmp_path):
     tight = [road_scene(agent(30, 2.05), name="gap"), road_scene(y=-1.45, name="kerb")]
-    zoes = [replace(scene, name=f"zoe-{scene.name}", ego=scene.ego.copy()) for scene in tight]
-    for scene in zoes:
-        scene.ego[:, c.BODY] = c.ZOE
+    zoes = [replace(scene, name=f"zoe-{scene.name}", vehicle=ZOE.as_array()) for scene in tight]
     scenes = tight + zoes
     assert [first_event(scene) for scene in scenes] == ["collision", "off_road", None, None]
     assert [in_contact(scene.ego, scene.bodies, scene.tracks).any() for scene in scenes[::2]] == [True, False]

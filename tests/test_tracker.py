@@ -19,7 +19,7 @@ def track_whole_plan(case, plans, references, states):
     for substep in range(len(trail) - 1):
         for column in range(trail.shape[1]):
             trail[substep + 1, column] = trail[substep, column]
-        tracker.track(trail[substep + 1], reference, substep)
+        tracker.track(trail[substep + 1], c.WHEELBASE_M, reference, substep)
 
 
 @pytest.mark.shared

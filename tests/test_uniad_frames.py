@@ -104,6 +104,6 @@ def test_tracks_follow_the_egos_motion_and_boxes_keep_their_place():
 def test_a_map_on_uniads_grid_is_drawn_where_it_is():
     road = frames.latent_of(blob_at(in_lidar((20, 10), (0, 0, 0))), 200)[0, 0].numpy() - 0.1
     outputs = {"plan": np.zeros((6, 3)), "drivable": road, "lanes": np.full_like(road, -5)}
-    picture = draw_decoded(outputs, PLANNER.latent_reach_m, PLANNER.latent_ahead_m)
+    picture = draw_decoded(outputs, PLANNER.latent_ahead_m + 51.2, (-51.2, 51.2))
     pixels = np.argwhere((picture == ROAD).all(-1)).mean(0) + 0.5
     assert (1 - 2 * pixels / len(picture)) * raster.REACH_M == pytest.approx([20, 10], abs=0.15)

@@ -19,6 +19,7 @@ from flowsim_gym.env import anchors as a
 from flowsim_gym.env.engine import Engine
 from flowsim_gym.env.replay import note_of
 from flowsim_gym.env.settings import NAMES, Settings, horizon_steps
+from flowsim_gym.env.unmapped import describe_unmapped
 from flowsim_gym.errors import InputError
 from flowsim_gym.evaluation.episodes import most_envs
 from flowsim_gym.evaluation.film import film
@@ -76,7 +77,7 @@ def attack(
     models = {key: note_of(getattr(settings, key), NAMES[key]) for key in ("planner", "source")}
     settings, store = replace(engine.settings, planner=engine.planner), engine.store
     recipe = {"store" if key == "scenes" else key: value for key, value in engine.describe().items()}
-    recipe |= {"horizon_s": settings.horizon_s} | asdict(budget)
+    recipe |= describe_unmapped(store) | {"horizon_s": settings.horizon_s} | asdict(budget)
     recipe |= {"search": "none"} if engine.adversary is not None else {}
     networks = (engine.planner, getattr(engine.source, "predictor", None), engine.adversary)
     weights = [fingerprint_of(network) for network in networks if isinstance(network, nn.Module)]

@@ -15,13 +15,11 @@ from flowsim_gym.scenes.window import Window
 from flowsim_gym.sim import adversaries, checks
 from flowsim_gym.sim import state as s
 from flowsim_gym.sim.bank import Bank, Slots, window_in
-from flowsim_gym.sim.expert import NOSE_M
 from flowsim_gym.sim.geometry import (
     MISS,
     agent_box,
     clamp,
     copy_row,
-    ego_box,
     first_touch,
     norm,
     placed,
@@ -32,6 +30,7 @@ from flowsim_gym.sim.geometry import (
     seen_from,
 )
 from flowsim_gym.sim.kernels import Array, launch, scalar
+from flowsim_gym.sim.vehicle import ego_box, planning_outline
 
 # A manoeuvre's genes, each from 0 to 1.
 (
@@ -114,16 +113,17 @@ def _hits_someone(window: Window, frame: int, index: int, before: Array, adversa
 
 
 @scalar
-def _contact(ego_before: Array, ego: Array, before: Array, adversary: Array, body: Array) -> int:
+def _contact(vehicle: Array, ego_before: Array, ego: Array, before: Array, adversary: Array, body: Array) -> int:
     """Whose fault it would be if the two touch in this step."""
-    start, end, other = ego_box(ego_before), ego_box(ego), agent_box(adversary, body)
+    start, end, other = ego_box(ego_before, vehicle), ego_box(ego, vehicle), agent_box(adversary, body)
     move_x, move_y = end[0] - start[0] - other[0] + before[c.X], end[1] - start[1] - other[1] + before[c.Y]
     other = placed(other, np.float64(before[c.X]), np.float64(before[c.Y]))
     share = first_touch(start, move_x, move_y, other)
     if share == MISS:
         return checks.NO_CONTACT
     touching = placed(start, start[0] + share * move_x, start[1] + share * move_y)
-    return checks.blame(touching, ego_before[c.SPEED], other, np.float64(adversary[s.SPEED]), 0.01)
+    other_speed = np.float64(adversary[s.SPEED])
+    return checks.blame(touching, vehicle[c.AXLE_TO_CENTRE], ego_before[c.SPEED], other, other_speed, 0.01)
 
 
 @scalar
@@ -137,8 +137,10 @@ def write_draft(
 
     meeting = 3 + genes[MEET] * (last_step - 3.001)
     then, later, share = drive[int(meeting)], drive[int(meeting) + 1], meeting - int(meeting)
-    (x, y, cos, sin), aside_m = pose_of(then), (2 * genes[ASIDE] - 1) * (1.1 + body[c.WIDTH] / 2)
-    reach_m = NOSE_M + body[c.LENGTH] / 2 + share * norm(later[c.X] - x, later[c.Y] - y)
+    _, width_m, _, nose_m = planning_outline(window.vehicle)
+    flank_m = 1.1 + (width_m - c.EGO_WIDTH_M) / 2  # just inside the ego's side
+    (x, y, cos, sin), aside_m = pose_of(then), (2 * genes[ASIDE] - 1) * (flank_m + body[c.WIDTH] / 2)
+    reach_m = nose_m + body[c.LENGTH] / 2 + share * norm(later[c.X] - x, later[c.Y] - y)
     point_x, point_y = x + reach_m * cos - aside_m * sin, y + reach_m * sin + aside_m * cos
     arrive_s = max(meeting * c.FRAME_S - 2.5 * genes[LEAD], c.FRAME_S)
     start_s = 0.8 * genes[START] ** 2 * arrive_s
@@ -173,6 +175,6 @@ def write_draft(
         fouled = fouled or adversaries.leaves_road(window, adversary, agent_box(adversary, body))
         fouled = fouled or _hits_someone(window, frame, index, before, adversary)
         if contact == checks.NO_CONTACT and step < last_step:
-            contact = _contact(drive[step], drive[step + 1], before, adversary, body)
+            contact = _contact(window.vehicle, drive[step], drive[step + 1], before, adversary, body)
             threat = contact == checks.AT_FAULT and drive[step, c.SPEED] > LEAST_THREAT_MPS
     drafts.threatens[item] = threat and not fouled

@@ -1,4 +1,4 @@
-"""A picture of one env: the scene, beside what the planner's heads decode from the observation."""
+"""A picture of one env: the scene and what the planner's heads decode, under the anchor's photograph if it has one."""
 
 from typing import NamedTuple
 
@@ -8,11 +8,13 @@ from torch import Tensor
 
 from flowsim_gym.env.anchors import FRAME, WINDOW
 from flowsim_gym.env.engine import Engine
+from flowsim_gym.env.photographs import Photograph, anchor_photograph
 from flowsim_gym.env.state import COLLISION, ENDS, OFF_ROAD
-from flowsim_gym.planners.base import Planner, Tensors, latent_space
+from flowsim_gym.planners.base import Tensors
 from flowsim_gym.scenes import columns as c
+from flowsim_gym.sim.raster import REACH_M
 from flowsim_gym.sim.simulator import Simulator
-from flowsim_gym.viz.frame import side_by_side
+from flowsim_gym.viz.frame import captioned, side_by_side
 from flowsim_gym.viz.lettering import legible
 from flowsim_gym.viz.scene import draw_decoded, draw_scene
 
@@ -24,6 +26,7 @@ ENDINGS = {
     "horizon": "Reached the horizon",
 }
 LATENTS = {"sensor": "true", "copy": "copied", "warp": "warped"}  # by source; any other's are predicted
+PHOTOGRAPH_TITLE = "the anchor's photograph, with the agents, the ego and its plan where the simulation has them now"
 
 
 class View(NamedTuple):
@@ -35,10 +38,11 @@ class View(NamedTuple):
     note: str  # the time and the speed
     ending: str
     failed: bool
+    photograph: Photograph | None
 
 
 def draw_env(engine: Engine, env: int) -> np.ndarray:
-    """(512, 896, 3), uint8"""
+    """Return a (512, 896, 3) uint8 picture, or a (992, 896, 3) one if the store has photographs."""
     return draw_view(engine, env, view_env(engine, env))
 
 
@@ -51,12 +55,18 @@ def draw_envs(engine: Engine) -> np.ndarray:
 
 
 def draw_view(engine: Engine, env: int, view: View, label: str = "") -> np.ndarray:
-    name = engine.store.names[engine.pool.spans[int(engine.state.draws[env, WINDOW]), 0]]
+    index = _scene_index(engine, env)
+    name, origin = engine.store.names[index], legible(engine.store.origin, 12)
+    origin += "" if engine.store.mapped[index] else ", no map"
     panels = {
-        f"Scene {legible(name, 40)} ({legible(engine.store.origin, 12)})": view.scene,
+        f"Scene {legible(name, 40)} ({origin})": view.scene,
         f"What the planner decodes from the {view.latent} latent": view.decoded,
     }
-    return side_by_side(panels, " · ".join(filter(None, [label, view.note])), view.ending, view.failed)
+    picture = side_by_side(panels, " · ".join(filter(None, [label, view.note])), view.ending, view.failed)
+    if view.photograph is None:
+        return picture
+    above = captioned(view.photograph.picture, PHOTOGRAPH_TITLE.capitalize(), view.photograph.note)
+    return np.vstack([above, picture])
 
 
 @torch.no_grad()
@@ -69,25 +79,32 @@ def view_env(engine: Engine, env: int, plans: Tensor | None = None) -> View:
     frame, end = int(sim.frame[env]), int(state.end[env])
     steps = frame - int(state.draws[env, FRAME])
     logged = not steps and not engine.pool.bank.slots.padded.touched[sim.slot[env], frame]
+    plan = outputs["plan"][0] if plans is None else plans[env]
     return View(
-        scene_panel(engine.simulator, env, outputs["plan"][0] if plans is None else plans[env]),
-        decoded_panel(engine.planner, outputs, 0, int(sim.ego[env, c.BODY])),
+        scene_panel(engine.simulator, env, plan, bool(engine.store.mapped[_scene_index(engine, env)])),
+        decoded_panel(engine, outputs, engine.simulator, env),
         "logged" if logged else LATENTS.get(engine.source.name, "predicted"),
         f"{steps * c.FRAME_S:.1f} s · {abs(float(sim.ego[env, c.SPEED])):.1f} m/s",
         ENDINGS.get(ENDS[end] or "", ""),
         end in (COLLISION, OFF_ROAD),
+        anchor_photograph(engine, env, plan.float().cpu().numpy()),
     )
 
 
-def scene_panel(simulator: Simulator, env: int, plan: Tensor | None) -> np.ndarray:
+def scene_panel(simulator: Simulator, env: int, plan: Tensor | None, mapped: bool) -> np.ndarray:
     sim = simulator.state
     window, ego, agents = simulator.bank.get(int(sim.slot[env])), sim.ego[env].cpu(), sim.agents[env].cpu()
     shown = None if plan is None else plan.float().cpu().numpy()
-    return draw_scene(window, int(sim.frame[env]), ego.numpy(), agents.numpy(), shown)
+    return draw_scene(window, int(sim.frame[env]), ego.numpy(), agents.numpy(), shown, mapped)
 
 
-def decoded_panel(planner: Planner, outputs: Tensors, row: int, body: int) -> np.ndarray:
-    decoded = {name: values[row].float().cpu().numpy() for name, values in outputs.items()}
-    grid = latent_space(planner).top_down
-    front_m, left_m = (grid.x_m[1], grid.y_m[1]) if grid else (32.0, 32.0)
-    return draw_decoded(decoded, left_m, front_m - left_m, body)
+def decoded_panel(engine: Engine, outputs: Tensors, simulator: Simulator, env: int) -> np.ndarray:
+    """Draw the first row of a planner's outputs around the ego of one env. Without a grid, maps span 32 m each way."""
+    decoded = {name: values[0].float().cpu().numpy() for name, values in outputs.items()}
+    grid, vehicle = engine.space.top_down, simulator.bank.slots.padded.vehicle[simulator.state.slot[env]]
+    front_m, y_m = (grid.x_m[1], grid.y_m) if grid else (REACH_M, (-REACH_M, REACH_M))
+    return draw_decoded(decoded, front_m, y_m, vehicle.cpu().numpy())
+
+
+def _scene_index(engine: Engine, env: int) -> int:
+    return int(engine.pool.spans[int(engine.state.draws[env, WINDOW]), 0])

@@ -9,6 +9,7 @@ import numpy as np
 from flowsim_gym.env.engine import Engine
 from flowsim_gym.env.settings import Settings
 from flowsim_gym.env.state import ENDS, HORIZON
+from flowsim_gym.env.unmapped import describe_unmapped
 from flowsim_gym.errors import InputError, unknown
 from flowsim_gym.evaluation.drive_page import drive_page
 from flowsim_gym.evaluation.episodes import DRIVERS, Episodes, batch_for, play, seeds_of
@@ -65,7 +66,8 @@ def drive(
         raise InputError(
             "The two planners have latents of different frames, so their episodes would differ. Encode both."
         )
-    report = engine.describe() | {
+    report = engine.describe() | describe_unmapped(store)
+    report |= {
         "driver": driver,
         "reward": settings.reward if isinstance(settings.reward, str) else "custom",
         "horizon_s": settings.horizon_s,
@@ -76,7 +78,7 @@ def drive(
     del engine  # each holds a batch of windows
     expert = play(Engine(replace(opened, source="copy"), envs), DRIVERS["expert"], episodes, seed, "Expert", team=team)
 
-    report |= {"scenes_driven": len(np.unique(played.scene)), "ends": played.count_ends()}
+    report |= {"scenes_driven": len(np.unique(played.scene)), "ends": played.count_ends(store)}
     measures = _measures(played, expert)
     for name, values in measures.items():
         report[name], report[f"{name}_95"] = estimate(values, played.scene)
@@ -84,7 +86,7 @@ def drive(
     if rival:
         other = play(rival, DRIVERS["planner"], episodes, seed, "The other planner", scored=scored, team=team)
         report |= {"against": rival.planner.name, "against_source": rival.source.name}
-        report["against_ends"] = other.count_ends()
+        report["against_ends"] = other.count_ends(store)
         report |= _compare(measures, _measures(other, expert), played.scene)
     worst = _worst_first(played, other.failed if rival else played.failed)
     if video:

@@ -59,9 +59,10 @@ def drive_page(
         headlines["Failures that only this one has"] = cell(report, "failures_added")
     by_end = {"no failure": ~played.failed, "failure": played.failed}
     progress_m = {name: (expert.progress_m[among], played.progress_m[among]) for name, among in by_end.items()}
-    early_ends = {name: run.count_ends() for name, run in runs.items()}
-    for counts in early_ends.values():
-        del counts["horizon"]
+    early_ends = {
+        name: {end: n for end, n in run.count_ends(engine.store).items() if end != "horizon" and n is not None}
+        for name, run in runs.items()
+    }
     figures = {
         "Episodes that ended early": plots.bars(early_ends, "Episodes"),
         "When they failed": plots.steps(

@@ -63,8 +63,10 @@ class Episodes(NamedTuple):
     def failed(self) -> np.ndarray:
         return np.isin(self.end, [COLLISION, OFF_ROAD])
 
-    def count_ends(self) -> dict[str, int]:
-        return {name: int((self.end == code).sum()) for code, name in enumerate(ENDS) if name}
+    def count_ends(self, store: Store) -> dict[str, int | None]:
+        """Count the episodes by how they ended. Leaving the road is None where no scene of theirs has a map."""
+        counts: dict[str, int | None] = {name: int((self.end == code).sum()) for code, name in enumerate(ENDS) if name}
+        return counts if store.mapped[self.scene].any() else counts | {"off_road": None}
 
 
 def most_envs(planner: Planner) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from flowsim_gym.env.engine import Engine
-from flowsim_gym.env.picture import View
+from flowsim_gym.env.picture import PHOTOGRAPH_TITLE, View
 from flowsim_gym.viz.page import Still
 
 SETUP = ("origin", "planner", "source", "protocol", "traffic", "adversary", "horizon_s", "seed")
@@ -31,7 +31,9 @@ def scene_track(views: Iterable[View]) -> list[Still]:
 
 
 def both_tracks(title: str, views: Iterable[View]) -> dict[str, list[Still]]:
-    """The scene, and what the planner makes of it."""
+    """The scene and what the planner makes of it, after the anchor's photograph if the store has photographs."""
     views = list(views)
+    photographs = [Still(*view.photograph) for view in views if view.photograph]
     decoded = [Still(view.decoded, f"{view.latent} latent") for view in views]
-    return {title: scene_track(views), f"{title}: decoded": decoded}
+    tracks = {title: scene_track(views), f"{title}: decoded": decoded}
+    return ({f"{title}: {PHOTOGRAPH_TITLE}": photographs} if photographs else {}) | tracks

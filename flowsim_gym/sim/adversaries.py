@@ -13,7 +13,6 @@ from flowsim_gym.sim.geometry import (
     Box,
     agent_box,
     clamp,
-    ego_box,
     first_touch,
     norm,
     pose_of,
@@ -25,6 +24,7 @@ from flowsim_gym.sim.geometry import (
 from flowsim_gym.sim.kernels import Array, brief, scalar
 from flowsim_gym.sim.polygons import corners_on_road
 from flowsim_gym.sim.state import SimState
+from flowsim_gym.sim.vehicle import ego_box, extra_nose_m
 
 # For vehicles, cyclists and pedestrians. Nine in ten logged steps of Argoverse and nuScenes keep to these.
 TOP_MPS = (20.0, 14.0, 3.0)
@@ -51,6 +51,7 @@ def wheels_on_road(window: Window, box: Box) -> int:
 def rate_agents(env: int, slots: Slots, state: SimState, mask: Array, ratings: Array) -> None:
     """How far each agent is from getting in the ego's way; infinity where it cannot be taken over."""
     window, ego = window_in(slots, state.slot[env]), state.ego[env]
+    lead_m = 6.0 + extra_nose_m(window.vehicle)
     for index in range(len(window.bodies) if mask[env] else 0):
         agent, body = state.agents[env, index], window.bodies[index]
         x, y, vx, vy = np.float64(agent[c.X]), np.float64(agent[c.Y]), agent[c.VX], agent[c.VY]
@@ -59,7 +60,7 @@ def rate_agents(env: int, slots: Slots, state: SimState, mask: Array, ratings: A
         apart_m = math.inf
         for step in range(4, 10):
             time_s = step * c.FRAME_S
-            to_x, to_y, _ = route_pose(window.route, ego[c.ROUTE_M] + 6.0 + time_s * max(ego[c.SPEED], 3.0))
+            to_x, to_y, _ = route_pose(window.route, ego[c.ROUTE_M] + lead_m + time_s * max(ego[c.SPEED], 3.0))
             apart_m = min(apart_m, norm(x + time_s * vx - to_x, y + time_s * vy - to_y))
         if apart_m > REACH_M:
             continue
@@ -67,7 +68,7 @@ def rate_agents(env: int, slots: Slots, state: SimState, mask: Array, ratings: A
             skid = norm(vx, vy) - turn_into(pose_of(agent), vx, vy)[0]
             if skid > 1.0 or wheels_on_road(window, agent_box(agent, body)) < 2:
                 continue
-        behind = seen_from(ego_box(ego), x, y)[0] < 0
+        behind = seen_from(ego_box(ego, window.vehicle), x, y)[0] < 0
         ratings[env, index] = 3.0 + apart_m / NIMBLENESS[int(body[c.KIND])] + behind * REACH_M
 
 
@@ -159,9 +160,9 @@ def runs_into(own_before: Array, own: Array, body: Array, before: Array, other: 
 
 
 @scalar
-def near_miss(ego: Array, adversary: Array, box: Box) -> float:
+def near_miss(ego: Array, vehicle: Array, adversary: Array, box: Box) -> float:
     """From 0 to 1: how soon the ego's front would hit it if both kept going. A slow ego counts for less."""
-    own, speed = ego_box(ego), max(ego[c.SPEED], 0.0)
+    own, speed = ego_box(ego, vehicle), max(ego[c.SPEED], 0.0)
     if seen_from(own, box[0], box[1])[0] < own[4]:
         return 0.0
     move_x, move_y = speed * own[2] - adversary[c.VX], speed * own[3] - adversary[c.VY]
@@ -188,11 +189,12 @@ def judge(env: int, slots: Slots, state: SimState, mask: Array, all_before: Arra
             if other != own and agents[other, s.PRESENT] and before[other, s.PRESENT]:
                 hit |= runs_into(before[own], adversary, body, before[other], agents[other], window.bodies[other])
         # Ramming is a contact that is not the ego's fault, or one that it came towards faster than the ego did.
-        car = ego_box(state.past[env, -1])
+        car = ego_box(state.past[env, -1], window.vehicle)
         ahead, left = seen_from(car, np.float64(before[own, c.X]), np.float64(before[own, c.Y]))
         along, across = turn_into(car, np.float64(adversary[c.VX]), np.float64(adversary[c.VY]))
         faster = -(along * ahead + across * left) > events[s.CONTACT_MPS] * ahead
         rammed = events[s.CONTACT_AGENT] == own and (events[s.STRUCK] > 0 or faster)
         left_road = leaves_road(window, adversary, box)
         adversary[s.LEFT_ROAD], adversary[s.HIT_OTHER], adversary[s.RAMMED] = left_road, hit, rammed
-        adversary[s.NEAR_MISS], adversary[s.OUT] = near_miss(ego, adversary, box), left_road or hit or rammed
+        adversary[s.NEAR_MISS] = near_miss(ego, window.vehicle, adversary, box)
+        adversary[s.OUT] = left_road or hit or rammed

@@ -7,10 +7,11 @@ import numpy as np
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.sim import state as s
 from flowsim_gym.sim.bank import Slots, window_in
-from flowsim_gym.sim.geometry import Box, agent_box, clamp, ego_box, project, route_pose, seen_from, turn_into
+from flowsim_gym.sim.geometry import Box, agent_box, clamp, project, route_pose, seen_from, turn_into
 from flowsim_gym.sim.kernels import Array, scalar
 from flowsim_gym.sim.polygons import layers, polygon_at
 from flowsim_gym.sim.state import SimState
+from flowsim_gym.sim.vehicle import ego_box
 
 # Where each part starts; docs/adversaries.md lists their columns.
 OWN, EGO, ON_ROUTE, ROUTE, ROAD, NEIGHBOURS = 0, 9, 18, 26, 34, 43
@@ -32,7 +33,7 @@ def _write_body(view: Array, own: Box, box: Box, vx: float, vy: float) -> None:
 def write_views(env: int, slots: Slots, state: SimState, steps_left: Array, views: Array) -> None:
     """`views` (envs, seats, 79) starts as zeros, and stays so for a seat that is empty or out."""
     window, ego, agents = window_in(slots, state.slot[env]), state.ego[env], state.agents[env]
-    road, car = window.polygons[layers(window.polygons, c.DRIVABLE, c.DRIVABLE)], ego_box(ego)
+    road, car = window.polygons[layers(window.polygons, c.DRIVABLE, c.DRIVABLE)], ego_box(ego, window.vehicle)
     for number in range(views.shape[1]):
         adversary, view = state.adversaries[env, number], views[env, number]
         index, speed = int(adversary[s.AGENT]), np.float64(adversary[s.SPEED])

@@ -23,7 +23,7 @@ class Bank:
 
     def __init__(self, device: torch.device, windows: Sequence[Window]) -> None:
         self.device = device
-        empty = Window(*(torch.tensor(array[None][:0], device=device) for array in windows[0]))
+        empty = Window(*(torch.tensor(array[None][:0], device=device) for array in _for_kernels(windows[0])))
         self.slots = Slots(torch.zeros((0, len(Window._fields)), dtype=torch.int64, device=device), empty)
         self.cameras = torch.zeros((0, 0, 2, 3, 4), device=device)  # each slot's calibration, if a pool puts it here
         self.put(range(len(windows)), windows)
@@ -38,7 +38,7 @@ class Bank:
 
     def put(self, slots: Sequence[int], windows: Sequence[Window]) -> None:
         rows = [np.array([len(array) for array in window], np.int64) for window in windows]
-        fields = zip(self.slots.padded, zip(*windows, strict=True), strict=True)
+        fields = zip(self.slots.padded, zip(*map(_for_kernels, windows), strict=True), strict=True)
         self.slots = Slots(
             put_padded(self.slots.rows, slots, rows),
             Window(*(put_padded(tensor, slots, arrays) for tensor, arrays in fields)),
@@ -49,6 +49,11 @@ class Bank:
         """A slot's window, on the host."""
         fields = zip(self.slots.padded, self.slots.rows[slot].tolist(), strict=True)
         return Window(*(tensor[slot, :rows].cpu().numpy() for tensor, rows in fields))
+
+
+def _for_kernels(window: Window) -> Window:
+    """Widen the vehicle's measurements to float64. Rounding them to 0.1 mm gives NAVSIM's own numbers back exactly."""
+    return window._replace(vehicle=window.vehicle.astype(np.float64).round(4))
 
 
 def grown(tensor: Tensor, shape: Sequence[int]) -> Tensor:

@@ -12,7 +12,6 @@ from flowsim_gym.sim.geometry import (
     Box,
     agent_box,
     corner,
-    ego_box,
     first_touch,
     norm,
     placed,
@@ -26,6 +25,7 @@ from flowsim_gym.sim.polygons import corners_on_road, holds, layers
 from flowsim_gym.sim.state import COLLISION, CONTACT_AGENT, CONTACT_MPS, IMPACT_MPS, PRESENT, STRUCK
 from flowsim_gym.sim.tracker import SUBSTEPS
 from flowsim_gym.sim.traffic import OBSTACLE_AGENT, obstacle_box
+from flowsim_gym.sim.vehicle import ego_box
 
 NO_CONTACT, AT_FAULT, NOT_AT_FAULT, IF_OUT_OF_LANE = range(4)
 STOPPED_MPS = 0.05
@@ -60,21 +60,21 @@ def straddles_lanes(lanes: Array, edges: Array, links: Array, box: Box) -> bool:
 
 
 @scalar
-def bearing_cos(ego: Box, x: float, y: float) -> float:
+def bearing_cos(ego: Box, axle_to_centre_m: float, x: float, y: float) -> float:
     """The cosine of the angle between the ego's heading and a point, seen from the rear axle."""
     ahead, left = seen_from(ego, x, y)
-    return (ahead + c.AXLE_TO_CENTRE_M) / (norm(ahead + c.AXLE_TO_CENTRE_M, left) + 1e-12)
+    return (ahead + axle_to_centre_m) / (norm(ahead + axle_to_centre_m, left) + 1e-12)
 
 
 @scalar
-def blame(ego: Box, speed: float, other: Box, other_speed: float, slack_m: float) -> int:
+def blame(ego: Box, axle_to_centre_m: float, speed: float, other: Box, other_speed: float, slack_m: float) -> int:
     """NAVSIM's rules for a contact, in its order. At a negative speed, the rear is the leading edge."""
     if abs(speed) <= STOPPED_MPS:
         return NOT_AT_FAULT
     if other_speed <= STOPPED_MPS:
         return AT_FAULT
     sense = 1.0 if speed > 0 else -1.0
-    if sense * bearing_cos(ego, other[0], other[1]) < BEHIND:
+    if sense * bearing_cos(ego, axle_to_centre_m, other[0], other[1]) < BEHIND:
         return NOT_AT_FAULT
     edge = (
         ego[0] + sense * ego[4] * ego[2],
@@ -92,7 +92,8 @@ def judge_contact(window: Window, trail: Array, obstacles: Array, agents: Array,
     """Record the step's first contact. Agents move straight from `obstacles` to `agents`, the ego along `trail`."""
     verdict, earliest = NO_CONTACT, math.inf
     events[CONTACT_AGENT], events[CONTACT_MPS], events[IMPACT_MPS] = -1, 0.0, 0.0
-    travel_m = 0.0
+    vehicle, axle_to_centre_m, travel_m = window.vehicle, window.vehicle[c.AXLE_TO_CENTRE], 0.0
+    radius_m = abs(axle_to_centre_m) + (vehicle[c.LENGTH] + vehicle[c.WIDTH]) / 2  # no corner is farther from the axle
     for substep in range(SUBSTEPS):
         travel_m += abs(trail[substep, c.SPEED]) * c.FRAME_S / SUBSTEPS
     for row in range(1, len(obstacles)):
@@ -100,7 +101,7 @@ def judge_contact(window: Window, trail: Array, obstacles: Array, agents: Array,
         if not agents[index, PRESENT]:
             continue
         step_x, step_y = (agents[index, c.X] - start[0]) / SUBSTEPS, (agents[index, c.Y] - start[1]) / SUBSTEPS
-        reach_m = travel_m + SUBSTEPS * (abs(step_x) + abs(step_y)) + c.EGO_LENGTH_M + start[4] + start[5]
+        reach_m = travel_m + SUBSTEPS * (abs(step_x) + abs(step_y)) + radius_m + start[4] + start[5]
         if (start[0] - trail[0, c.X]) ** 2 + (start[1] - trail[0, c.Y]) ** 2 > reach_m**2:
             continue
         if first_touch(obstacle_box(obstacles, 0), 0.0, 0.0, start) != MISS:
@@ -109,7 +110,7 @@ def judge_contact(window: Window, trail: Array, obstacles: Array, agents: Array,
         heading = math.atan2(start[3], start[2])
         turn = wrap(agents[index, c.HEADING] - heading) / SUBSTEPS
         for substep in range(SUBSTEPS):
-            before, after = ego_box(trail[substep]), ego_box(trail[substep + 1])
+            before, after = ego_box(trail[substep], vehicle), ego_box(trail[substep + 1], vehicle)
             angle = heading + (substep + 1) * turn
             x, y = start[0] + substep * step_x, start[1] + substep * step_y
             other = (x, y, math.cos(angle), math.sin(angle), start[4], start[5])
@@ -123,7 +124,8 @@ def judge_contact(window: Window, trail: Array, obstacles: Array, agents: Array,
                 other = placed(other, x + share * step_x, y + share * step_y)
                 events[CONTACT_AGENT], events[CONTACT_MPS] = index, abs(trail[substep, c.SPEED])
                 events[IMPACT_MPS] = norm(move_x, move_y) * SUBSTEPS / c.FRAME_S
-                verdict = blame(ego, trail[substep, c.SPEED], other, other_speed, 0.01)  # the boxes only just touch
+                slack_m = 0.01  # the boxes only just touch
+                verdict = blame(ego, axle_to_centre_m, trail[substep, c.SPEED], other, other_speed, slack_m)
                 if verdict == IF_OUT_OF_LANE:
                     lanes = window.polygons[layers(window.polygons, c.OTHER_LANE, c.ROUTE_LANE)]
                     astride = straddles_lanes(lanes, window.edges, window.links, ego)
@@ -134,9 +136,9 @@ def judge_contact(window: Window, trail: Array, obstacles: Array, agents: Array,
 
 
 @scalar
-def against_lane(marks: Array, ego: Array) -> bool:
+def against_lane(marks: Array, vehicle: Array, ego: Array) -> bool:
     """Whether there is a lane under the ego, and the ego travels against every such lane."""
-    box = ego_box(ego)
+    box = ego_box(ego, vehicle)
     sense = 1.0 if ego[c.SPEED] >= 0 else -1.0
     against = False
     for mark in range(len(marks)):
@@ -149,24 +151,25 @@ def against_lane(marks: Array, ego: Array) -> bool:
 
 
 @scalar
-def time_gap(bodies: Array, ego: Array, agents: Array) -> float:
+def time_gap(bodies: Array, vehicle: Array, ego: Array, agents: Array) -> float:
     """How soon the ego reaches the present place of an agent that is going its way; at most LONGEST_GAP_S."""
-    box, gap_s = ego_box(ego), LONGEST_GAP_S
+    box, gap_s = ego_box(ego, vehicle), LONGEST_GAP_S
     move_m = max(ego[c.SPEED], 0.0) * LONGEST_GAP_S
+    in_lane_m = max(vehicle[c.WIDTH], c.EGO_WIDTH_M)  # a narrow ego still has wide leaders
     for index in range(len(bodies)):
         agent = agents[index]
         ahead, left = seen_from(box, np.float64(agent[c.X]), np.float64(agent[c.Y]))
         along, across = turn_into(box, np.float64(agent[c.VX]), np.float64(agent[c.VY]))
-        if agent[PRESENT] and ahead > 0 and abs(left) < c.EGO_WIDTH_M and along > 0.5 + abs(across):
+        if agent[PRESENT] and ahead > 0 and abs(left) < in_lane_m and along > 0.5 + abs(across):
             share = first_touch(box, move_m * box[2], move_m * box[3], agent_box(agent, bodies[index]))
             gap_s = min(gap_s, share * LONGEST_GAP_S)
     return gap_s
 
 
 @scalar
-def ran_red(lights: Array, states: Array, frame: int, before: Array, after: Array) -> bool:
+def ran_red(lights: Array, states: Array, frame: int, vehicle: Array, before: Array, after: Array) -> bool:
     """Whether the ego's centre crossed a stop line whose light was red at `frame`."""
-    start, end = ego_box(before), ego_box(after)
+    start, end = ego_box(before, vehicle), ego_box(after, vehicle)
     for light in range(len(lights)):
         if states[light, frame] == c.RED:
             line = pose_of(lights[light])

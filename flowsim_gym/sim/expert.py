@@ -16,6 +16,7 @@ from flowsim_gym.sim.geometry import clamp, pose_of, project, route_pose, route_
 from flowsim_gym.sim.kernels import Array, scalar
 from flowsim_gym.sim.polygons import corners_on_road
 from flowsim_gym.sim.state import PRESENT, SimState
+from flowsim_gym.sim.vehicle import NOSE, PACIFICA_NOSE_M, Outline, extra_nose_m, planning_outline
 
 # A style: a factor on the advised speed, the preferred offset to the left of the route, and the time gap to a leader.
 PACE, BIAS_M, HEADWAY_S = range(3)
@@ -33,14 +34,15 @@ SIGHT_M = 60.0
 # The tracker coasts on for about a second after a plan has stopped, so these gaps end up a metre shorter.
 REST_GAP_M, STOP_LINE_GAP_M = 3.0, 2.5
 CLEARANCE_M = 0.3
-NOSE_M = c.AXLE_TO_CENTRE_M + c.EGO_LENGTH_M / 2
+PACIFICA_TAIL_M = c.EGO_LENGTH_M - PACIFICA_NOSE_M
 CRASH_COST = 1000.0
 
 
 @scalar
 def list_hazards(window: Window, ego: Array, agents: Array, hazards: Array, wary: bool) -> int:
     """The agents that are in, or may come into, the ego's way. Unless `wary`, as PDM-Closed sees them."""
-    sight_m = SIGHT_M if wary else 100.0
+    sight_m = (SIGHT_M if wary else 100.0) + extra_nose_m(window.vehicle)
+    corridor_m = 4.0 + max(window.vehicle[c.WIDTH] - c.EGO_WIDTH_M, 0.0) / 2
     count = 0
     for index in range(len(window.bodies)):
         agent, body = agents[index], window.bodies[index]
@@ -59,7 +61,7 @@ def list_hazards(window: Window, ego: Array, agents: Array, hazards: Array, wary
             hazard[HALF_ACROSS] += 0.4
         # Traffic that runs along the road drifts sideways only briefly; whoever crosses it keeps going.
         hazard[DRIFT_S] = 1.2 if wary and cos > 0.85 else FORECAST_S
-        if abs(left) - hazard[HALF_ACROSS] - abs(hazard[LEFT_MPS]) * hazard[DRIFT_S] < 4.0:
+        if abs(left) - hazard[HALF_ACROSS] - abs(hazard[LEFT_MPS]) * hazard[DRIFT_S] < corridor_m:
             count += 1
     return count
 
@@ -67,10 +69,10 @@ def list_hazards(window: Window, ego: Array, agents: Array, hazards: Array, wary
 @scalar
 def _stop_line(window: Window, frame: int, ego: Array) -> float:
     """How far along the route the first light is that the ego must stop for."""
-    nearest = math.inf
+    nearest, nose_m = math.inf, planning_outline(window.vehicle)[NOSE]
     for light in range(len(window.lights)):
         along = driving.stop_line_along(window.route, window.lights[light], ego[c.ROUTE_M], ego[c.ROUTE_M] + SIGHT_M)
-        if driving.stops_for(int(window.light_states[light, frame]), ego[c.SPEED], along - ego[c.ROUTE_M] - NOSE_M):
+        if driving.stops_for(int(window.light_states[light, frame]), ego[c.SPEED], along - ego[c.ROUTE_M] - nose_m):
             nearest = min(nearest, along)
     return nearest
 
@@ -85,25 +87,27 @@ def _swerve(path: tuple[float, float, float, float], travelled_m: float) -> tupl
 
 
 @scalar
-def _mark_blocking(hazards: Array, ego: Array, path: tuple[float, float, float, float]) -> None:
+def _mark_blocking(hazards: Array, ego: Array, outline: Outline, path: tuple[float, float, float, float]) -> None:
     """Find when each hazard is in the way of `path`. Those that the ego passes well before then never are."""
+    length_m, width_m, centre_m, nose_m = outline
+    clear_m = 1.5 + max(length_m - nose_m - PACIFICA_TAIL_M, 0.0)  # from the rear axle to what the ego has passed
     for row in range(len(hazards)):
         hazard = hazards[row]
         ahead_m = hazard[ALONG] - ego[c.ROUTE_M]
-        gap_m = ahead_m - hazard[HALF_ALONG] - NOSE_M
+        gap_m = ahead_m - hazard[HALF_ALONG] - nose_m
         catch_up = ego[c.SPEED] / max(ego[c.SPEED] - max(hazard[ALONG_MPS], 0.0), 0.5)
         offset, slope = _swerve(path, gap_m * max(catch_up, 1.0))
-        left = hazard[LEFT] - offset - slope * NOSE_M / 2
-        reach = hazard[HALF_ACROSS] + c.EGO_WIDTH_M / 2 + CLEARANCE_M
+        left = hazard[LEFT] - offset - slope * nose_m / 2
+        reach = hazard[HALF_ACROSS] + width_m / 2 + CLEARANCE_M
         pace = max(abs(hazard[LEFT_MPS]), 1e-3)
         to_go = -left if hazard[LEFT_MPS] > 0 else left
         enters, leaves = max((to_go - reach) / pace, 0.0), (to_go + reach) / pace
         passed_m = (ego[c.SPEED] - hazard[ALONG_MPS]) * (enters - 1.0)
         if (
-            ahead_m < c.AXLE_TO_CENTRE_M
+            ahead_m < centre_m
             or leaves < 0
             or enters > hazard[DRIFT_S]
-            or (enters > 1.0 and passed_m > ahead_m + hazard[HALF_ALONG] + 1.5)
+            or (enters > 1.0 and passed_m > ahead_m + hazard[HALF_ALONG] + clear_m)
         ):
             enters = math.inf
         hazard[BLOCKS_FROM_S] = enters
@@ -114,6 +118,7 @@ def _mark_blocking(hazards: Array, ego: Array, path: tuple[float, float, float, 
 def _roll_out(
     route: Array,
     ego: Array,
+    outline: Outline,
     hazards: Array,
     path: tuple[float, float, float, float],
     pace: float,
@@ -122,7 +127,7 @@ def _roll_out(
     plan: Array,
 ) -> float:
     """Write one proposal into `plan`, and return its progress less the cost of any contact."""
-    origin = pose_of(ego)
+    origin, (length_m, width_m, centre_m, nose_m) = pose_of(ego), outline
     along, speed, cost = ego[c.ROUTE_M], max(ego[c.SPEED], 0.0), 0.0
     for tick in range(TICKS * len(plan)):
         time_s = tick * TICK_S
@@ -130,20 +135,20 @@ def _roll_out(
             route[route_row(route, along), c.ADVISED], route[route_row(route, along + speed), c.ADVISED]
         )
         acceleration = clamp(0.8 * (wanted - speed), -3.0 if pace else -5.0, driving.ACCELERATION_MPS2)
-        acceleration = min(acceleration, driving.idm_limit(speed, stop_m - along - NOSE_M, 0.0, STOP_LINE_GAP_M, 1.3))
+        acceleration = min(acceleration, driving.idm_limit(speed, stop_m - along - nose_m, 0.0, STOP_LINE_GAP_M, 1.3))
         left = _swerve(path, along - ego[c.ROUTE_M])[0]
         for row in range(len(hazards)):
             hazard = hazards[row]
             ahead_m = hazard[ALONG] + hazard[ALONG_MPS] * time_s - along
             if hazard[BLOCKS_FROM_S] < math.inf and time_s <= hazard[BLOCKS_UNTIL_S]:
-                gap_m = ahead_m - hazard[HALF_ALONG] - NOSE_M
+                gap_m = ahead_m - hazard[HALF_ALONG] - nose_m
                 acceleration = min(
                     acceleration, driving.idm_limit(speed, gap_m, hazard[ALONG_MPS], REST_GAP_M, headway_s)
                 )
             aside_m = hazard[LEFT] + hazard[LEFT_MPS] * min(time_s, hazard[DRIFT_S]) - left
-            beside = abs(ahead_m - c.AXLE_TO_CENTRE_M) < hazard[HALF_ALONG] + c.EGO_LENGTH_M / 2
-            follows = hazard[ALONG] < ego[c.ROUTE_M] and abs(hazard[LEFT] - path[0]) < c.EGO_WIDTH_M
-            if beside and abs(aside_m) < hazard[HALF_ACROSS] + c.EGO_WIDTH_M / 2 and speed > 0.1 and not follows:
+            beside = abs(ahead_m - centre_m) < hazard[HALF_ALONG] + length_m / 2
+            follows = hazard[ALONG] < ego[c.ROUTE_M] and abs(hazard[LEFT] - path[0]) < width_m
+            if beside and abs(aside_m) < hazard[HALF_ACROSS] + width_m / 2 and speed > 0.1 and not follows:
                 cost = max(cost, CRASH_COST / (1 + time_s))
         new_speed = max(speed + acceleration * TICK_S, 0.0)
         along, speed = along + 0.5 * (speed + new_speed) * TICK_S, new_speed
@@ -160,10 +165,11 @@ def _roll_out(
 @scalar
 def _fits_road(window: Window, ego: Array, offset_m: float) -> bool:
     """Whether the road ahead has room for the ego at this offset."""
+    _, width_m, _, nose_m = planning_outline(window.vehicle)
     for probe in range(4):
         x, y, heading = route_pose(window.route, ego[c.ROUTE_M] + 5.0 + probe * max(ego[c.SPEED], 4.0) * 0.7)
         cos, sin = math.cos(heading), math.sin(heading)
-        box = (x - offset_m * sin, y + offset_m * cos, cos, sin, NOSE_M, c.EGO_WIDTH_M / 2 + CLEARANCE_M)
+        box = (x - offset_m * sin, y + offset_m * cos, cos, sin, nose_m, width_m / 2 + CLEARANCE_M)
         if corners_on_road(window.polygons, window.edges, box) < 4:
             return False
     return True
@@ -177,7 +183,7 @@ def plan_expert(
         return
     window, ego, style = window_in(slots, state.slot[env]), state.ego[env], styles[env]
     hazards = scratch[env][: list_hazards(window, ego, state.agents[env], scratch[env], True)]
-    stop_m = _stop_line(window, state.frame[env], ego)
+    stop_m, outline = _stop_line(window, state.frame[env], ego), planning_outline(window.vehicle)
     left = project(window.route, ego[c.X], ego[c.Y], ego[c.ROUTE_M] - 2, ego[c.ROUTE_M] + 2)[1]
     slope = math.tan(clamp(wrap(ego[c.HEADING] - route_pose(window.route, ego[c.ROUTE_M])[2]), -0.8, 0.8))
     bias_m = style[BIAS_M] if style[BIAS_M] != 0 and _fits_road(window, ego, style[BIAS_M]) else 0.0
@@ -188,8 +194,9 @@ def plan_expert(
         proposal = turn if turn < proposals else best
         offset_m, share = OFFSETS_M[proposal // len(SPEED_SHARES)], SPEED_SHARES[proposal % len(SPEED_SHARES)]
         path = (left, slope, offset_m if offset_m else bias_m, max(12.0, 3.0 * ego[c.SPEED]))
-        _mark_blocking(hazards, ego, path)
-        score = _roll_out(window.route, ego, hazards, path, share * style[PACE], style[HEADWAY_S], stop_m, plans[env])
+        _mark_blocking(hazards, ego, outline, path)
+        pace = share * style[PACE]
+        score = _roll_out(window.route, ego, outline, hazards, path, pace, style[HEADWAY_S], stop_m, plans[env])
         score -= 5.0 * abs(offset_m)
         if score > best_score and (offset_m == 0 or _fits_road(window, ego, offset_m)):
             best, best_score = proposal, score

@@ -55,13 +55,6 @@ def seen_from(frame: tuple[float, ...], x: float, y: float) -> tuple[float, floa
 
 
 @scalar
-def ego_box(ego: Array) -> Box:
-    x, y, cos, sin = pose_of(ego)
-    length_m, width_m = (c.ZOE_LENGTH_M, c.ZOE_WIDTH_M) if ego[c.BODY] == c.ZOE else (c.EGO_LENGTH_M, c.EGO_WIDTH_M)
-    return x + c.AXLE_TO_CENTRE_M * cos, y + c.AXLE_TO_CENTRE_M * sin, cos, sin, length_m / 2, width_m / 2
-
-
-@scalar
 def agent_box(agent: Array, body: Array) -> Box:
     x, y, cos, sin = pose_of(agent)
     return x, y, cos, sin, 0.5 * body[c.LENGTH], 0.5 * body[c.WIDTH]

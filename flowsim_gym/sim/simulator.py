@@ -13,7 +13,6 @@ from flowsim_gym.sim.geometry import (
     MISS,
     agent_box,
     copy_row,
-    ego_box,
     first_touch,
     norm,
     pose_of,
@@ -25,6 +24,7 @@ from flowsim_gym.sim.geometry import (
 from flowsim_gym.sim.kernels import Array, Lasting, brief, launch, scalar
 from flowsim_gym.sim.polygons import corners_on_road
 from flowsim_gym.sim.state import SimState
+from flowsim_gym.sim.vehicle import ego_box, extra_nose_m
 
 
 class Scratch(NamedTuple):
@@ -137,8 +137,10 @@ def start_episode(env: int, slots: Slots, state: SimState, mask: Array, egos: Ar
     for row in range(state.past.shape[1]):
         frame, past = state.frame[env] + row - state.past.shape[1], state.past[env, row]
         copy_row(window.ego[max(frame, 0)], past)
-        past[c.HEADING] += min(frame, 0) * c.FRAME_S * tracker.yaw_rate(past)  # before the log, as at its start
+        # Before the log begins, the ego was turning as it is at its start.
+        past[c.HEADING] += min(frame, 0) * c.FRAME_S * tracker.yaw_rate(past, window.vehicle[c.WHEELBASE])
     ego[c.ROUTE_M] = project(window.route, ego[c.X], ego[c.Y], ego[c.ROUTE_M] - 10, ego[c.ROUTE_M] + 10)[0]
+    own = ego_box(ego, window.vehicle)
     for index in range(len(agents)):
         for column in range(agents.shape[1]):
             agents[index, column] = 0.0
@@ -146,7 +148,7 @@ def start_episode(env: int, slots: Slots, state: SimState, mask: Array, egos: Ar
             traffic.place_on_track(agents[index], window.tracks[index], window.bodies[index], 1.0 * state.frame[env])
             agent, body = agents[index], window.bodies[index]
             # Anchors know nothing of random hazards, so one that is on top of the ego waits, as blocked traffic does.
-            if body[c.ORIGINAL] < 0 and first_touch(ego_box(ego), 0.0, 0.0, agent_box(agent, body)) != MISS:
+            if body[c.ORIGINAL] < 0 and first_touch(own, 0.0, 0.0, agent_box(agent, body)) != MISS:
                 agents[index, s.PRESENT] = 0.0
     for column in range(state.events.shape[1]):
         state.events[env, column] = 0.0
@@ -174,8 +176,9 @@ def advance(
         return
     ego, agents, events = state.ego[env], state.agents[env], state.events[env]
     reference, trail = scratch.reference[env], scratch.trail[env]
+    vehicle, wheelbase_m = window.vehicle, window.vehicle[c.WHEELBASE]
 
-    off_log, count = traffic.list_obstacles(window.bodies, ego, agents, scratch.others[env])
+    off_log, count = traffic.list_obstacles(window.bodies, vehicle, ego, agents, scratch.others[env])
     obstacles = scratch.others[env][:count]
     traffic.move_agents(window, frame, agents, obstacles, off_log, reactive)
     for seat in range(state.adversaries.shape[1]):
@@ -188,10 +191,10 @@ def advance(
     off_road, most, least, lateral = False, 0.0, 0.0, 0.0
     for substep in range(tracker.SUBSTEPS + 1):
         if substep > 0:
-            tracker.track(ego, reference, substep - 1)
-            off_road = off_road or corners_on_road(window.polygons, window.edges, ego_box(ego)) < 4
+            tracker.track(ego, wheelbase_m, reference, substep - 1)
+            off_road = off_road or corners_on_road(window.polygons, window.edges, ego_box(ego, vehicle)) < 4
             most, least = max(most, ego[c.ACCELERATION]), min(least, ego[c.ACCELERATION])
-            lateral = max(lateral, abs(ego[c.SPEED] * tracker.yaw_rate(ego)))
+            lateral = max(lateral, abs(ego[c.SPEED] * tracker.yaw_rate(ego, wheelbase_m)))
         copy_row(ego, trail[substep])
 
     before = trail[0]
@@ -200,15 +203,17 @@ def advance(
     along, left, _ = project(window.route, ego[c.X], ego[c.Y], ego[c.ROUTE_M] - search_m, ego[c.ROUTE_M] + search_m)
     checks.judge_contact(window, trail, obstacles, agents, events)
     events[s.OFF_ROAD] = off_road
-    events[s.RAN_RED] = checks.ran_red(window.lights, window.light_states, frame, before, ego)
-    events[s.WRONG_WAY_M] = moved_m if checks.against_lane(window.marks, ego) else 0.0
+    events[s.RAN_RED] = checks.ran_red(window.lights, window.light_states, frame, vehicle, before, ego)
+    events[s.WRONG_WAY_M] = moved_m if checks.against_lane(window.marks, vehicle, ego) else 0.0
     events[s.PROGRESS_M], events[s.ROUTE_OFFSET_M] = along - ego[c.ROUTE_M], left
-    events[s.TIME_GAP_S] = checks.time_gap(window.bodies, ego, agents)
-    events[s.ROUTE_LEFT_M] = len(window.route) - 1 - along
+    events[s.TIME_GAP_S] = checks.time_gap(window.bodies, vehicle, ego, agents)
+    # A long ego meets the edge of the map sooner.
+    events[s.ROUTE_LEFT_M] = len(window.route) - 1 - along - extra_nose_m(vehicle)
     events[s.LIMIT_MPS] = window.route[route_row(window.route, along), c.LIMIT]
     events[s.PEAK_ACCELERATION], events[s.PEAK_BRAKING], events[s.PEAK_LATERAL] = most, -least, lateral
     events[s.JERK] = (ego[c.ACCELERATION] - before[c.ACCELERATION]) / c.FRAME_S
-    ego[c.ROUTE_M], ego[c.SIDE_ACCELERATION], state.frame[env] = along, ego[c.SPEED] * tracker.yaw_rate(ego), frame + 1
+    ego[c.ROUTE_M], state.frame[env] = along, frame + 1
+    ego[c.SIDE_ACCELERATION] = ego[c.SPEED] * tracker.yaw_rate(ego, wheelbase_m)
     past = state.past[env]
     for row in range(len(past)):
         copy_row(past[row + 1] if row + 1 < len(past) else before, past[row])

@@ -78,7 +78,7 @@ def fit_profiles(reference: Array) -> None:
 
 
 @scalar
-def control(ego: Array, reference: Array, substep: int) -> tuple[float, float]:
+def control(ego: Array, wheelbase_m: float, reference: Array, substep: int) -> tuple[float, float]:
     """The commanded acceleration and steering rate."""
     ahead = min(substep + LOOK_AHEAD, len(reference) - 2)
     speed, target = ego[c.SPEED], reference[ahead, FITTED_SPEED]
@@ -89,26 +89,26 @@ def control(ego: Array, reference: Array, substep: int) -> tuple[float, float]:
     # Roll the linearised errors on with the wheel held still, beside their response to a unit steering rate.
     offset = seen_from(pose_of(reference[substep]), ego[c.X], ego[c.Y])[1]
     angle = wrap(ego[c.HEADING] - reference[substep, c.HEADING])
-    offset_gain, angle_gain, curvature = 0.0, 0.0, ego[c.STEERING] / c.WHEELBASE_M
+    offset_gain, angle_gain, curvature = 0.0, 0.0, ego[c.STEERING] / wheelbase_m
     for step in range(LOOK_AHEAD):
         distance = (speed + acceleration * step * SUBSTEP_S) * SUBSTEP_S
         offset += distance * angle
         angle += distance * (curvature - reference[min(substep + step, ahead), FITTED_CURVATURE])
         offset_gain += distance * angle_gain
-        angle_gain += distance * step * (SUBSTEP_S / c.WHEELBASE_M)
+        angle_gain += distance * step * (SUBSTEP_S / wheelbase_m)
     return acceleration, -(offset_gain * offset + 10 * angle_gain * wrap(angle)) / (
         offset_gain**2 + 10 * angle_gain**2 + 1
     )
 
 
 @scalar
-def track(ego: Array, reference: Array, substep: int) -> None:
+def track(ego: Array, wheelbase_m: float, reference: Array, substep: int) -> None:
     """Move the ego by one substep. The pose advances with the old speed and steering."""
-    acceleration, steering_rate = control(ego, reference, substep)
+    acceleration, steering_rate = control(ego, wheelbase_m, reference, substep)
     distance = ego[c.SPEED] * SUBSTEP_S
     ego[c.X] += distance * math.cos(ego[c.HEADING])
     ego[c.Y] += distance * math.sin(ego[c.HEADING])
-    ego[c.HEADING] = wrap(ego[c.HEADING] + distance * math.tan(ego[c.STEERING]) / c.WHEELBASE_M)
+    ego[c.HEADING] = wrap(ego[c.HEADING] + distance * math.tan(ego[c.STEERING]) / wheelbase_m)
     ego[c.ACCELERATION] += SUBSTEP_S / (SUBSTEP_S + 0.2) * (acceleration - ego[c.ACCELERATION])
     ego[c.SPEED] += ego[c.ACCELERATION] * SUBSTEP_S
     steering = ego[c.STEERING] + SUBSTEP_S / (SUBSTEP_S + 0.05) * steering_rate * SUBSTEP_S
@@ -117,5 +117,5 @@ def track(ego: Array, reference: Array, substep: int) -> None:
 
 
 @scalar
-def yaw_rate(ego: Array) -> float:
-    return ego[c.SPEED] * math.tan(ego[c.STEERING]) / c.WHEELBASE_M
+def yaw_rate(ego: Array, wheelbase_m: float) -> float:
+    return ego[c.SPEED] * math.tan(ego[c.STEERING]) / wheelbase_m

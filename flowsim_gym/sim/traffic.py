@@ -12,7 +12,6 @@ from flowsim_gym.sim.geometry import (
     Box,
     agent_box,
     clamp,
-    ego_box,
     first_touch,
     norm,
     placed,
@@ -22,6 +21,7 @@ from flowsim_gym.sim.geometry import (
 )
 from flowsim_gym.sim.kernels import Array, inlined, scalar
 from flowsim_gym.sim.state import CLOCK, DRIVEN, PRESENT, STEERED
+from flowsim_gym.sim.vehicle import ego_box
 
 # An obstacle is a Box, its velocity, and its agent (-1 for the ego).
 OBSTACLE_VX, OBSTACLE_VY, OBSTACLE_AGENT = range(6, 9)
@@ -59,9 +59,9 @@ def _write_obstacle(obstacle: Array, box: Box, vx: float, vy: float, agent: int)
 
 
 @scalar
-def list_obstacles(bodies: Array, ego: Array, agents: Array, obstacles: Array) -> tuple[int, int]:
+def list_obstacles(bodies: Array, vehicle: Array, ego: Array, agents: Array, obstacles: Array) -> tuple[int, int]:
     """Snapshot the ego, the driven or edited agents, and the rest. Returns where the last two groups end."""
-    box = ego_box(ego)
+    box = ego_box(ego, vehicle)
     _write_obstacle(obstacles[0], box, ego[c.SPEED] * box[2], ego[c.SPEED] * box[3], -1)
     count = off_log = 1
     for group in range(2):

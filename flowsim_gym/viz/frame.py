@@ -22,8 +22,7 @@ def side_by_side(panels: dict[str, np.ndarray], note: str, ending: str = "", fai
     for number, (title, panel) in enumerate(panels.items()):
         image.paste(Image.fromarray(panel), (number * PANEL_PX, BAR_PX))
         pen.line([number * PANEL_PX, 0, number * PANEL_PX, BAR_PX + PANEL_PX], INK, 3)
-        size_px = min(TITLE_PX, int(TITLE_PX * (PANEL_PX - MARGIN_PX) / font(TITLE_PX).getlength(title)))
-        pen.text(((number + 0.5) * PANEL_PX, BAR_PX / 2), title, EGO, font(size_px), anchor="mm")
+        _title(pen, number * PANEL_PX, PANEL_PX, title)
     _label(pen, 0, note, INK)
     if ending:
         _label(pen, 1, ending, ALARM if failed else INK)
@@ -33,6 +32,21 @@ def side_by_side(panels: dict[str, np.ndarray], note: str, ending: str = "", fai
     pen.line([left, low - 5, left, low, right, low, right, low - 5], EGO)
     pen.text(((left + right) / 2, low - 4), f"{SCALE_M} m", EGO, font(LEGEND_PX), "ms")
     return np.array(image)
+
+
+def captioned(panel: np.ndarray, title: str, note: str) -> np.ndarray:
+    """Return a panel under a bar with its title, and with a note in its corner. (32 + rows, columns, 3)"""
+    image = Image.fromarray(np.vstack([np.full_like(panel[:BAR_PX], INK), panel]))
+    pen = ImageDraw.Draw(image)
+    _title(pen, 0, image.width, title)
+    if note:
+        _label(pen, 0, note, INK)
+    return np.array(image)
+
+
+def _title(pen: ImageDraw.ImageDraw, left_px: int, width_px: int, title: str) -> None:
+    size_px = min(TITLE_PX, int(TITLE_PX * (width_px - MARGIN_PX) / font(TITLE_PX).getlength(title)))
+    pen.text((left_px + width_px / 2, BAR_PX / 2), title, EGO, font(size_px), anchor="mm")
 
 
 def _label(pen: ImageDraw.ImageDraw, row: int, text: str, colour: Colour) -> None:

@@ -18,12 +18,12 @@ from flowsim_gym.files import write_new
 from flowsim_gym.viz.lettering import escaped
 from flowsim_gym.viz.output import check_output
 from flowsim_gym.viz.plots import Plot, draw
-from flowsim_gym.viz.scene import LEGEND, PANEL_PX
+from flowsim_gym.viz.scene import LEGEND
 from flowsim_gym.viz.tables import summary, tables
 
 
 class Still(NamedTuple):
-    picture: np.ndarray  # (448, 448, 3), uint8
+    picture: np.ndarray  # (448, 448, 3), uint8; a photograph is twice as wide
     note: str = ""
     ending: str = ""
     failed: bool = False
@@ -74,7 +74,6 @@ def write_page(path: Path, page: Page) -> None:
     html = templates.get_template("page.html").render(
         page=page,
         legend=LEGEND,
-        panel_px=PANEL_PX,
         version=version("flowsim-gym"),
         script=script,
         script_hash=b64encode(hashlib.sha256(script.encode()).digest()).decode(),

@@ -6,12 +6,14 @@ from PIL import Image, ImageDraw
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.polyline import box_corners, direction
 from flowsim_gym.scenes.scene import ego_boxes
+from flowsim_gym.scenes.vehicle import PACIFICA, Vehicle
 from flowsim_gym.scenes.window import Window
 from flowsim_gym.sim.raster import REACH_M
 from flowsim_gym.sim.state import DRIVEN, PRESENT, STEERED
 
 PANEL_PX = 448
 OVERSAMPLE = 2
+SQUARE_M = 10
 SMALLEST_M = 1.1  # an agent is drawn at least this long and wide, or its outline would hide its colour
 
 Colour = tuple[int, int, int]
@@ -72,8 +74,14 @@ class _Canvas:
         if facing:
             self.lines(0.75 * boxes[:, [0, 3]] + 0.25 * boxes[:, [1, 2]], INK, 0.15)
 
-    def ego(self) -> None:
-        self.bodies(ego_boxes(self.pose)[None], EGO, facing=True)
+    def squares(self) -> None:
+        """Rule the world into squares, which give a sense of distance and motion where there is no map to do so."""
+        ticks = SQUARE_M * (np.round(self.pose[:2] / SQUARE_M) + np.arange(-5, 6)[:, None])
+        points = np.stack(np.meshgrid(*ticks.T), -1)
+        self.lines(np.vstack([points[:, [0, -1]], points.swapaxes(0, 1)[:, [0, -1]]]), PAINT, 0.1)
+
+    def ego(self, vehicle: Vehicle | np.ndarray) -> None:
+        self.bodies(ego_boxes(self.pose, vehicle)[None], EGO, facing=True)
 
     def finish(self, plan: np.ndarray | None) -> np.ndarray:
         self.pose = np.zeros(3)
@@ -84,10 +92,15 @@ class _Canvas:
         return np.asarray(self.image.reduce(OVERSAMPLE))
 
 
-def draw_scene(window: Window, frame: int, ego: np.ndarray, agents: np.ndarray, plan: np.ndarray | None) -> np.ndarray:
+def draw_scene(
+    window: Window, frame: int, ego: np.ndarray, agents: np.ndarray, plan: np.ndarray | None, mapped: bool = True
+) -> np.ndarray:
     """The simulator's state: the ego (11,), the agents (agents, 8) and a plan (poses, 3). (448, 448, 3)"""
     canvas = _Canvas(ego)
-    for start, stop in window.polygons[window.polygons[:, c.LAYER] == c.DRIVABLE, c.EDGE_START : c.LAYER].astype(int):
+    if not mapped:  # its drivable area is then open ground, which must not look like a road
+        canvas.squares()
+    road = window.polygons[(window.polygons[:, c.LAYER] == c.DRIVABLE) & mapped]
+    for start, stop in road[:, c.EDGE_START : c.LAYER].astype(int):
         edges = window.edges[start:stop]
         rings = np.split(edges[:, :2], np.flatnonzero((edges[1:, :2] != edges[:-1, 2:]).any(1)) + 1)
         for number, ring in enumerate(rings):
@@ -103,24 +116,30 @@ def draw_scene(window: Window, frame: int, ego: np.ndarray, agents: np.ndarray, 
     agents, bodies = agents[present], window.bodies[present]
     sizes, hostile = bodies[:, :2].clip(SMALLEST_M), (agents[:, DRIVEN] == STEERED) | (bodies[:, c.SCRIPTED] > 0)
     canvas.polygons(box_corners(agents, sizes + 1)[hostile], ADVERSARY)
-    canvas.ego()  # under the agents, or it would hide a pedestrian that it hits
+    canvas.ego(window.vehicle)  # under the agents, or it would hide a pedestrian that it hits
     for kind, colour in enumerate(KIND_COLOURS):
         canvas.bodies(box_corners(agents, sizes)[bodies[:, c.KIND] == kind], colour, facing=kind == c.VEHICLE)
     return canvas.finish(plan)
 
 
 def draw_decoded(
-    outputs: dict[str, np.ndarray], reach_m: float = REACH_M, ahead_m: float = 0.0, body: int = c.PACIFICA
+    outputs: dict[str, np.ndarray],
+    front_m: float = REACH_M,
+    y_m: tuple[float, float] = (-REACH_M, REACH_M),
+    vehicle: Vehicle | np.ndarray = PACIFICA,
 ) -> np.ndarray:
-    """What `Planner.decode` gave for one latent, whose grid has that reach and centre. (448, 448, 3)"""
+    """Draw what `Planner.decode` gave for one latent. (448, 448, 3)
+
+    Its maps have square pixels, end `front_m` ahead of the rear axle, and span `y_m` from right to left.
+    """
     scores = outputs.get("segmentation")
     if "drivable" in outputs and "lanes" in outputs:
         road = outputs["drivable"].clip(-1, 1)  # as scores of the first four classes
         scores = np.stack([-road, road, np.full_like(road, -2), 1 + outputs["lanes"].clip(-2, 2)])
-    ego = np.zeros(c.EGO_COLUMNS)
-    ego[c.BODY] = body
-    canvas = _Canvas(ego, None if scores is None else _best_classes(scores, reach_m, ahead_m))
-    canvas.ego()
+    canvas = _Canvas(np.zeros(3), None if scores is None else _best_classes(scores, front_m, y_m))
+    if scores is None:
+        canvas.squares()
+    canvas.ego(vehicle)
     if "boxes" in outputs:
         sure = outputs["box_logits"] > 0
         boxes = outputs["boxes"][sure]
@@ -131,15 +150,15 @@ def draw_decoded(
     return canvas.finish(outputs["plan"])
 
 
-def _best_classes(scores: np.ndarray, reach_m: float, ahead_m: float) -> Image.Image:
+def _best_classes(scores: np.ndarray, front_m: float, y_m: tuple[float, float]) -> Image.Image:
     """Scores (classes, rows, columns) that end at the grid's front, interpolated over the panel."""
     (_, rows, columns), panel_m = scores.shape, REACH_M * (1 - (2 * np.arange(PANEL_PX) + 1) / PANEL_PX)
 
     def weights(count: int, far_edge_m: float) -> np.ndarray:
-        cells = count - 0.5 - (far_edge_m - panel_m[:, None]) * columns / (2 * reach_m)
+        cells = count - 0.5 - (far_edge_m - panel_m[:, None]) * columns / (y_m[1] - y_m[0])
         return (1 - np.abs(cells - np.arange(count))).clip(0).astype(np.float32)
 
-    layers = weights(rows, ahead_m + reach_m) @ scores @ weights(columns, reach_m).T
+    layers = weights(rows, front_m) @ scores @ weights(columns, y_m[1]).T
     best, classes = layers.max(0), np.zeros((PANEL_PX, PANEL_PX), np.uint8)
     for number in reversed(range(len(layers))):  # several times quicker than argmax; beyond the grid, class 0 wins
         classes[layers[number] == best] = number

@@ -208,7 +208,9 @@ class _Probe:
 
     def _clear(self, agents: Tensor, corners: np.ndarray | None = None) -> np.ndarray:
         """Whether a box for each env, by default the ego's, touches no agent."""
-        corners = ego_boxes(self.simulator.state.ego.cpu().numpy()) if corners is None else corners
+        if corners is None:
+            egos, vehicles = self.simulator.state.ego.cpu().numpy(), self.windows.vehicle[self.stage.slot].cpu().numpy()
+            corners = np.stack(list(map(ego_boxes, egos, vehicles)))
         states, sizes = agents.cpu().numpy(), self.windows.bodies[self.stage.slot, :, :2].cpu().numpy()
         others = shapely.polygons(box_corners(states[..., :3], sizes))
         return ~(shapely.intersects(shapely.polygons(corners)[:, None], others) & (states[..., PRESENT] > 0)).any(1)

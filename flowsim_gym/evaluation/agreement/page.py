@@ -81,14 +81,13 @@ def _headlines(report: dict[str, Any]) -> dict[str, str]:
 
 def _on_log(engine: Engine, row: dict[str, Any], revisit: Callable[[str, int], Iterator[Moment]], name: str) -> Clip:
     tracks: list[list[Still]] = [[], [], []]
-    opening = 0
+    opening, mapped = 0, bool(engine.store.mapped[engine.store.find(row["scene"])])
     for steps, simulator, real, other in revisit(row["scene"], row["frame"]):
         opening += steps * c.FRAME_S < row["after_s"]
         error_m = float((real["plan"] - other["plan"])[0, :, :2].norm(dim=1).mean())
-        body = int(simulator.state.ego[0, c.BODY])
-        tracks[0].append(Still(scene_panel(simulator, 0, None), f"{steps * c.FRAME_S:.1f} s after the anchor"))
-        tracks[1].append(Still(decoded_panel(engine.planner, real, 0, body)))
-        tracks[2].append(Still(decoded_panel(engine.planner, other, 0, body), f"plan error {error_m:.2f} m"))
+        tracks[0].append(Still(scene_panel(simulator, 0, None, mapped), f"{steps * c.FRAME_S:.1f} s after the anchor"))
+        tracks[1].append(Still(decoded_panel(engine, real, simulator, 0)))
+        tracks[2].append(Still(decoded_panel(engine, other, simulator, 0), f"plan error {error_m:.2f} m"))
     titles = ("The log", "Decoded from the real latent", f"Decoded from {name}")
     facts = {key: value for key, value in row.items() if key != "scene"}
     return Clip(row["scene"], facts, dict(zip(titles, tracks, strict=True)), opening)

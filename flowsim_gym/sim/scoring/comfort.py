@@ -59,7 +59,8 @@ def _within_bounds(filters: Array, signals: Array, samples: int) -> bool:
 
 @scalar
 def _write(signals: Array, sample: int, ahead: float, aside: float, heading: float, swing: float) -> None:
-    signals[AHEAD, sample], signals[ASIDE, sample] = ahead + c.AXLE_TO_CENTRE_M * swing, aside
+    """`swing` is what turning adds to the longitudinal acceleration, at the centre of the box."""
+    signals[AHEAD, sample], signals[ASIDE, sample] = ahead + swing, aside
     signals[MAGNITUDE, sample] = norm(ahead, aside)
     before = signals[HEADING, sample - 1] if sample else heading
     signals[HEADING, sample] = before + wrap(heading - before)
@@ -75,9 +76,9 @@ def comfortable_v1(trail: Array, filters: Array, signals: Array) -> bool:
 
 
 @scalar
-def comfortable_v2(past: Array, trail: Array, filters: Array, signals: Array) -> bool:
+def comfortable_v2(vehicle: Array, past: Array, trail: Array, filters: Array, signals: Array) -> bool:
     """After the ego's last 1.5 s, sampled every 0.1 s but for the last sample."""
-    now = trail[0]
+    now, wheelbase_m, axle_to_centre_m = trail[0], vehicle[c.WHEELBASE], vehicle[c.AXLE_TO_CENTRE]
     history = 15 if now[c.LATE_S] - past[0, c.LATE_S] > 5e-7 else 14
     frame = 0
     for sample in range(history):
@@ -88,13 +89,14 @@ def comfortable_v2(past: Array, trail: Array, filters: Array, signals: Array) ->
         share = (time_s - frame * c.FRAME_S - a[c.LATE_S]) / (c.FRAME_S + b[c.LATE_S] - a[c.LATE_S])
         ahead = a[c.ACCELERATION] + share * (b[c.ACCELERATION] - a[c.ACCELERATION])
         aside = a[c.SIDE_ACCELERATION] + share * (b[c.SIDE_ACCELERATION] - a[c.SIDE_ACCELERATION])
-        turning = yaw_rate(a) + share * (yaw_rate(b) - yaw_rate(a))
-        _write(signals, sample, ahead, aside, a[c.HEADING] + share * wrap(b[c.HEADING] - a[c.HEADING]), turning**2)
-    before = yaw_rate(now)
+        turning = yaw_rate(a, wheelbase_m) + share * (yaw_rate(b, wheelbase_m) - yaw_rate(a, wheelbase_m))
+        heading = a[c.HEADING] + share * wrap(b[c.HEADING] - a[c.HEADING])
+        _write(signals, sample, ahead, aside, heading, axle_to_centre_m * turning**2)
+    before = yaw_rate(now, wheelbase_m)
     for step in range(STATES):
-        ego, turning = trail[step], yaw_rate(trail[step])
+        ego, turning = trail[step], yaw_rate(trail[step], wheelbase_m)
         # v2.2 means to move the acceleration to the box's centre, and adds both terms to the longitudinal one.
-        swing = turning**2 + (turning - before) / SUBSTEP_S
+        swing = axle_to_centre_m * (turning**2 + (turning - before) / SUBSTEP_S)
         _write(signals, history + step, ego[c.ACCELERATION], ego[c.SIDE_ACCELERATION], ego[c.HEADING], swing)
         before = turning
     return _within_bounds(filters[history - 13], signals, history + STATES)

@@ -7,10 +7,11 @@ import numpy as np
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.window import SCORED_FRAMES, Window
 from flowsim_gym.sim import traffic
-from flowsim_gym.sim.geometry import MISS, Box, copy_row, ego_box, first_touch, norm, wrap
+from flowsim_gym.sim.geometry import MISS, Box, copy_row, first_touch, norm, wrap
 from flowsim_gym.sim.kernels import Array, inlined, scalar
 from flowsim_gym.sim.state import DRIVEN, PRESENT, STEERED
 from flowsim_gym.sim.tracker import SUBSTEPS
+from flowsim_gym.sim.vehicle import ego_box
 
 V2_FRAMES = 8  # v2.2 reads only 4 s of the future
 
@@ -86,7 +87,7 @@ def _coast(row: Array, last: int, state: Array) -> int:
 @scalar
 def forecast_log(window: Window, now: int, ego: Array, agents: Array, ghost: Array, rows: Array) -> int:
     """Agents go on along their logs, delayed ones no faster than now, and adversaries straight. Returns the rows."""
-    count, own, log_end = 0, ego_box(ego), len(window.ego) - 1 - now
+    count, own, log_end = 0, ego_box(ego, window.vehicle), len(window.ego) - 1 - now
     for index in range(len(window.bodies)):
         agent, body, track = agents[index], window.bodies[index], window.tracks[index]
         if agent[DRIVEN]:
@@ -132,7 +133,7 @@ def forecast_log(window: Window, now: int, ego: Array, agents: Array, ghost: Arr
 @scalar
 def forecast_present(window: Window, ego: Array, agents: Array, rows: Array) -> int:
     """What PDM-Closed expects: everyone keeps their speed, along their heading. Returns the number of rows."""
-    count, own = 0, ego_box(ego)
+    count, own = 0, ego_box(ego, window.vehicle)
     for index in range(len(window.bodies)):
         agent, row = agents[index], rows[count]
         if not agent[PRESENT]:

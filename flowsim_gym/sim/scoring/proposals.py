@@ -12,6 +12,7 @@ from flowsim_gym.sim.driving import stop_line_along
 from flowsim_gym.sim.geometry import clamp, route_pose, route_row
 from flowsim_gym.sim.kernels import Array, scalar
 from flowsim_gym.sim.tracker import SUBSTEP_S
+from flowsim_gym.sim.vehicle import planning_outline
 
 OFFSETS_M = (0.0, -1.0, 1.0)
 SPEED_SHARES = (0.2, 0.4, 0.6, 0.8, 1.0)
@@ -23,12 +24,12 @@ CONNECTOR_M = 8.0  # from a stop line to about the middle of the lane beyond it,
 
 
 @scalar
-def _red_line(window: Window, frame: int, along_m: float) -> float:
+def _red_line(window: Window, frame: int, along_m: float, tail_m: float) -> float:
     nearest = math.inf
     for light in range(len(window.lights)):
         if window.light_states[light, frame] == c.RED:
             along = stop_line_along(window.route, window.lights[light], along_m - CONNECTOR_M, along_m + 100.0)
-            if along > along_m - (c.EGO_LENGTH_M - e.NOSE_M):
+            if along > along_m - tail_m:
                 nearest = min(nearest, along)
     return nearest
 
@@ -41,7 +42,8 @@ def propose(window: Window, frame: int, ego: Array, hazards: Array, proposal: in
     posted = route[route_row(route, along), c.POSTED]
     limit = posted if posted > 0 else FALLBACK_MPS
     wanted, corridor_end_m = SPEED_SHARES[proposal % len(SPEED_SHARES)] * limit, along + CORRIDOR_S * limit
-    red_m = _red_line(window, frame, along)
+    length_m, width_m, _, nose_m = planning_outline(window.vehicle)
+    red_m = _red_line(window, frame, along, length_m - nose_m)
     # PDM-Closed looks for its leader at every second substep, and until the first look it takes one to be on top of it.
     leader_m, leader_speed = along, 0.0
     for substep in range(len(reference)):
@@ -51,17 +53,17 @@ def propose(window: Window, frame: int, ego: Array, hazards: Array, proposal: in
         reference[substep, c.HEADING] = heading
         if substep % 2 == 1:
             time_s = (substep + 1) * SUBSTEP_S
-            leader_m, leader_speed = red_m - e.NOSE_M if red_m + CONNECTOR_M > along else math.inf, 0.0
+            leader_m, leader_speed = red_m - nose_m if red_m + CONNECTOR_M > along else math.inf, 0.0
             for row in range(len(hazards)):
                 hazard = hazards[row]
                 at_m = hazard[e.ALONG] + hazard[e.ALONG_MPS] * time_s
                 aside_m = hazard[e.LEFT] + hazard[e.LEFT_MPS] * time_s - offset_m
-                in_lane = abs(aside_m) < hazard[e.HALF_ACROSS] + c.EGO_WIDTH_M / 2
+                in_lane = abs(aside_m) < hazard[e.HALF_ACROSS] + width_m / 2
                 rear_m = at_m - hazard[e.HALF_ALONG]
-                if in_lane and rear_m < corridor_end_m and at_m > along and rear_m - e.NOSE_M < leader_m:
-                    leader_m, leader_speed = rear_m - e.NOSE_M, hazard[e.ALONG_MPS]
+                if in_lane and rear_m < corridor_end_m and at_m > along and rear_m - nose_m < leader_m:
+                    leader_m, leader_speed = rear_m - nose_m, hazard[e.ALONG_MPS]
             if leader_m == math.inf:
-                leader_m = len(route) - 1 - c.EGO_LENGTH_M / 2
+                leader_m = len(route) - 1 - length_m / 2
         closing = speed * (speed - leader_speed) / (2 * math.sqrt(ACCELERATION_MPS2 * BRAKING_MPS2))
         crowding = (REST_GAP_M + speed * HEADWAY_S + closing) / max(leader_m - along, REST_GAP_M)
         acceleration = ACCELERATION_MPS2 * (1 - (speed / wanted) ** 10 - crowding**2)

@@ -12,6 +12,7 @@ from flowsim_gym.sim.kernels import Array, inlined, scalar
 from flowsim_gym.sim.polygons import corners_on_road, holds, layers, polygon_at, touches
 from flowsim_gym.sim.scoring import forecast as f
 from flowsim_gym.sim.tracker import SUBSTEP_S, SUBSTEPS
+from flowsim_gym.sim.vehicle import extra_nose_m
 
 # What the rules find, before progress is normalised and the human filter is applied.
 V1_NC, V1_DDC, V1_TTC, V1_COMFORT, DAC, V2_NC, V2_DDC, V2_TLC, V2_TTC, V2_LK, V2_HC, PROGRESS_M, COLLISION_S = range(13)
@@ -23,7 +24,6 @@ FOOTPRINT_COLUMNS = 9
 AHEAD = math.cos(math.radians(30))
 LOOK_AHEAD, LOOK_EVERY = 9, 3  # substeps
 LAST_V2_START = 31
-RADIUS_M = math.hypot(c.EGO_LENGTH_M, c.EGO_WIDTH_M) / 2
 OFF_CENTRE_M, OFF_CENTRE_STEPS = 0.5, 20
 
 
@@ -33,13 +33,20 @@ def _box(footprint: Array, step: int) -> Box:
     return row[X], row[Y], row[COS], row[SIN], row[HALF_LENGTH], row[HALF_WIDTH]
 
 
+@inlined
+def _radius_m(window: Window) -> float:
+    """Of a circle about the ego's centre that holds its box."""
+    return norm(window.vehicle[c.LENGTH], window.vehicle[c.WIDTH]) / 2
+
+
 @scalar
 def _out_of_lane(window: Window, box: Box) -> bool:
     """Off the road, or with corners in several lanes and all four in none, even if one lane follows the other."""
     lanes, entered = window.polygons[layers(window.polygons, c.OTHER_LANE, c.ROUTE_LANE)], 0
+    radius_m = _radius_m(window)
     for lane in range(len(lanes)):
         corners = 0
-        for number in range(4 if lanes[lane, c.MIN_X] - RADIUS_M < box[0] < lanes[lane, c.MAX_X] + RADIUS_M else 0):
+        for number in range(4 if lanes[lane, c.MIN_X] - radius_m < box[0] < lanes[lane, c.MAX_X] + radius_m else 0):
             x, y = corner(box, number)
             corners += holds(lanes, window.edges, lane, x, y)
         if corners == 4:
@@ -50,16 +57,17 @@ def _out_of_lane(window: Window, box: Box) -> bool:
 
 @scalar
 def _hit_at_fault(window: Window, ego: Box, speed: float, other: Box, other_speed: float) -> bool:
-    verdict = checks.blame(ego, speed, other, other_speed, 0.0)
+    verdict = checks.blame(ego, window.vehicle[c.AXLE_TO_CENTRE], speed, other, other_speed, 0.0)
     return verdict == checks.AT_FAULT or (verdict == checks.IF_OUT_OF_LANE and _out_of_lane(window, ego))
 
 
 @scalar
 def _near_miss_counts(window: Window, ego: Box, other: Box) -> bool:
-    bearing = checks.bearing_cos(ego, other[0], other[1])
+    axle_to_centre_m = window.vehicle[c.AXLE_TO_CENTRE]
+    bearing = checks.bearing_cos(ego, axle_to_centre_m, other[0], other[1])
     if bearing > AHEAD or bearing < checks.BEHIND:
         return bearing > AHEAD
-    axle_x, axle_y = ego[0] - c.AXLE_TO_CENTRE_M * ego[2], ego[1] - c.AXLE_TO_CENTRE_M * ego[3]
+    axle_x, axle_y = ego[0] - axle_to_centre_m * ego[2], ego[1] - axle_to_centre_m * ego[3]
     junctions = window.polygons[layers(window.polygons, c.INTERSECTION, c.INTERSECTION)]
     return polygon_at(junctions, window.edges, -1, axle_x, axle_y) >= 0 or _out_of_lane(window, ego)
 
@@ -76,7 +84,7 @@ def _meet(
     slack_m = size_m + LOOK_AHEAD * agent[f.STRIDE_M]
     first, last_v1, last_v2 = int(agent[f.FIRST]), int(agent[f.LAST_V1]), int(agent[f.LAST_V2])
     last, step = max(last_v1, last_v2), max(first - LOOK_AHEAD, 0) - 1
-    aimed_until, beam_m = 0, size_m
+    aimed_until, beam_m, radius_m = 0, size_m, _radius_m(window)
     untouched, open_v1, open_v2 = True, found[V1_TTC] > 0, found[V2_TTC] > 0
     while step < min(last, len(footprint) - 1) and (untouched or open_v1 or open_v2):
         step += 1
@@ -87,7 +95,7 @@ def _meet(
             abs(left) > ego[5] + slack_m
             or not -ego[4] - slack_m < ahead < ego[4] + slack_m + speed * LOOK_AHEAD * SUBSTEP_S
         ):
-            apart_m = norm(ahead, left) - RADIUS_M - slack_m - look_m
+            apart_m = norm(ahead, left) - radius_m - slack_m - look_m
             step += int(clamp(apart_m / (stride_m + agent[f.STRIDE_M] + 1e-6), 0.0, 50.0))  # too far to meet sooner
             continue
         if step >= aimed_until:  # a bound on how far to either side of its centre the agent reaches, for the next 0.5 s
@@ -135,12 +143,12 @@ def judge_agents(window: Window, footprint: Array, forecast: Array, found: Array
         turn = max(turn, abs(row[COS] - before[COS]) + abs(row[SIN] - before[SIN]))
         look_m = max(look_m, moved_m)
     found[V1_NC] = found[V2_NC] = found[V1_TTC] = found[V2_TTC] = 1.0
-    found[COLLISION_S] = math.inf
+    found[COLLISION_S], radius_m = math.inf, _radius_m(window)
     for index in range(len(forecast)):
         agent = forecast[index]
         gap_x = max(agent[f.MIN_X] - max_x, min_x - agent[f.MAX_X])
         gap_y = max(agent[f.MIN_Y] - max_y, min_y - agent[f.MAX_Y])
-        if max(gap_x, gap_y) <= RADIUS_M + agent[f.HALF_LENGTH] + agent[f.HALF_WIDTH]:
+        if max(gap_x, gap_y) <= radius_m + agent[f.HALF_LENGTH] + agent[f.HALF_WIDTH]:
             _meet(window, footprint, agent, stride_m, turn, look_m, found)
 
 
@@ -200,7 +208,8 @@ def judge_route(window: Window, route_m: float, footprint: Array, found: Array) 
     """Driving direction (DDC), lane keeping (LK) and progress."""
     junctions = window.polygons[layers(window.polygons, c.INTERSECTION, c.INTERSECTION)]
     lanes, line = window.polygons[layers(window.polygons, c.ROUTE_LANE, c.ROUTE_LANE)], window.centre_line
-    segment, start_m = _onto_line(line, footprint[0, X], footprint[0, Y], route_m - 12.0, route_m + 12.0)
+    farthest_m = route_m + 12.0 + extra_nose_m(window.vehicle)
+    segment, start_m = _onto_line(line, footprint[0, X], footprint[0, Y], route_m - 12.0, farthest_m)
     lane, junction, off_centre, travelled_m, worst_v1_m, worst_v2_m = -1, -1, 0, 0.0, 0.0, 0.0
     for step in range(len(footprint)):
         row, before = footprint[step], footprint[max(step - 1, 0)]

@@ -10,14 +10,15 @@ from flowsim_gym.scenes import columns as c
 from flowsim_gym.sim import expert, tracker
 from flowsim_gym.sim.bank import Slots, window_in
 from flowsim_gym.sim.baselines import write_log_plan
-from flowsim_gym.sim.geometry import copy_row, ego_box, norm
-from flowsim_gym.sim.kernels import Array, brief, launch, scalar
+from flowsim_gym.sim.geometry import copy_row, norm
+from flowsim_gym.sim.kernels import Array, brief, inlined, launch, scalar
 from flowsim_gym.sim.scoring import comfort, forecast, totals
 from flowsim_gym.sim.scoring import rules as r
 from flowsim_gym.sim.scoring.comfort import STATES
 from flowsim_gym.sim.scoring.proposals import PROPOSALS, propose
 from flowsim_gym.sim.simulator import Simulator
 from flowsim_gym.sim.state import SimState
+from flowsim_gym.sim.vehicle import ego_box
 
 SCORES = (
     *("pdms", "epdms", "progress_m", "collision_s", "v1_ep", "v2_ep", "v2_ec"),
@@ -171,29 +172,34 @@ def track_run(
         propose(window_in(slots, state.slot[env]), state.frame[env], ego, hazards, proposal, reference)
     tracker.fit_profiles(reference)
     copy_row(ego, trail[0])
+    wheelbase_m = slots.padded.vehicle[state.slot[env], c.WHEELBASE]
     for substep in range(len(trail) - 1):
         copy_row(trail[substep], trail[substep + 1])
-        tracker.track(trail[substep + 1], reference, substep)
+        tracker.track(trail[substep + 1], wheelbase_m, reference, substep)
+
+
+@inlined
+def judge_run(item: int, slots: Slots, state: SimState, outlook: Outlook, runs: Runs, filters: Array) -> None:
+    env, run = divmod(item, runs.against.shape[1])
+    if runs.against[env, run] != SKIP:  # most are skipped, and entering `_judge` alone takes most of a microsecond
+        _judge(env, run, slots, state, outlook, runs, filters)
 
 
 @scalar
-def judge_run(item: int, slots: Slots, state: SimState, outlook: Outlook, runs: Runs, filters: Array) -> None:
-    env, run = divmod(item, runs.against.shape[1])
+def _judge(env: int, run: int, slots: Slots, state: SimState, outlook: Outlook, runs: Runs, filters: Array) -> None:
     against = runs.against[env, run]
-    if against == SKIP:
-        return
     window, trail, signals = window_in(slots, state.slot[env]), runs.trails[env, run], runs.signals[env, run]
-    footprint, found = runs.work[env, run], runs.findings[env, run]
+    footprint, found, vehicle = runs.work[env, run], runs.findings[env, run], window.vehicle
     for step in range(len(trail)):
         row, ego = footprint[step], trail[step]
-        row[r.X], row[r.Y], row[r.COS], row[r.SIN], row[r.HALF_LENGTH], row[r.HALF_WIDTH] = ego_box(ego)
+        row[r.X], row[r.Y], row[r.COS], row[r.SIN], row[r.HALF_LENGTH], row[r.HALF_WIDTH] = ego_box(ego, vehicle)
         row[r.SPEED] = norm(ego[c.SPEED], ego[c.SIDE_SPEED])
     r.judge_agents(window, footprint, outlook.forecasts[env, against][: outlook.counts[env, against]], found)
     found[r.DAC] = r.stays_on_road(window, footprint)
     r.judge_route(window, trail[0, c.ROUTE_M], footprint, found)
     found[r.V2_TLC] = r.obeys_lights(window, state.frame[env], against == LOG, footprint)
     found[r.V1_COMFORT] = comfort.comfortable_v1(trail, filters, signals)
-    found[r.V2_HC] = against == PRESENT or comfort.comfortable_v2(state.past[env], trail, filters, signals)
+    found[r.V2_HC] = against == PRESENT or comfort.comfortable_v2(vehicle, state.past[env], trail, filters, signals)
 
 
 @brief
