@@ -18,14 +18,14 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from flowsim_gym.adversary.escape import AFTERMATH, BRAKING, Expert
 from flowsim_gym.adversary.trials import LEAST_CONTACT_MPS
+from flowsim_gym.distributed import check_single_process
 from flowsim_gym.env.adversary_policy import load_adversary
 from flowsim_gym.env.anchors import FRAME, SLOT
 from flowsim_gym.files import dump_header, parse_header, write_atomically
-from flowsim_gym.planners.run import Run, check_recipe, finishing
 from flowsim_gym.sb3.adversaries import AdversaryVecEnv, adversary_of, save_adversary
 from flowsim_gym.scenes.window import MAX_STEPS
 from flowsim_gym.sim.state import AGENT
-from flowsim_gym.team import check_alone
+from flowsim_gym.training.run import Run, check_recipe, finishing
 from flowsim_gym.tuning.program import resumed_seed, run_program
 
 ROLLOUT_STEPS, WIDTHS = 16, [128, 128]
@@ -63,7 +63,7 @@ class AvoidableOnly(VecEnvWrapper):
         return self.venv.reset()
 
     def step_async(self, actions: np.ndarray) -> None:
-        draws, sim = self.engine.state.draws, self.engine.simulator.state
+        draws, sim = self.engine.state.episode_specs, self.engine.simulator.state
         self.start = draws[:, SLOT].clone(), draws[:, FRAME].clone(), sim.adversaries[:, 0, AGENT].long()
         self.steps = sim.frame - draws[:, FRAME]
         self.taken[self.rows, self.steps] = torch.as_tensor(actions).to(self.taken)
@@ -108,7 +108,7 @@ def train_adversary(args: Args, out: Path, start: Path | None, steps: int, **key
 
 
 def train(args: Args) -> None:
-    check_alone("adversary.py")
+    check_single_process("adversary.py")
     folder, options = args.out.expanduser(), {name: getattr(args, name) for name in KEPT_OPTIONS}
     if (record := folder / "options.json").exists():
         check_recipe(record, parse_header(record.read_bytes(), "duel", 1, record), options)

@@ -13,10 +13,10 @@ from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
-from flowsim_gym.planners.run import Run
+from flowsim_gym.distributed import check_single_process
 from flowsim_gym.sb3 import make_ppo, make_vec_env
 from flowsim_gym.sim.state import LIMIT_MPS
-from flowsim_gym.team import check_alone
+from flowsim_gym.training.run import Run
 from flowsim_gym.tuning.policy import PlanPolicy
 from flowsim_gym.tuning.program import TuningArgs, resumed_seed, run_program, tuning_run
 from flowsim_gym.tuning.value import plan_value
@@ -92,7 +92,7 @@ class Report(BaseCallback):
 
 
 def train(args: Args) -> None:
-    check_alone("ppo.py")
+    check_single_process("ppo.py")
     venv: Any = make_vec_env(args.env_id, args.envs, **args.env_keywords())
     signal: dict[str, Any] = {}
     if args.signal == "scored":  # the reward is an advantage already, so there is nothing to discount or to predict

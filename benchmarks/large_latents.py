@@ -61,7 +61,7 @@ def encode(folder, scenes):
 def train(folder, batch, steps):
     from flowsim_gym.latent.recipes import training_settings
     from flowsim_gym.latent.training import train_predictor
-    from flowsim_gym.planners.run import Run
+    from flowsim_gym.training.run import Run
 
     peaks_gb, advance = [], Run.advance
     Run.advance = lambda *given: (advance(*given), peaks_gb.append(round(peak_gb(), 2)))

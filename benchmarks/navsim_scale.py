@@ -22,18 +22,18 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
-from conftest import CPU, SHARED
-from openscene import CAMERAS, log_frames, write_argoverse, write_filter, write_log, write_sensors
-from seeded import write_checkpoint
-from town import town_drive, town_map
+from support.openscene import CAMERAS, log_frames, write_argoverse, write_filter, write_log, write_sensors
+from support.paths import CPU, SHARED
+from support.seeded import write_checkpoint
+from support.town import town_drive, town_map
 
 from flowsim_gym import Planner, load_planner, open_scenes
 from flowsim_gym.planners.encoding import encode_store
-from flowsim_gym.scenes.latents import Latents
-from flowsim_gym.scenes.navsim.convert import convert_navsim
+from flowsim_gym.readers.navsim.convert import convert_navsim
 from flowsim_gym.scenes.sensors import SensorLog
-from flowsim_gym.scenes.shard import pack_scenes
-from flowsim_gym.scenes.writing import write_shards
+from flowsim_gym.storage.latents import Latents
+from flowsim_gym.storage.shard import pack_scenes
+from flowsim_gym.storage.writing import write_shards
 
 # navtrain has 1,192 logs and, going by their names, 670,000 frames. These are logs by their number of frames.
 LOGS = {170: 500, 350: 400, 1000: 260, 5800: 32}
@@ -64,7 +64,7 @@ def time_converting(root, chosen, out):
     store = convert_navsim(root, out, chosen, workers=1)
     report = {"anchors": len(store.tokens), "ms_per_anchor": 1000 * (time.perf_counter() - start) / len(store.tokens)}
     if find_spec("navsim"):
-        from official_data import Official
+        from support.official_data import Official
 
         official = Official(root, chosen)
         first, *tokens = np.random.default_rng(0).choice(list(store.tokens), OFFICIAL_ANCHORS + 1, replace=False)
@@ -90,7 +90,7 @@ def time_encoding(root, frames, folder):
     }
     report["encode_ms"] = ms_each(lambda: encode_store(store, planner, CPU), frames)
     if find_spec("navsim"):
-        from official_data import Official, official_agent
+        from support.official_data import Official, official_agent
 
         agent = official_agent(checkpoint, False)
         loader = Official(root, chosen, log.folder, agent.get_sensor_config()).loader

@@ -18,7 +18,7 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
-from recorded import ANCHOR, Recordings
+from support.recorded import ANCHOR, Recordings
 
 from flowsim_gym import open_scenes, score_plans
 
@@ -39,7 +39,7 @@ def main():
         plans = recordings["plans"][:, np.arange(PLANS) % recordings["plans"].shape[1]]
         anchors, official = [(scene, ANCHOR) for scene in range(len(plans))], {}
         if find_spec("navsim"):
-            from official import VERSION, official_scorer
+            from support.official import VERSION, official_scorer
 
             official = {scene: official_scorer(data) for scene, data in enumerate(recordings.data)}
             for scene, score in official.items():  # it must have been given the real scene

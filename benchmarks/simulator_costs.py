@@ -16,7 +16,7 @@ import torch
 
 from flowsim_gym import open_scenes, score_plans
 from flowsim_gym.scenes import columns as c
-from flowsim_gym.scenes.writing import write_store
+from flowsim_gym.storage.writing import write_store
 
 SCENES, PLANS, FRAME = 15, 64, 4
 

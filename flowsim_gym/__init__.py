@@ -8,27 +8,27 @@ import pettingzoo
 
 if TYPE_CHECKING:  # for editors and type checkers, which cannot follow __getattr__
     from flowsim_gym import sb3 as sb3
-    from flowsim_gym.env.games import parallel_env as parallel_env
-    from flowsim_gym.env.games import parallel_vector_env as parallel_vector_env
+    from flowsim_gym.env.multi_agent import parallel_env as parallel_env
+    from flowsim_gym.env.multi_agent import parallel_vector_env as parallel_vector_env
     from flowsim_gym.evaluation.agreement.report import agreement as agreement
     from flowsim_gym.evaluation.score import score_plans as score_plans
+    from flowsim_gym.inference.backends import replayable as replayable
     from flowsim_gym.latent.predictor import Predictor as Predictor
     from flowsim_gym.planners.base import Planner as Planner
     from flowsim_gym.planners.checking import check_planner as check_planner
-    from flowsim_gym.planners.checkpoints import load_planner as load_planner
-    from flowsim_gym.planners.checkpoints import save_planner as save_planner
-    from flowsim_gym.planners.inference import replayable as replayable
     from flowsim_gym.planners.latent_spec import Grid as Grid
     from flowsim_gym.planners.latent_spec import Tokens as Tokens
     from flowsim_gym.planners.latent_spec import Views as Views
+    from flowsim_gym.planners.loading import load_planner as load_planner
+    from flowsim_gym.planners.loading import save_planner as save_planner
     from flowsim_gym.planners.navsim_agent import NavsimAgent as NavsimAgent
     from flowsim_gym.planners.worker.planner import WorkerPlanner as WorkerPlanner
-    from flowsim_gym.scenes.edited import save_edits as save_edits
-    from flowsim_gym.scenes.edits import SceneEdit as SceneEdit
     from flowsim_gym.scenes.own import make_map as make_map
     from flowsim_gym.scenes.own import make_scene as make_scene
-    from flowsim_gym.scenes.own import save_scenes as save_scenes
     from flowsim_gym.scenes.roadmap import Lane as Lane
+    from flowsim_gym.storage.edited import save_edits as save_edits
+    from flowsim_gym.storage.edits import SceneEdit as SceneEdit
+    from flowsim_gym.storage.saving import save_scenes as save_scenes
     from flowsim_gym.world.generator import open_scenes as open_scenes
 
 _HOMES = {
@@ -37,22 +37,22 @@ _HOMES = {
     "NavsimAgent": "planners.navsim_agent",
     "Planner": "planners.base",
     "Predictor": "latent.predictor",
-    "SceneEdit": "scenes.edits",
+    "SceneEdit": "storage.edits",
     "Tokens": "planners.latent_spec",
     "Views": "planners.latent_spec",
     "WorkerPlanner": "planners.worker.planner",
     "agreement": "evaluation.agreement.report",
     "check_planner": "planners.checking",
-    "load_planner": "planners.checkpoints",
+    "load_planner": "planners.loading",
     "make_map": "scenes.own",
     "make_scene": "scenes.own",
     "open_scenes": "world.generator",
-    "parallel_env": "env.games",
-    "parallel_vector_env": "env.games",
-    "replayable": "planners.inference",
-    "save_edits": "scenes.edited",
-    "save_planner": "planners.checkpoints",
-    "save_scenes": "scenes.own",
+    "parallel_env": "env.multi_agent",
+    "parallel_vector_env": "env.multi_agent",
+    "replayable": "inference.backends",
+    "save_edits": "storage.edited",
+    "save_planner": "planners.loading",
+    "save_scenes": "storage.saving",
     "score_plans": "evaluation.score",
 }
 __all__ = list(_HOMES)
@@ -80,4 +80,6 @@ for _id, _planner in {"FlowSim-NavSim-v0": "compact-sparse", "FlowSim-NuScenes-v
         # The passive checker only repeats the tests, and breaks for good when an env's first reset or step is refused.
         disable_env_checker=True,
     )
-    pettingzoo.register("parallel", _id, "flowsim_gym.env.games:parallel_env", kwargs={"default_planner": _planner})
+    pettingzoo.register(
+        "parallel", _id, "flowsim_gym.env.multi_agent:parallel_env", kwargs={"default_planner": _planner}
+    )

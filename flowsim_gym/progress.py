@@ -11,7 +11,7 @@ from typing import Any
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
-from flowsim_gym.team import leads
+from flowsim_gym.distributed import is_main
 
 TICK_S = 0.5
 # tqdm's own lock spans forked processes, so one that is killed while it draws would hang the others.
@@ -21,7 +21,7 @@ above_bars = tqdm.external_write_mode  # for what prints while a bar may be show
 
 def say(message: str) -> None:
     """A line that stays, above any bar. Under `torchrun`, lines and bars are the first process's alone."""
-    if leads():
+    if is_main():
         tqdm.write(message, sys.stderr)
 
 
@@ -33,7 +33,7 @@ def say_once(message: str) -> None:
 
 def progress(title: str, unit: str, items: Iterable[Any] | None = None, **options: Any) -> Any:
     """A bar that vanishes when it is done, and that writes seldom where it goes to a log."""
-    options |= {} if leads() else {"disable": True}
+    options |= {} if is_main() else {"disable": True}
     return tqdm(items, title, unit=unit, leave=False, mininterval=0.2 if sys.stderr.isatty() else 5, **options)
 
 

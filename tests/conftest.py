@@ -2,38 +2,20 @@ import json
 import os
 import sys
 from importlib.util import find_spec
-from pathlib import Path
 
 import numba
 import pytest
 import torch
+from support.paths import CPU, ROOT, encoded, shared
 
 from flowsim_gym.cli.main import main
-from flowsim_gym.planners.checkpoints import SHIPPED_PLANNERS, load_planner
-from flowsim_gym.planners.encoding import encode_store
-from flowsim_gym.planners.inference import choose_precision
-from flowsim_gym.scenes.av2 import convert_av2
+from flowsim_gym.inference.backends import choose_precision
+from flowsim_gym.planners.loading import load_planner
+from flowsim_gym.readers.av2 import convert_av2
 from flowsim_gym.world.generator import generate
 
-ROOT = Path(__file__).parent.parent
-SHARED = Path(os.environ.get("FLOWSIM_SHARED", ROOT.parent / "shared"))
-CPU = torch.device("cpu")
 # Under xdist, a file that needs no kernels runs while the other worker compiles, and the slow ones do not come last.
 FIRST = [f"test_{name}" for name in ("shipped_models", "transfuser", "team", "agents", "training", "cuda", "docs")]
-
-
-def shared(folder):
-    """A folder of real logs or recorded outputs. Tests that call this are marked `shared`."""
-    if not (SHARED / folder).is_dir():
-        stop = pytest.fail if os.environ.get("FLOWSIM_REQUIRE_SHARED") else pytest.skip
-        stop(f"{SHARED / folder} is absent; set FLOWSIM_SHARED")
-    return SHARED / folder
-
-
-def encoded(store):
-    for name in SHIPPED_PLANNERS:
-        encode_store(store, load_planner(name), CPU)
-    return store
 
 
 def pytest_configure():
@@ -106,7 +88,7 @@ def av2_store(tmp_path_factory):
 @pytest.fixture(scope="session")
 def download(tmp_path_factory):
     """The Argoverse scenarios as a NAVSIM download, without sensors: its root, and its logs by name."""
-    from openscene import write_argoverse
+    from support.openscene import write_argoverse
 
     root = tmp_path_factory.mktemp("openscene")
     return root, write_argoverse(shared("data/av2"), root)
@@ -115,8 +97,8 @@ def download(tmp_path_factory):
 @pytest.fixture(scope="session")
 def town(tmp_path_factory):
     """The same for two long drives through a small town."""
-    from openscene import log_frames, write_log
-    from town import town_drive, town_map
+    from support.openscene import log_frames, write_log
+    from support.town import town_drive, town_map
 
     root, city = tmp_path_factory.mktemp("town"), town_map(3)
     city.write(root / "maps")
@@ -130,7 +112,7 @@ def town(tmp_path_factory):
 @pytest.fixture(scope="session")
 def checkpoints(tmp_path_factory):
     """Lightning checkpoints with seeded weights, by model."""
-    from seeded import write_checkpoint
+    from support.seeded import write_checkpoint
 
     folder = tmp_path_factory.mktemp("checkpoints")
     return {model: write_checkpoint(model, folder / f"{model}.ckpt") for model in ("transfuser", "ltf")}

@@ -6,7 +6,7 @@ import tomllib
 
 import pytest
 import typer
-from conftest import ROOT
+from support.paths import ROOT
 
 from flowsim_gym.cli.main import app
 from flowsim_gym.world.generator import BUILTIN

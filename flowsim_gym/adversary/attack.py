@@ -15,6 +15,7 @@ from flowsim_gym.adversary.escape import AFTERMATH
 from flowsim_gym.adversary.page import attack_page, varied
 from flowsim_gym.adversary.search import FEWEST, Budget, Search
 from flowsim_gym.adversary.trials import Trials
+from flowsim_gym.distributed import SINGLE_PROCESS, DistributedContext
 from flowsim_gym.env import anchors as a
 from flowsim_gym.env.engine import Engine
 from flowsim_gym.env.replay import note_of
@@ -26,15 +27,14 @@ from flowsim_gym.evaluation.film import film
 from flowsim_gym.evaluation.pages import caveat_of
 from flowsim_gym.files import check_free, dump_header, parse_header, write_atomically
 from flowsim_gym.planners.base import fingerprint_of
-from flowsim_gym.planners.checkpoints import load_planner
-from flowsim_gym.planners.run import check_recipe, checkpoint_path
+from flowsim_gym.planners.loading import load_planner
 from flowsim_gym.progress import progress
 from flowsim_gym.scenes import columns as c
-from flowsim_gym.scenes.edited import save_view
-from flowsim_gym.scenes.edits import SceneEdit
-from flowsim_gym.scenes.store import Store
 from flowsim_gym.sim.kernels import choose_device
-from flowsim_gym.team import ALONE, Team
+from flowsim_gym.storage.edited import save_view
+from flowsim_gym.storage.edits import SceneEdit
+from flowsim_gym.storage.store import Store
+from flowsim_gym.training.run import check_recipe, checkpoint_path
 from flowsim_gym.viz.page import check_page, write_page
 from flowsim_gym.viz.video import check_video
 from flowsim_gym.world.generator import open_scenes
@@ -52,7 +52,7 @@ def attack(
     budget: Budget,
     video: Path | None = None,
     filmed: int = 6,
-    team: Team = ALONE,
+    dist: DistributedContext = SINGLE_PROCESS,
     html: Path | None = None,
 ) -> dict[str, Any]:
     """Write the kept scenes to the store `out`, and return the report. `out.resume` holds what is found till then.
@@ -67,11 +67,11 @@ def attack(
         )
     if not LEAST_STEPS <= fewest == most:
         raise InputError(f"An attack needs one horizon of {LEAST_STEPS * c.FRAME_S} s or more. Give a longer one.")
-    if not (journal := checkpoint_path(out)).exists() and team.leads:
+    if not (journal := checkpoint_path(out)).exists() and dist.is_main:
         check_free(out)
-    if video and team.leads:
+    if video and dist.is_main:
         check_video(video)
-    if html and team.leads:
+    if html and dist.is_main:
         check_page(html)
     engine = _open_engine(settings, budget)
     models = {key: note_of(getattr(settings, key), NAMES[key]) for key in ("planner", "source")}
@@ -82,12 +82,12 @@ def attack(
     networks = (engine.planner, getattr(engine.source, "predictor", None), engine.adversary)
     weights = [fingerprint_of(network) for network in networks if isinstance(network, nn.Module)]
     identities = {"store": store.identity, "weights": weights, "device": None}
-    team.agree(engine.network_device, recipe | identities)
-    scenes = _search(engine, budget, journal, recipe | identities, team)
+    dist.agree(engine.network_device, recipe | identities)
+    scenes = _search(engine, budget, journal, recipe | identities, dist)
 
     cases = [scene["case"] for scene in scenes if scene["case"]]
     report = _report(recipe, scenes, cases)
-    if not team.leads:
+    if not dist.is_main:
         return report
     replay, shown = None, varied(cases)[:filmed]
     written: dict[str, Any] = {"out": str(out) if cases else None}
@@ -115,9 +115,11 @@ def _open_engine(settings: Settings, budget: Budget) -> Engine:
     return Engine(replace(settings, scenes=store, planner=planner, adversaries=1, attacked_share=0), envs)
 
 
-def _search(engine: Engine, budget: Budget, journal: Path, recipe: dict[str, Any], team: Team) -> list[dict[str, Any]]:
+def _search(
+    engine: Engine, budget: Budget, journal: Path, recipe: dict[str, Any], dist: DistributedContext
+) -> list[dict[str, Any]]:
     """A row for each scene: whether it `failed_before`, its `rollouts` and `seconds`, and its `case` if it has one."""
-    trials, found = Trials(engine, budget.seed), team.lead(lambda: _read_journal(journal, recipe))
+    trials, found = Trials(engine, budget.seed), dist.on_main(lambda: _read_journal(journal, recipe))
     rows = engine.anchors.select(trials.steps)
     owners = engine.anchors.locate(rows)[0]
     scenes = _spread(np.unique(owners), budget.scenes or len(engine.store))
@@ -126,10 +128,10 @@ def _search(engine: Engine, budget: Budget, journal: Path, recipe: dict[str, Any
         while len(found) < len(scenes):
             first, end = (size * groups for groups in _wave(len(found) // size))
             counts = Counter(row["case"]["kind"] for row in found[:first] if row["case"])
-            anchors = [rows[owners == scene] for scene in scenes[len(found) + team.rank * size : end][:size]]
+            anchors = [rows[owners == scene] for scene in scenes[len(found) + dist.rank * size : end][:size]]
             own = _search_group(trials, budget, anchors, counts) if anchors else []
-            found += (done := list(chain(*team.gather(own))))
-            if team.leads:
+            found += (done := list(chain(*dist.gather(own))))
+            if dist.is_main:
                 write_atomically(journal, dump_header("search", VERSION, recipe=recipe, scenes=found).encode())
             bar.update(len(done))
             bar.set_postfix(kept=sum(bool(row["case"]) for row in found))
@@ -153,14 +155,14 @@ def _search_group(
     starts = np.concatenate([_starts(engine, rows, trials.steps, budget.starts) for rows in anchors])
     engine.pool.hold(np.unique(starts[:, a.WINDOW]))
     (search := Search(trials, budget, engine.anchors.drawable(starts), counts)).run()
-    cases = [_in_scene(store, hunt.scene, hunt.case) for hunt in search.hunts if hunt.case]
+    cases = [_in_scene(store, hunt.scene, hunt.case) for hunt in search.searches if hunt.case]
     settings = replace(engine.settings, planner=engine.planner)
     kept = {case["scene"]: case for case in cases and confirmed(store, cases, settings, budget.seed)}
     seconds = (time.perf_counter() - began) / len(anchors)
     return [
         {key: getattr(hunt, key) for key in ("failed_before", "keepable_before", "rollouts")}
         | {"seconds": seconds, "case": kept.get(store.names[hunt.scene])}
-        for hunt in search.hunts
+        for hunt in search.searches
     ]
 
 

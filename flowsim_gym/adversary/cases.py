@@ -12,10 +12,10 @@ from flowsim_gym.adversary.escape import AFTERMATH
 from flowsim_gym.env.engine import Engine
 from flowsim_gym.env.settings import Settings
 from flowsim_gym.evaluation.episodes import play
-from flowsim_gym.scenes.edited import EditedStore
-from flowsim_gym.scenes.edits import SceneEdit
 from flowsim_gym.scenes.polyline import relative_poses
-from flowsim_gym.scenes.store import Store
+from flowsim_gym.storage.edited import EditedStore
+from flowsim_gym.storage.edits import SceneEdit
+from flowsim_gym.storage.store import Store
 
 Case = dict[str, Any]
 

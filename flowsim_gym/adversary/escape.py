@@ -25,7 +25,9 @@ class Expert:
     """Plays beside an engine, in its windows and its traffic, against one adversary."""
 
     def __init__(self, engine: Engine) -> None:
-        self.simulator = Simulator(engine.pool.bank, engine.envs, engine.planner.poses, engine.simulator.reactive, 1)
+        self.simulator = Simulator(
+            engine.pool.scene_batch, engine.envs, engine.planner.poses, engine.simulator.reactive, 1
+        )
 
     def play(self, slot: Tensor, frame: Tensor, agent: Tensor, actions: Tensor, steps: Tensor) -> Escapes:
         """Each env plays its number of `steps`, which may be 0, against `actions` (envs, steps, 2)."""

@@ -14,7 +14,6 @@ from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.window import Window
 from flowsim_gym.sim import adversaries, checks
 from flowsim_gym.sim import state as s
-from flowsim_gym.sim.bank import Bank, Slots, window_in
 from flowsim_gym.sim.geometry import (
     MISS,
     agent_box,
@@ -30,6 +29,7 @@ from flowsim_gym.sim.geometry import (
     seen_from,
 )
 from flowsim_gym.sim.kernels import Array, launch, scalar
+from flowsim_gym.sim.scene_batch import SceneArrays, SceneBatch, window_in
 from flowsim_gym.sim.vehicle import ego_box, planning_outline
 
 # A manoeuvre's genes, each from 0 to 1.
@@ -54,14 +54,14 @@ class Drafts(NamedTuple):
     work: Any  # (drafts, 2, 17), the adversary after and before a step
 
 
-def draft(bank: Bank, places: Tensor, genes: Tensor, drives: Tensor, last_step: int) -> Drafts:
+def draft(scene_batch: SceneBatch, places: Tensor, genes: Tensor, drives: Tensor, last_step: int) -> Drafts:
     """`places` (drafts, 4) are a slot, a frame, an agent, and which of the ego's `drives` (drives, steps + 1, 11)."""
     drafts = Drafts(
-        actions=torch.zeros(len(places), drives.shape[1] - 1, 2, device=bank.device),
-        threatens=torch.zeros(len(places), dtype=torch.bool, device=bank.device),
-        work=torch.zeros(len(places), 2, s.STRAIN + 1, device=bank.device),
+        actions=torch.zeros(len(places), drives.shape[1] - 1, 2, device=scene_batch.device),
+        threatens=torch.zeros(len(places), dtype=torch.bool, device=scene_batch.device),
+        work=torch.zeros(len(places), 2, s.STRAIN + 1, device=scene_batch.device),
     )
-    launch(write_draft, len(places), bank.device, bank.slots, places, genes, drives, last_step, drafts)
+    launch(write_draft, len(places), scene_batch.device, scene_batch.slots, places, genes, drives, last_step, drafts)
     return drafts
 
 
@@ -128,7 +128,7 @@ def _contact(vehicle: Array, ego_before: Array, ego: Array, before: Array, adver
 
 @scalar
 def write_draft(
-    item: int, slots: Slots, places: Array, all_genes: Array, drives: Array, last_step: int, drafts: Drafts
+    item: int, slots: SceneArrays, places: Array, all_genes: Array, drives: Array, last_step: int, drafts: Drafts
 ) -> None:
     window, first, index = window_in(slots, places[item, 0]), places[item, 1], places[item, 2]
     genes, drive, track, body = all_genes[item], drives[places[item, 3]], window.tracks[index], window.bodies[index]

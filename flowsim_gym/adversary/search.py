@@ -44,7 +44,7 @@ class Budget:
 
 
 @dataclass
-class Hunt:
+class SceneSearch:
     """The search in one scene. A target is a start, and an agent there."""
 
     scene: int
@@ -88,24 +88,24 @@ class Search:
         self.engine, self._guided = trials.engine, budget.search == "guided"
         self._scenes, self._frames = self.engine.anchors.locate(rows)
         playing = trials.begin(rows)
-        self._ratings = self.engine.seats.ratings(playing).cpu().numpy()
+        self._ratings = self.engine.adversary_slots.ratings(playing).cpu().numpy()
         self._before = trials.planner(playing, trials.steps)
         before, nobody = self._before, torch.full((len(rows),), -1, device=self.engine.device)
         wanted = (before.blamed & (before.steps <= trials.last_step))[: len(rows)]
         self._keepable = trials.expert(rows, nobody, before.actions[: len(rows)], wanted).escaped.cpu().numpy()
-        self.hunts = [self._hunt(scene) for scene in np.unique(self._scenes).tolist()]
+        self.searches = [self._scene_search(scene) for scene in np.unique(self._scenes).tolist()]
 
     def run(self) -> None:
         if self.engine.adversary is not None:
             return self._play_policy()
-        with progress("Searching", "scene", total=len(self.hunts), miniters=0) as bar:
-            while hunts := [hunt for hunt in self.hunts if self._left(hunt) > 0]:
-                bar.update(len(self.hunts) - len(hunts) - bar.n)
-                self._play_round(hunts[: self.engine.envs // FEWEST])
+        with progress("Searching", "scene", total=len(self.searches), miniters=0) as bar:
+            while searches := [search for search in self.searches if self._left(search) > 0]:
+                bar.update(len(self.searches) - len(searches) - bar.n)
+                self._play_round(searches[: self.engine.envs // FEWEST])
 
-    def _hunt(self, scene: int) -> Hunt:
+    def _scene_search(self, scene: int) -> SceneSearch:
         starts = np.flatnonzero(self._scenes == scene)
-        ends, window_in = self._before.end[starts], cache(self.engine.pool.bank.get)  # starts share windows
+        ends, window_in = self._before.end[starts], cache(self.engine.pool.scene_batch.get)  # starts share windows
         targets, kinds = [np.zeros((0, 2), int)], [np.zeros(0, int)]
         for start in starts[ends == HORIZON]:
             agents = np.flatnonzero(np.isfinite(self._ratings[start]))
@@ -113,32 +113,36 @@ class Search:
             kinds.append(kinds_of(window_in(self.rows[start, a.SLOT]), self.rows[start, a.FRAME], agents))
         found, rng = np.concatenate(targets), np.random.default_rng([self.budget.seed, scene])
         before = bool(np.isin(ends, [COLLISION, OFF_ROAD]).any()), bool(self._keepable[starts].any())
-        return Hunt(scene, rng, len(starts), *before, found, np.concatenate(kinds), 1 / self._ratings[tuple(found.T)])
+        return SceneSearch(
+            scene, rng, len(starts), *before, found, np.concatenate(kinds), 1 / self._ratings[tuple(found.T)]
+        )
 
-    def _left(self, hunt: Hunt) -> int:
-        hopeless = hunt.failed_before or not hunt.odds.any() or hunt.barren >= PATIENCE
-        return 0 if hopeless else int(min(self.budget.rollouts, hunt.until)) - hunt.rollouts
+    def _left(self, search: SceneSearch) -> int:
+        hopeless = search.failed_before or not search.odds.any() or search.barren >= PATIENCE
+        return 0 if hopeless else int(min(self.budget.rollouts, search.until)) - search.rollouts
 
-    def _play_round(self, hunts: list[Hunt]) -> None:
-        share = min(self.engine.envs // len(hunts), MOST if self._guided else 4 * MOST)
-        counts = [min(share, self._left(hunt)) for hunt in hunts]
+    def _play_round(self, searches: list[SceneSearch]) -> None:
+        share = min(self.engine.envs // len(searches), MOST if self._guided else 4 * MOST)
+        counts = [min(share, self._left(search)) for search in searches]
         proposed = [
-            hunt.propose(share * DRAFTS if self._guided else count, self._guided)
-            for hunt, count in zip(hunts, counts, strict=True)
+            search.propose(share * DRAFTS if self._guided else count, self._guided)
+            for search, count in zip(searches, counts, strict=True)
         ]
-        owners = np.arange(len(hunts)).repeat([len(targets) for targets, _ in proposed])
+        owners = np.arange(len(searches)).repeat([len(targets) for targets, _ in proposed])
         targets, genes = map(np.concatenate, zip(*proposed, strict=True))
-        starts, agents = np.concatenate([hunt.targets[own] for hunt, (own, _) in zip(hunts, proposed, strict=True)]).T
+        starts, agents = np.concatenate(
+            [search.targets[own] for search, (own, _) in zip(searches, proposed, strict=True)]
+        ).T
         drafts = self._draft(starts, agents, genes)
         chosen = np.arange(len(owners))
         if self._guided:
-            threatens, parts = drafts.threatens.cpu().numpy(), np.split(chosen, len(hunts))
+            threatens, parts = drafts.threatens.cpu().numpy(), np.split(chosen, len(searches))
             picks = [
-                part[hunt.pick(targets[part], threatens[part], count)]
-                for hunt, part, count in zip(hunts, parts, counts, strict=True)
+                part[search.pick(targets[part], threatens[part], count)]
+                for search, part, count in zip(searches, parts, counts, strict=True)
             ]
-            for hunt, own in zip(hunts, picks, strict=True):
-                hunt.barren = 0 if len(own) else hunt.barren + 1
+            for search, own in zip(searches, picks, strict=True):
+                search.barren = 0 if len(own) else search.barren + 1
             if not len(chosen := np.concatenate(picks)):
                 return
 
@@ -148,46 +152,46 @@ class Search:
         escaped = escapes.escaped[: len(rows)].cpu().numpy()
         played = self.trials.planner(self.trials.begin(rows, escaped), self.trials.last_step, seated, actions)
         for env, number in enumerate(chosen):
-            hunt, target = hunts[owners[number]], targets[number]
-            hunt.rollouts += 1
+            search, target = searches[owners[number]], targets[number]
+            search.rollouts += 1
             if escaped[env] and played.blamed[env]:
-                self._keep(hunt, target, played, escapes, env)
-            elif escaped[env] and played.danger[env] > 0 and hunt.odds[target] > 0:
-                elites = [*hunt.elites, (played.danger[env], target, genes[number])]
-                hunt.elites = sorted(elites, key=lambda elite: -elite[0])[:ELITES]
+                self._keep(search, target, played, escapes, env)
+            elif escaped[env] and played.danger[env] > 0 and search.odds[target] > 0:
+                elites = [*search.elites, (played.danger[env], target, genes[number])]
+                search.elites = sorted(elites, key=lambda elite: -elite[0])[:ELITES]
 
     def _draft(self, starts: np.ndarray, agents: np.ndarray, genes: np.ndarray) -> Drafts:
         places = np.column_stack([self.rows[starts][:, [a.SLOT, a.FRAME]], agents, starts])
         given = (torch.from_numpy(np.ascontiguousarray(each)).to(self.engine.device) for each in (places, genes))
-        return draft(self.engine.pool.bank, next(given), next(given), self._before.ego, self.trials.last_step)
+        return draft(self.engine.pool.scene_batch, next(given), next(given), self._before.ego, self.trials.last_step)
 
     def _play_policy(self) -> None:
         """One rollout from each start, with the agent that an env would choose."""
         engine, count = self.engine, len(self.rows)
         playing = self.trials.begin(self.rows, wanted := self._before.end[:count] == HORIZON)
-        agents = engine.seats.choose(engine.state.draws, playing, 1.0)[:count, 0]
+        agents = engine.adversary_slots.choose(engine.state.episode_specs, playing, 1.0)[:count, 0]
         played = self.trials.planner(playing, self.trials.last_step, agents)
         blamed = played.blamed[:count] & wanted & (agents >= 0).cpu().numpy()
         escapes = self.trials.expert(self.rows, agents, played.actions[:count], blamed)
-        for hunt in (hunt for hunt in self.hunts if not hunt.failed_before):
-            hunt.rollouts *= 2
-            for target, (start, agent) in enumerate(hunt.targets):
+        for search in (search for search in self.searches if not search.failed_before):
+            search.rollouts *= 2
+            for target, (start, agent) in enumerate(search.targets):
                 if agent == agents[start] and escapes.escaped[start]:
-                    self._keep(hunt, target, played, escapes, start)
+                    self._keep(search, target, played, escapes, start)
 
-    def _keep(self, hunt: Hunt, target: int, played: Played, escapes: Escapes, env: int) -> None:
+    def _keep(self, search: SceneSearch, target: int, played: Played, escapes: Escapes, env: int) -> None:
         """A crash replaces the scene's case if its kind is rarer, or is the same and it is harder."""
-        (start, agent), events = hunt.targets[target], played.events[env]
-        kind = KINDS[hunt.kinds[target]] if events[s.CONTACT_AGENT] == agent else "bystander"
+        (start, agent), events = search.targets[target], played.events[env]
+        kind = KINDS[search.kinds[target]] if events[s.CONTACT_AGENT] == agent else "bystander"
         kind = "off_road" if played.end[env] == OFF_ROAD else kind
-        first_found = hunt.case["rollouts"] if hunt.case else hunt.rollouts
-        if old := hunt.case:
+        first_found = search.case["rollouts"] if search.case else search.rollouts
+        if old := search.case:
             harder = kind == old["kind"] and events[s.CONTACT_MPS] > old["ego_speed_mps"]
             if not harder and self.counts[kind] >= self.counts[old["kind"]] - 1:
                 return
             self.counts[old["kind"]] -= 1
         self.counts[kind] += 1
-        hunt.case = {
+        search.case = {
             "frame": int(self._frames[start]),
             "window": self.engine.pool.spans[self.rows[start, a.WINDOW], 1:].tolist(),
             "agent": int(agent),
@@ -200,5 +204,5 @@ class Search:
             "escape": escapes.ego[env].tolist(),
         }
         usual = self._guided and self.counts[kind] > USUAL_SHARE * self.counts.total()
-        hunt.until, hunt.elites = first_found + VARIETY_ROLLOUTS * usual, []
-        hunt.odds[hunt.kinds == hunt.kinds[target]] = 0
+        search.until, search.elites = first_found + VARIETY_ROLLOUTS * usual, []
+        search.odds[search.kinds == search.kinds[target]] = 0

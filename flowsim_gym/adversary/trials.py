@@ -59,7 +59,7 @@ class Trials:
         for number in range(steps):
             if (running := engine.state.end == RUNNING).any():
                 if agents is not None and actions is None:
-                    taken[running, number] = engine.seats.actions(engine.state.draws)[running, 0]  # type: ignore[index]
+                    taken[running, number] = engine.adversary_slots.actions(engine.state.episode_specs)[running, 0]  # type: ignore[index]
                 engine.step(check_plans(engine, engine.own_plans()), None, taken[:, number, None])
                 near, lived = near.maximum(sim.adversaries[:, 0, s.NEAR_MISS] * running), lived + running
             ego.append(sim.ego.clone())

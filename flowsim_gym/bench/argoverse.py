@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import shapely
 
+from flowsim_gym.readers.av2 import POSE_COLUMNS, STEPS_PER_FRAME
 from flowsim_gym.scenes import columns as c
-from flowsim_gym.scenes.av2 import POSE_COLUMNS, STEPS_PER_FRAME
 from flowsim_gym.scenes.polyline import direction, interpolate
 from flowsim_gym.scenes.scene import Scene, track_starts
 

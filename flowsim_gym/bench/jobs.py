@@ -27,9 +27,9 @@ from flowsim_gym.evaluation.score import score_plans
 from flowsim_gym.latent.recipes import training_settings
 from flowsim_gym.latent.training import train_predictor
 from flowsim_gym.planners.base import latent_space
-from flowsim_gym.planners.checkpoints import load_planner
 from flowsim_gym.planners.encoding import encode_store
-from flowsim_gym.scenes.av2 import convert_av2
+from flowsim_gym.planners.loading import load_planner
+from flowsim_gym.readers.av2 import convert_av2
 from flowsim_gym.scenes.columns import FRAME_S
 from flowsim_gym.scenes.window import SCORED_FRAMES
 from flowsim_gym.sim.kernels import choose_device

@@ -17,20 +17,20 @@ import torch
 
 from flowsim_gym.bench.jobs import JOBS
 from flowsim_gym.bench.seeded import SEEDED, seeded_task
-from flowsim_gym.bench.stepping import ALONE, BATCHED, bare_networks, predictor_gflop, single
+from flowsim_gym.bench.stepping import BATCHED, ONE_ENV, bare_networks, predictor_gflop, single
 from flowsim_gym.bench.timing import Work, race
 from flowsim_gym.env.settings import Settings
 from flowsim_gym.errors import InputError, unknown
+from flowsim_gym.inference.backends import is_replayable, most_values
 from flowsim_gym.latent.pool import Pool
 from flowsim_gym.planners.base import latent_space
-from flowsim_gym.planners.checkpoints import load_planner
-from flowsim_gym.planners.inference import is_replayable, most_values
+from flowsim_gym.planners.loading import load_planner
 from flowsim_gym.progress import progress
 from flowsim_gym.scenes.columns import FRAME_S
 from flowsim_gym.sim.kernels import choose_device
 from flowsim_gym.world.generator import open_scenes
 
-CASES = (*ALONE, *BATCHED, *JOBS)
+CASES = (*ONE_ENV, *BATCHED, *JOBS)
 BATCHES = {"cpu": (64, 512), "cuda": (64, 4096)}
 
 
@@ -55,7 +55,7 @@ def bench(
 
         most = max(most_values(device) // latent_space(planner).size, 1)
         batches = batches or sorted({min(envs, most) for envs in BATCHES[device.type]})
-        cases = [*((name, 1) for name in ALONE), *((name, envs) for envs in batches for name in BATCHED)]
+        cases = [*((name, 1) for name in ONE_ENV), *((name, envs) for envs in batches for name in BATCHED)]
         trainable = planner.has_gradient and is_replayable(planner.plan)
         cases = [(name, envs) for name, envs in cases if name in (only or CASES) and (trainable or "ppo" not in name)]
         if left_out := set(only) - set(JOBS) - {name for name, _ in cases}:
@@ -93,7 +93,7 @@ def _time_steps(name: str, envs: int, settings: Settings, seconds: float) -> dic
     del keywords["tensors"]
     gc.collect()
     _memory(device)
-    engine, step = (ALONE | BATCHED)[name](envs, **keywords)
+    engine, step = (ONE_ENV | BATCHED)[name](envs, **keywords)
     step()
     swaps = _Swaps(engine.pool, step)
     memory, works = _memory(device), dict[str, Work](env=swaps)

@@ -9,16 +9,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from flowsim_gym.inference.backends import replayable
 from flowsim_gym.latent.learned import build_predictor
 from flowsim_gym.latent.recipes import training_settings
 from flowsim_gym.planners.base import CAMERA_RANGE_M, Planner, Tensors
 from flowsim_gym.planners.encoding import encode_store
-from flowsim_gym.planners.inference import replayable
 from flowsim_gym.planners.transfuser.heads import HeadSizes, TransFuserHeads, TransFuserPlanner
 from flowsim_gym.planners.transfuser.planner import TransFuser
 from flowsim_gym.scenes.columns import FRAME_S
-from flowsim_gym.scenes.store import Store
-from flowsim_gym.scenes.writing import write_store
+from flowsim_gym.storage.store import Store
+from flowsim_gym.storage.writing import write_store
 from flowsim_gym.world.sensor import CHANNELS
 
 POOLS = 4  # the store's latents would fill this many, if it has scenes enough

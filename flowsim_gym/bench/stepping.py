@@ -14,11 +14,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from flowsim_gym.bench.timing import Work
 from flowsim_gym.env.engine import Engine
-from flowsim_gym.env.games import EGO, parallel_env, parallel_vector_env
+from flowsim_gym.env.multi_agent import EGO, parallel_env, parallel_vector_env
+from flowsim_gym.inference.backends import Inference, is_replayable
 from flowsim_gym.latent.conditions import Anchor, build_conditions
 from flowsim_gym.latent.sources import Predicted
 from flowsim_gym.planners.base import placed_on
-from flowsim_gym.planners.inference import Inference, is_replayable
 from flowsim_gym.sb3 import make_ppo, make_vec_env
 
 ENV_ID = "FlowSim-NavSim-v0"
@@ -118,7 +118,7 @@ def games(envs: int, **keywords: Any) -> Stepping:
     return Stepping(batch.engine, step)
 
 
-ALONE: dict[str, Callable[..., Stepping]] = {"single": single, "pettingzoo": game}
+ONE_ENV: dict[str, Callable[..., Stepping]] = {"single": single, "pettingzoo": game}
 BATCHED: dict[str, Callable[..., Stepping]] = {
     "numpy": vector,
     "tensors": partial(vector, tensors=True),

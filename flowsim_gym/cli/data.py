@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from flowsim_gym.cli.options import PLANNER, Device, Json, NewStore, PlannerName, Scenes, Seed, given
 from flowsim_gym.cli.report import show
-from flowsim_gym.team import joined
+from flowsim_gym.distributed import distributed_context
 
 
 class DataSet(StrEnum):
@@ -74,22 +74,22 @@ def convert(
         raise typer.BadParameter("The ego's size and wheelbase are for csv alone. Each data set has its own vehicle.")
     if data_set is DataSet.navsim:
         require("navsim", "Reading NAVSIM", "joblib", "pyogrio", "pyproj", "yaml")
-        from flowsim_gym.scenes.navsim.convert import convert_navsim
+        from flowsim_gym.readers.navsim.convert import convert_navsim
 
         written = convert_navsim(source, store, split=split, **options)
     elif options.keys() - {"skip_bad_logs"}:
         raise typer.BadParameter("--filter, --maps and --workers are for navsim alone.")
     elif data_set is DataSet.nuscenes:
         require("nuscenes", "Reading nuScenes", "nuscenes", then=f"pip install --no-deps {NUSCENES_DEVKIT}")
-        from flowsim_gym.scenes.nuscenes.convert import convert_nuscenes
+        from flowsim_gym.readers.nuscenes.convert import convert_nuscenes
 
         written = convert_nuscenes(source, store, split, **options)
     elif data_set is DataSet.csv:
-        from flowsim_gym.scenes.csv.convert import convert_csv
+        from flowsim_gym.readers.csv.convert import convert_csv
 
         written = convert_csv(source, store, split, **vehicle, **options)
     else:
-        from flowsim_gym.scenes.av2 import convert_av2
+        from flowsim_gym.readers.av2 import convert_av2
 
         written = convert_av2(source, store, split, **options)
     show(written.describe(), as_json)
@@ -108,14 +108,14 @@ def encode(
 ) -> None:
     """Add a planner's latents to a store. Run again, it adds the frames whose sensor files have arrived since."""
     from flowsim_gym.evaluation.info import describe_latents
-    from flowsim_gym.planners.checkpoints import load_planner
     from flowsim_gym.planners.encoding import describe_gaps, encode_store
+    from flowsim_gym.planners.loading import load_planner
     from flowsim_gym.sim.kernels import choose_device
     from flowsim_gym.world.generator import open_scenes
 
-    with joined() as team:
+    with distributed_context() as dist:
         scenes, loaded = open_scenes(store), load_planner(planner)
-        latents = encode_store(scenes, loaded, choose_device(device), sensors, batch, workers, team)
+        latents = encode_store(scenes, loaded, choose_device(device), sensors, batch, workers, dist)
     report = {"store": store, "origin": scenes.origin, "planner": planner, "encoder": loaded.fingerprint}
     show(report | describe_latents(latents) | describe_gaps(latents, loaded, sensors), as_json)
 
@@ -126,8 +126,8 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write a planner as a checkpoint that NAVSIM's own agent loads."""
-    from flowsim_gym.planners.checkpoints import load_planner
     from flowsim_gym.planners.lightning import export_planner
+    from flowsim_gym.planners.loading import load_planner
 
     export_planner(loaded := load_planner(planner), out)
     show({"planner": planner, "encoder": loaded.fingerprint, "checkpoint": str(out)}, as_json)

@@ -24,7 +24,7 @@ from flowsim_gym.cli.options import (
     given,
 )
 from flowsim_gym.cli.report import show
-from flowsim_gym.team import joined
+from flowsim_gym.distributed import distributed_context
 
 
 def demo(
@@ -128,8 +128,8 @@ def drive(
     settings = read_settings(scenes=store, reward=reward, **chosen)
     rival = replace(settings, planner=against, source=against_source or settings.source) if against else None
     video, report = (path and path.expanduser() for path in (video, report))
-    with joined() as team:
-        figures = evaluation.drive(settings, episodes, seed, driver, rival, video, filmed, team=team, html=report)
+    with distributed_context() as dist:
+        figures = evaluation.drive(settings, episodes, seed, driver, rival, video, filmed, dist=dist, html=report)
     show(figures, as_json)
 
 
@@ -169,8 +169,8 @@ def attack(
     settings = Settings(store, planner, source, horizon_s=horizon_s, **chosen)
     budget = Budget(rollouts, starts, scenes, search, seed)
     video, report = (path and path.expanduser() for path in (video, report))
-    with joined() as team:
-        figures = campaign.attack(settings, out.expanduser(), budget, video, filmed, team, report)
+    with distributed_context() as dist:
+        figures = campaign.attack(settings, out.expanduser(), budget, video, filmed, dist, report)
     show(figures, as_json)
 
 

@@ -5,9 +5,9 @@ import sys
 import typer
 
 from flowsim_gym.cli import bench, check, data, driving, training
+from flowsim_gym.distributed import check_single_process
 from flowsim_gym.errors import FlowSimError
 from flowsim_gym.progress import running
-from flowsim_gym.team import check_alone
 
 app = typer.Typer(
     help="""Closed-loop driving on a planner's own latents, predicted instead of rendered.
@@ -27,7 +27,7 @@ app = typer.Typer(
 def _begin(context: typer.Context) -> None:
     command = f"flowsim {context.invoked_subcommand}"
     if context.invoked_subcommand not in ("train", "encode", "drive", "attack"):
-        check_alone(command)
+        check_single_process(command)
     context.with_resource(running(command))
 
 

@@ -8,14 +8,14 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from flowsim_gym.distributed import is_main
 from flowsim_gym.progress import above_bars
-from flowsim_gym.team import leads
 from flowsim_gym.viz.tables import summary, tables
 
 
 @above_bars()
 def show(report: dict[str, Any], as_json: bool) -> None:
-    if not leads():
+    if not is_main():
         return
     if as_json:
         print(json.dumps(report, indent=2))

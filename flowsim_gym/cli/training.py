@@ -19,7 +19,7 @@ from flowsim_gym.cli.options import (
     given,
 )
 from flowsim_gym.cli.report import show
-from flowsim_gym.team import joined
+from flowsim_gym.distributed import distributed_context
 
 
 def imitate(
@@ -34,7 +34,7 @@ def imitate(
     as_json: Json = False,
 ) -> None:
     """Train a compact planner by imitating the expert."""
-    from flowsim_gym.planners.imitation import dagger
+    from flowsim_gym.imitation import dagger
     from flowsim_gym.sim.kernels import choose_device
     from flowsim_gym.world.generator import open_scenes
 
@@ -81,14 +81,14 @@ def train(
     tuning = given(**locals())
     from flowsim_gym.latent.recipes import training_settings
     from flowsim_gym.latent.training import train_predictor
-    from flowsim_gym.planners.checkpoints import load_planner
+    from flowsim_gym.planners.loading import load_planner
     from flowsim_gym.sim.kernels import choose_device
     from flowsim_gym.world.generator import open_scenes
 
     for name in ("store", "out", "planner", "device", "as_json"):
         tuning.pop(name, None)
-    with joined() as team:
+    with distributed_context() as dist:
         loaded, where = load_planner(planner), choose_device(device)
         settings = training_settings(loaded, **tuning)
-        report = train_predictor(open_scenes(store), loaded, out.expanduser(), settings, where, team)
+        report = train_predictor(open_scenes(store), loaded, out.expanduser(), settings, where, dist)
     show({"scenes": store, "planner": planner, "predictor": str(out), "recipe": recipe} | report, as_json)

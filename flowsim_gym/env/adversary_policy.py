@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from flowsim_gym.errors import InputError
 from flowsim_gym.planners.base import placed_on
-from flowsim_gym.planners.checkpoints import read_weights
 from flowsim_gym.sim.adversary_view import FEATURES
+from flowsim_gym.weights.format import read_weights
 
 Adversary = Callable[[Tensor], Tensor]
 

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from flowsim_gym.env import anchors as a
 from flowsim_gym.env.adversary_policy import load_adversary
+from flowsim_gym.env.adversary_slots import AdversarySlots
+from flowsim_gym.env.reset_sampler import ResetSampler
 from flowsim_gym.env.rewards import PLAN_REWARDS, REWARDS
-from flowsim_gym.env.seats import Seats
 from flowsim_gym.env.settings import Settings
-from flowsim_gym.env.starts import Starts
 from flowsim_gym.env.state import (
     COLLISION,
     EARNED,
@@ -26,15 +26,15 @@ from flowsim_gym.env.state import (
 )
 from flowsim_gym.env.step import Step, conclude
 from flowsim_gym.errors import InputError, MismatchError
+from flowsim_gym.inference.backends import Inference, choose_precision, is_replayable
 from flowsim_gym.latent.conditions import Anchor
 from flowsim_gym.latent.pool import Pool
 from flowsim_gym.latent.protocols import Protocol
 from flowsim_gym.latent.sources import check_same_latents, open_source
 from flowsim_gym.planners.base import MEMORY, Planner, Tensors, latent_space, placed_on
-from flowsim_gym.planners.checkpoints import load_planner
 from flowsim_gym.planners.compact import CompactPlanner
 from flowsim_gym.planners.encoding import open_latents
-from flowsim_gym.planners.inference import Inference, choose_precision, is_replayable
+from flowsim_gym.planners.loading import load_planner
 from flowsim_gym.planners.odometry import with_motion
 from flowsim_gym.progress import say_once
 from flowsim_gym.scenes import columns as c
@@ -85,13 +85,13 @@ class Engine:
         check_same_latents(self.source, latents, self.planner)
         self.pool = Pool(latents, device, settings.pool_mb, hazards=settings.hazards, cameras=self.space.cameras)
         reactive = settings.traffic == "reactive"
-        self.simulator = Simulator(self.pool.bank, envs, self.planner.poses, reactive, settings.seats)
+        self.simulator = Simulator(self.pool.scene_batch, envs, self.planner.poses, reactive, settings.adversary_slots)
         self.adversary = None if settings.adversary is None else load_adversary(settings.adversary, device)
-        self.seats = Seats(self.simulator, self.adversary)
+        self.adversary_slots = AdversarySlots(self.simulator, self.adversary)
         self._reward: Any = REWARDS[settings.reward] if isinstance(settings.reward, str) else settings.reward
         self._scored, self._scorer = settings.reward in list(PLAN_REWARDS), Scorer(self.simulator)
         self.anchors = a.Anchors(self.pool, SCORED_FRAMES if self._scored else 0, settings.favour_failures)
-        self._starts = Starts(self.anchors, settings.horizon_s, autoreset)
+        self._starts = ResetSampler(self.anchors, settings.horizon_s, autoreset)
         self._spans = torch.from_numpy(self.pool.spans).to(device)
         self._generator, self._plan_key = torch.Generator(device), 0
 
@@ -102,7 +102,7 @@ class Engine:
         self._tallied = ["progress_m", "anchor_distance_m", *self._reward_terms, *self._sub_scores]
         memory = self.planner.initial_state(envs, device)
         self.state = EpisodeState(
-            draws=zeros.new_zeros((envs, a.COUNT + 1), dtype=torch.int64),
+            episode_specs=zeros.new_zeros((envs, a.COUNT + 1), dtype=torch.int64),
             latent=zeros.new_zeros((envs, *self.space.shape)),
             anchor_frame=zeros.long(),
             end=zeros.long(),
@@ -134,14 +134,14 @@ class Engine:
     ) -> None:
         """Start new episodes in the envs of `mask`. An env with no seed goes on with the draws of its last one."""
         mask = np.ones(self.envs, bool) if mask is None else mask
-        self._begin(self._starts.draw(self.state.draws, seeds, options, mask))
+        self._begin(self._starts.draw(self.state.episode_specs, seeds, options, mask))
         if seeds[0] is not None and mask.all():
             self._plan_key = seeds[0] % 2**32
 
     def reset_at(self, seeds: Sequence[int], rows: np.ndarray, mask: np.ndarray | None = None) -> None:
         """Start each env of `mask` at its row of `anchors.rows`, as `reset` does at a given scene and frame."""
         mask, self._plan_key = np.ones(self.envs, bool) if mask is None else mask, seeds[0] % 2**32
-        self._begin(self._starts.draw_at(self.state.draws, seeds, rows, mask))
+        self._begin(self._starts.draw_at(self.state.episode_specs, seeds, rows, mask))
 
     def abandon(self, mask: Tensor) -> None:
         """End the episodes of `mask`, as at their horizon."""
@@ -149,7 +149,7 @@ class Engine:
 
     def restart(self, mask: Tensor) -> None:
         """Start new episodes in the envs of `mask`, from the pool, without reading anything back from the device."""
-        self._starts.redraw(self.state.draws, mask)
+        self._starts.redraw(self.state.episode_specs, mask)
         self._begin(mask)
 
     @torch.no_grad()
@@ -161,13 +161,15 @@ class Engine:
         state, moving = self.state, self.state.end == RUNNING
         moving = moving if mask is None else moving & mask
         self._starts.tick()
-        reset_frame = state.draws[:, a.FRAME]
+        reset_frame = state.episode_specs[:, a.FRAME]
         scores = self._score(plans, moving, reset_frame)
         if self.settings.show_memory and state.memory:  # the policy outside cannot move it on
             self.plan(state.latent, self.simulator.state.status)
         previous = self.protocol.remember(self.simulator, state.latent)
         before = self.simulator.state.ego.clone() if state.memory else self.simulator.state.ego
-        self.simulator.step(plans, moving, self.seats.actions(state.draws) if actions is None else actions)
+        self.simulator.step(
+            plans, moving, self.adversary_slots.actions(state.episode_specs) if actions is None else actions
+        )
         sim = self.simulator.state
 
         anchor, distance_m, untrained = self.protocol.choose(self.pool, self.simulator, reset_frame, previous)
@@ -176,11 +178,11 @@ class Engine:
             state.anchor_frame = anchor.frame.where(moving, state.anchor_frame)
 
         state.end = state.end.clone()
-        news = moving, sim.events, sim.frame, state.draws, untrained, distance_m
+        news = moving, sim.events, sim.frame, state.episode_specs, untrained, distance_m
         launch(conclude, self.envs, self.device, *news, state.end, state.tallies)
         step = Step(sim, scores)
         if self.settings.favour_failures:
-            self.anchors.record(state.draws, moving & (state.end != RUNNING), step.collision | step.off_road)
+            self.anchors.record(state.episode_specs, moving & (state.end != RUNNING), step.collision | step.off_road)
         memory = with_motion(state.next_memory, before, sim.ego)
         state.memory = state.next_memory = choose_each(moving, memory, state.memory)
         self._plan_key = mix(self._plan_key, 1)
@@ -224,11 +226,11 @@ class Engine:
     def outcome(self) -> Outcome:
         """How things stand after the last step or reset."""
         state, sim = self.state, self.simulator.state
-        scene, first_frame, _ = self._spans.index_select(0, state.draws[:, a.WINDOW]).unbind(1)
+        scene, first_frame, _ = self._spans.index_select(0, state.episode_specs[:, a.WINDOW]).unbind(1)
         info = {
             "scene": scene,
             "frame": first_frame + sim.frame,
-            "horizon_s": state.draws[:, a.HORIZON] * c.FRAME_S,
+            "horizon_s": state.episode_specs[:, a.HORIZON] * c.FRAME_S,
             "end": state.end.clone(),
             "collision": state.end == COLLISION,
             "off_road": state.end == OFF_ROAD,
@@ -257,8 +259,10 @@ class Engine:
             if snapshot.task[name] != own:
                 raise MismatchError(f"That state was saved by an env with other {name}. Make this env the same way.")
         copy = snapshot.take(rows)
-        draws = copy.episodes.draws
-        draws[:, a.SLOT] = copy.sim.slot[:] = draws.new_tensor(self.pool.require(draws[:, a.WINDOW].tolist()))
+        episode_specs = copy.episodes.episode_specs
+        episode_specs[:, a.SLOT] = copy.sim.slot[:] = episode_specs.new_tensor(
+            self.pool.require(episode_specs[:, a.WINDOW].tolist())
+        )
         self._adopt(copy, seed)
 
     def fork(self, rows: Tensor, seed: int | None = None) -> None:
@@ -268,31 +272,35 @@ class Engine:
     def _live(self) -> Snapshot:
         task: dict[str, Any] = {name: getattr(self.settings, name) for name in ("traffic", "hazards")}
         task |= {"scenes": self.store.identity, "encoder": self.pool.source.fingerprint, "reward": self._reward_terms}
-        task |= {"adversaries": self.settings.seats, "memory": list(self.state.memory)}
+        task |= {"adversaries": self.settings.adversary_slots, "memory": list(self.state.memory)}
         return Snapshot(self.simulator.state, self.state, self._plan_key, task)
 
     def _adopt(self, copy: Snapshot, seed: int | None) -> None:
         """The episodes become the copy's. Which ones come after them stays each env's own."""
-        draws = copy.episodes.draws
-        draws[:, a.SEED :], self._plan_key = self.state.draws[:, a.SEED :], copy.plan_key
+        episode_specs = copy.episodes.episode_specs
+        episode_specs[:, a.SEED :], self._plan_key = self.state.episode_specs[:, a.SEED :], copy.plan_key
         if seed is not None:
             self._plan_key = mix(self._plan_key, seed)
-            draws[:, a.KEY] = mix(mix(draws[:, a.KEY], seed), torch.arange(self.envs, device=self.device))  # type: ignore
+            episode_specs[:, a.KEY] = mix(
+                mix(episode_specs[:, a.KEY], seed), torch.arange(self.envs, device=self.device)
+            )  # type: ignore
         self.state = copy.episodes
         self.simulator.load(copy.sim)
 
     @torch.no_grad()
     def _begin(self, mask: Tensor) -> None:
         state = self.state
-        slot, frame = state.draws[:, a.SLOT], state.draws[:, a.FRAME].contiguous()
+        slot, frame = state.episode_specs[:, a.SLOT], state.episode_specs[:, a.FRAME].contiguous()
         self.simulator.start(slot, frame, mask)
-        if self.simulator.seats and self.settings.attacked_share:
-            self.simulator.take_over(self.seats.choose(state.draws, mask, self.settings.attacked_share), mask)
+        if self.simulator.adversary_slots and self.settings.attacked_share:
+            self.simulator.take_over(
+                self.adversary_slots.choose(state.episode_specs, mask, self.settings.attacked_share), mask
+            )
         rows = self._rows_worth_picking(mask) if self.pool.resident else mask.nonzero()[:, 0]
         state.latent = _fill(mask, rows, lambda rows: self.pool.latent_at(slot, frame, rows), state.latent)
         # The stored latent shows the log, so it does not serve where an edit shows.
         if self.store.edited or self.settings.hazards:
-            touched = self.pool.bank.slots.padded.touched[slot, frame]
+            touched = self.pool.scene_batch.slots.padded.touched[slot, frame]
             state.latent = self._observe(Anchor(state.latent, frame), touched & mask, state.latent)
         state.end, state.anchor_frame = state.end.masked_fill(mask, RUNNING), frame.where(mask, state.anchor_frame)
         state.tallies.masked_fill_(mask[:, None], 0)
@@ -302,7 +310,7 @@ class Engine:
 
     def _observe(self, anchor: Anchor, mask: Tensor, others: Tensor) -> Tensor:
         """The present latents of the envs in `mask`, and `others` for the rest."""
-        keys, rows = self.state.draws[:, a.KEY].contiguous(), self._rows_worth_picking(mask)
+        keys, rows = self.state.episode_specs[:, a.KEY].contiguous(), self._rows_worth_picking(mask)
         return _fill(mask, rows, lambda rows: self.source(self.simulator, anchor, keys, rows).float(), others)
 
     def _rows_worth_picking(self, mask: Tensor) -> Tensor | None:

@@ -42,10 +42,10 @@ def anchor_photograph(engine: Engine, env: int, plan: np.ndarray) -> Photograph 
     if not _shows_photographs[engine]:
         return None
 
-    index, start, stop = engine.pool.spans[int(engine.state.draws[env, WINDOW])].tolist()
+    index, start, stop = engine.pool.spans[int(engine.state.episode_specs[env, WINDOW])].tolist()
     # Each autoregressive latent comes from the one before, so the only photograph behind it is the reset's.
     chained = engine.settings.protocol == "autoregressive"
-    anchor = start + int(engine.state.draws[env, FRAME] if chained else engine.state.anchor_frame[env])
+    anchor = start + int(engine.state.episode_specs[env, FRAME] if chained else engine.state.anchor_frame[env])
     log = _sensor_log(engine, scene := engine.store[index])
     if not (chosen := _choose_camera(engine, log)):
         return Photograph(blank_photograph(), "This scene has no calibrated camera")
@@ -96,7 +96,11 @@ def _present(engine: Engine, env: int, scene: Scene, frames: range, plan: np.nda
     def on_ground(points: np.ndarray) -> np.ndarray:
         return np.column_stack([points, path_z[np.linalg.norm(points[:, None] - path, axis=2).argmin(1)]])
 
-    window, ego, agents = engine.pool.bank.get(int(sim.slot[env])), sim.ego[env].cpu().numpy(), sim.agents[env].cpu()
+    window, ego, agents = (
+        engine.pool.scene_batch.get(int(sim.slot[env])),
+        sim.ego[env].cpu().numpy(),
+        sim.agents[env].cpu(),
+    )
     rows = np.flatnonzero(agents[:, PRESENT])
     states, bodies = agents.numpy()[rows], window.bodies[rows]
     kinds, originals = bodies[:, [c.KIND, c.ORIGINAL]].astype(int).T

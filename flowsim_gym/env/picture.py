@@ -77,8 +77,8 @@ def view_env(engine: Engine, env: int, plans: Tensor | None = None) -> View:
     generator = torch.Generator(engine.device).manual_seed(0)
     outputs, _ = engine.planner.decode(engine.space.unpack(state.latent[one]), sim.status[one], memory, generator)
     frame, end = int(sim.frame[env]), int(state.end[env])
-    steps = frame - int(state.draws[env, FRAME])
-    logged = not steps and not engine.pool.bank.slots.padded.touched[sim.slot[env], frame]
+    steps = frame - int(state.episode_specs[env, FRAME])
+    logged = not steps and not engine.pool.scene_batch.slots.padded.touched[sim.slot[env], frame]
     plan = outputs["plan"][0] if plans is None else plans[env]
     return View(
         scene_panel(engine.simulator, env, plan, bool(engine.store.mapped[_scene_index(engine, env)])),
@@ -93,7 +93,7 @@ def view_env(engine: Engine, env: int, plans: Tensor | None = None) -> View:
 
 def scene_panel(simulator: Simulator, env: int, plan: Tensor | None, mapped: bool) -> np.ndarray:
     sim = simulator.state
-    window, ego, agents = simulator.bank.get(int(sim.slot[env])), sim.ego[env].cpu(), sim.agents[env].cpu()
+    window, ego, agents = simulator.scene_batch.get(int(sim.slot[env])), sim.ego[env].cpu(), sim.agents[env].cpu()
     shown = None if plan is None else plan.float().cpu().numpy()
     return draw_scene(window, int(sim.frame[env]), ego.numpy(), agents.numpy(), shown, mapped)
 
@@ -101,10 +101,10 @@ def scene_panel(simulator: Simulator, env: int, plan: Tensor | None, mapped: boo
 def decoded_panel(engine: Engine, outputs: Tensors, simulator: Simulator, env: int) -> np.ndarray:
     """Draw the first row of a planner's outputs around the ego of one env. Without a grid, maps span 32 m each way."""
     decoded = {name: values[0].float().cpu().numpy() for name, values in outputs.items()}
-    grid, vehicle = engine.space.top_down, simulator.bank.slots.padded.vehicle[simulator.state.slot[env]]
+    grid, vehicle = engine.space.top_down, simulator.scene_batch.slots.padded.vehicle[simulator.state.slot[env]]
     front_m, y_m = (grid.x_m[1], grid.y_m) if grid else (REACH_M, (-REACH_M, REACH_M))
     return draw_decoded(decoded, front_m, y_m, vehicle.cpu().numpy())
 
 
 def _scene_index(engine: Engine, env: int) -> int:
-    return int(engine.pool.spans[int(engine.state.draws[env, WINDOW]), 0])
+    return int(engine.pool.spans[int(engine.state.episode_specs[env, WINDOW]), 0])

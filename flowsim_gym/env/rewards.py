@@ -64,15 +64,18 @@ def epdms(step: Step) -> dict[str, Tensor]:
 
 def adversary_terms(sim: s.SimState) -> dict[str, Tensor]:
     """What each adversary earned in the last step. Any foul forfeits the pay for a failure. (envs, seats) each"""
-    step, seats = Step(sim), sim.adversaries.unbind(-1)
-    playing = (seats[s.AGENT] >= 0) & (seats[s.OUT] == 0)
+    step, adversary_slots = Step(sim), sim.adversaries.unbind(-1)
+    playing = (adversary_slots[s.AGENT] >= 0) & (adversary_slots[s.OUT] == 0)
     return {
         "failure": ATTACK * (playing & (step.collision | step.off_road)[:, None]),
-        "near_miss": 0.5 * seats[s.NEAR_MISS] * playing,
-        "ramming": -FOUL * seats[s.RAMMED],
-        "off_road": -FOUL * seats[s.LEFT_ROAD],
-        "hit_other": -FOUL * seats[s.HIT_OTHER],
-        "implausible": -(0.1 * seats[s.STRAIN] + (seats[s.SPEED] / step.limit_mps[:, None] - 1.3).relu()) * playing,
+        "near_miss": 0.5 * adversary_slots[s.NEAR_MISS] * playing,
+        "ramming": -FOUL * adversary_slots[s.RAMMED],
+        "off_road": -FOUL * adversary_slots[s.LEFT_ROAD],
+        "hit_other": -FOUL * adversary_slots[s.HIT_OTHER],
+        "implausible": -(
+            0.1 * adversary_slots[s.STRAIN] + (adversary_slots[s.SPEED] / step.limit_mps[:, None] - 1.3).relu()
+        )
+        * playing,
     }
 
 

@@ -14,16 +14,17 @@ from flowsim_gym.env.replay import recall
 from flowsim_gym.env.rewards import REWARDS, Reward
 from flowsim_gym.errors import InputError, unknown
 from flowsim_gym.files import read_toml
+from flowsim_gym.inference.backends import PRECISIONS
 from flowsim_gym.latent.predictor import Predictor
 from flowsim_gym.latent.protocols import PROTOCOLS
 from flowsim_gym.latent.sources import SOURCES
 from flowsim_gym.planners.base import Planner
-from flowsim_gym.planners.checkpoints import DEFAULT_PLANNER, NAMED_PLANNERS, names_a_file
-from flowsim_gym.planners.inference import PRECISIONS
 from flowsim_gym.planners.lightning import HUB
+from flowsim_gym.planners.loading import DEFAULT_PLANNER, NAMED_PLANNERS
 from flowsim_gym.scenes.columns import FRAME_S
-from flowsim_gym.scenes.store import HEADER, Store
 from flowsim_gym.scenes.window import MAX_STEPS
+from flowsim_gym.storage.store import HEADER, Store
+from flowsim_gym.weights.format import names_a_file
 from flowsim_gym.world.generator import BUILTIN, Scenes
 
 TRAFFIC = ("reactive", "log")
@@ -57,7 +58,7 @@ class Settings:
     attacked_share: float = 1.0
 
     @property
-    def seats(self) -> int:
+    def adversary_slots(self) -> int:
         """For adversaries."""
         return int(self.adversary is not None) if self.adversaries is None else int(self.adversaries)
 
@@ -86,7 +87,7 @@ class Settings:
         for key, most in {"favour_failures": 1_000_000, "hazards": 600, "attacked_share": 1}.items():
             if not isinstance(value := getattr(self, key), Real) or not 0 <= float(value) <= most:
                 raise InputError(f"{key} must be a number from 0 to {most:,}, not {value!r}.")
-        if not isinstance(self.adversaries, Integral | None) or not 0 <= self.seats <= MOST_ADVERSARIES:
+        if not isinstance(self.adversaries, Integral | None) or not 0 <= self.adversary_slots <= MOST_ADVERSARIES:
             raise InputError(
                 f"adversaries must be a whole number from 0 to {MOST_ADVERSARIES}, not {self.adversaries!r}."
             )

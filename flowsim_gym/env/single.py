@@ -7,21 +7,21 @@ import numpy as np
 from gymnasium.error import ResetNeeded
 from gymnasium.utils import EzPickle
 
+from flowsim_gym.env.base import METADATA, EnvBase, take_seed, take_seeds
 from flowsim_gym.env.engine import Engine
-from flowsim_gym.env.face import METADATA, Face, take_seed, take_seeds
 from flowsim_gym.env.settings import read_settings
 from flowsim_gym.env.state import ENDS, RUNNING
 from flowsim_gym.errors import InputError
 
 
-class FlowSimEnv(Face, gymnasium.Env[dict[str, Any], Any], EzPickle):
+class FlowSimEnv(EnvBase, gymnasium.Env[dict[str, Any], Any], EzPickle):
     """Closed-loop driving on a planner's latents; docs/env.md describes the keywords."""
 
     metadata = METADATA
 
     def __init__(self, **keywords: Any) -> None:
         EzPickle.__init__(self, **keywords)
-        Face.__init__(self, Engine(read_settings(**keywords), 1), ())
+        EnvBase.__init__(self, Engine(read_settings(**keywords), 1), ())
         self.observation_space, self.action_space = self._spaces()
         self.render_mode = self.engine.settings.render_mode
 

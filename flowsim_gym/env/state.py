@@ -20,7 +20,7 @@ PROGRESS_M, ANCHOR_DISTANCE_M, EARNED = range(3)
 class EpisodeState:
     """Every tensor has the envs as its first axis. Only `draws` and `tallies` are changed in place."""
 
-    draws: Tensor  # (envs, 7); `anchors` names the columns
+    episode_specs: Tensor  # (envs, 7); `anchors` names the columns
     latent: Tensor  # packed; see `LatentSpace`
     anchor_frame: Tensor  # (envs,), the frame of its window from which that was read or predicted
     end: Tensor  # (envs,), an index into ENDS

@@ -72,7 +72,7 @@ def conclude(
     moving: Array,
     all_events: Array,
     frames: Array,
-    draws: Array,
+    episode_specs: Array,
     untrained: Array,
     anchor_distances_m: Array,
     ends: Array,
@@ -90,7 +90,7 @@ def conclude(
         ends[env] = e.STRUCK
     elif strayed(events) or at_map_edge(events) or untrained[env]:
         ends[env] = e.OUT_OF_RANGE
-    elif frames[env] - draws[env, a.FRAME] >= draws[env, a.HORIZON]:
+    elif frames[env] - episode_specs[env, a.FRAME] >= episode_specs[env, a.HORIZON]:
         ends[env] = e.HORIZON
     tallies[env, e.PROGRESS_M] += events[s.PROGRESS_M]
     tallies[env, e.ANCHOR_DISTANCE_M] = anchor_distances_m[env]

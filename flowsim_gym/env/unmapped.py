@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from flowsim_gym.scenes.store import Store
+from flowsim_gym.storage.store import Store
 
 
 def describe_unmapped(store: Store) -> dict[str, Any]:

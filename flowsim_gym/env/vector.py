@@ -11,15 +11,15 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from torch import Tensor
 
+from flowsim_gym.env.action_check import NonFiniteActionCheck, listed
+from flowsim_gym.env.base import METADATA, EnvBase, take_seed, take_seeds
 from flowsim_gym.env.engine import Engine, Outcome
-from flowsim_gym.env.face import METADATA, Face, take_seed, take_seeds
-from flowsim_gym.env.refusals import Refusals, listed
 from flowsim_gym.env.settings import read_settings
 from flowsim_gym.env.state import RUNNING
 from flowsim_gym.errors import InputError, unknown
 
 
-class FlowSimVectorEnv(Face, VectorEnv[dict[str, Any], Any, Any], EzPickle):
+class FlowSimVectorEnv(EnvBase, VectorEnv[dict[str, Any], Any, Any], EzPickle):
     """Env `i` with seed `s` plays the episodes of a single env with seed `s + i`, if the store fits in the pool."""
 
     metadata = METADATA
@@ -31,18 +31,18 @@ class FlowSimVectorEnv(Face, VectorEnv[dict[str, Any], Any, Any], EzPickle):
         if autoreset_mode not in [*AutoresetMode, *(modes := [mode.value for mode in AutoresetMode])]:
             raise unknown("autoreset_mode", autoreset_mode, modes)
         self.autoreset_mode, self.num_envs = AutoresetMode(autoreset_mode), num_envs
-        Face.__init__(self, Engine(read_settings(**keywords), num_envs, autoreset=True), (num_envs,))
+        EnvBase.__init__(self, Engine(read_settings(**keywords), num_envs, autoreset=True), (num_envs,))
         self.metadata = METADATA | {"autoreset_mode": self.autoreset_mode}
         self.render_mode = self.engine.settings.render_mode
         self.single_observation_space, self.single_action_space = self._spaces()
         self.observation_space = batch_space(self.single_observation_space, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)
-        self._refusals = Refusals(self.engine)
+        self._action_check = NonFiniteActionCheck(self.engine)
 
     def reset(
         self, *, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
     ) -> tuple[dict[str, Any], dict[str, Any]]:
-        self._refusals.raise_any()
+        self._action_check.raise_any()
         mask = None
         if isinstance(options, dict):
             options = dict(options)
@@ -64,11 +64,11 @@ class FlowSimVectorEnv(Face, VectorEnv[dict[str, Any], Any, Any], EzPickle):
         engine, mode = self.engine, self.autoreset_mode
         plans, finite = self._take_action(actions)
         ended = engine.state.end != RUNNING
-        if mode is AutoresetMode.DISABLED and not self._refusals.deferred and ended.any():
+        if mode is AutoresetMode.DISABLED and not self._action_check.deferred and ended.any():
             raise ResetNeeded(
                 f"Envs {listed(ended)} have ended. Call reset(options={{'reset_mask': mask}}) for them first."
             )
-        self._refusals.add(~finite & ~ended)
+        self._action_check.add(~finite & ~ended)
         engine.step(plans, finite)
         if mode is AutoresetMode.NEXT_STEP:
             self._restart(ended)
@@ -98,7 +98,7 @@ class FlowSimVectorEnv(Face, VectorEnv[dict[str, Any], Any, Any], EzPickle):
         return self._observe()
 
     def _restart(self, ended: Tensor) -> bool:
-        needed = self._refusals.deferred or bool(ended.any())
+        needed = self._action_check.deferred or bool(ended.any())
         if needed:
             self.engine.restart(ended)
         return needed

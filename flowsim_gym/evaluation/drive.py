@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from flowsim_gym.distributed import SINGLE_PROCESS, DistributedContext
 from flowsim_gym.env.engine import Engine
 from flowsim_gym.env.settings import Settings
 from flowsim_gym.env.state import ENDS, HORIZON
@@ -16,9 +17,8 @@ from flowsim_gym.evaluation.episodes import DRIVERS, Episodes, batch_for, play, 
 from flowsim_gym.evaluation.film import film, in_turns
 from flowsim_gym.evaluation.pages import LISTED, LISTED_WORST
 from flowsim_gym.evaluation.tally import estimate, estimate_change
-from flowsim_gym.planners.checkpoints import load_planner
-from flowsim_gym.scenes.store import Store
-from flowsim_gym.team import ALONE, Team
+from flowsim_gym.planners.loading import load_planner
+from flowsim_gym.storage.store import Store
 from flowsim_gym.viz.page import check_page, write_page
 from flowsim_gym.viz.video import check_video
 from flowsim_gym.world.generator import open_scenes
@@ -35,7 +35,7 @@ def drive(
     video: Path | None = None,
     filmed: int = 6,
     scored: bool = True,
-    team: Team = ALONE,
+    dist: DistributedContext = SINGLE_PROCESS,
     html: Path | None = None,
 ) -> dict[str, Any]:
     """How a driver fares, with the expert on the same episodes as the measure of progress.
@@ -52,7 +52,7 @@ def drive(
     seed = seed if seed is not None else replay["seed"] if replay else 0
     if episodes < 1 or seed < 0:
         raise InputError(f"Give 1 or more episodes and a seed of 0 or more, not {episodes} and {seed}.")
-    video, html = (video, html) if team.leads else (None, None)
+    video, html = (video, html) if dist.is_main else (None, None)
     if html:
         check_page(html)
     if video:
@@ -74,9 +74,9 @@ def drive(
         "seed": seed,
         "episodes": episodes,
     }
-    played = play(engine, DRIVERS[driver], episodes, seed, scored=scored, team=team)
+    played = play(engine, DRIVERS[driver], episodes, seed, scored=scored, dist=dist)
     del engine  # each holds a batch of windows
-    expert = play(Engine(replace(opened, source="copy"), envs), DRIVERS["expert"], episodes, seed, "Expert", team=team)
+    expert = play(Engine(replace(opened, source="copy"), envs), DRIVERS["expert"], episodes, seed, "Expert", dist=dist)
 
     report |= {"scenes_driven": len(np.unique(played.scene)), "ends": played.count_ends(store)}
     measures = _measures(played, expert)
@@ -84,7 +84,7 @@ def drive(
         report[name], report[f"{name}_95"] = estimate(values, played.scene)
     report["expert_progress_m"] = float(expert.progress_m.mean())
     if rival:
-        other = play(rival, DRIVERS["planner"], episodes, seed, "The other planner", scored=scored, team=team)
+        other = play(rival, DRIVERS["planner"], episodes, seed, "The other planner", scored=scored, dist=dist)
         report |= {"against": rival.planner.name, "against_source": rival.source.name}
         report["against_ends"] = other.count_ends(store)
         report |= _compare(measures, _measures(other, expert), played.scene)

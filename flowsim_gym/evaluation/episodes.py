@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from flowsim_gym.distributed import SINGLE_PROCESS, DistributedContext
 from flowsim_gym.env.anchors import KEY
 from flowsim_gym.env.engine import Engine
 from flowsim_gym.env.rewards import dense
@@ -17,10 +18,9 @@ from flowsim_gym.env.step import Step
 from flowsim_gym.errors import InputError
 from flowsim_gym.planners.base import Planner, latent_space
 from flowsim_gym.progress import progress
-from flowsim_gym.scenes.store import Store
 from flowsim_gym.sim.baselines import constant_velocity_plans, log_plans
 from flowsim_gym.sim.noise import mix
-from flowsim_gym.team import ALONE, Team
+from flowsim_gym.storage.store import Store
 
 BATCH, BATCH_VALUES = 128, 2**27  # of latents, which is 13 of UniAD's
 
@@ -103,23 +103,23 @@ def play(
     title: str = "Driving",
     noise_seed: int | None = None,
     scored: bool = False,
-    team: Team = ALONE,
+    dist: DistributedContext = SINGLE_PROCESS,
 ) -> Episodes:
     """Play episodes to their ends, a batch at a time. With `noise_seed`, they get other sensor and flow noise.
 
     A team's processes take whole batches by turns, so even what depends on the batch is as in one process.
     """
     job = {"scenes": engine.store.identity, "episodes": episodes, "seed": seed}
-    team.agree(engine.network_device, engine.describe() | job)
+    dist.agree(engine.network_device, engine.describe() | job)
     firsts, played = range(0, episodes, engine.envs), {}
     with progress(title, "episode", total=episodes) as bar:
-        for first in firsts[team.rank :: team.size]:
+        for first in firsts[dist.rank :: dist.size]:
             begin(engine, range(first, first + engine.envs), seed)
             if noise_seed is not None:
-                engine.state.draws[:, KEY] = mix(engine.state.draws[:, KEY], noise_seed)  # type: ignore[arg-type]
+                engine.state.episode_specs[:, KEY] = mix(engine.state.episode_specs[:, KEY], noise_seed)  # type: ignore[arg-type]
             played[first] = _play_batch(engine, driver, scored)
-            bar.update(min(team.size * engine.envs, episodes - first))
-        batches = ChainMap(*team.gather(played))
+            bar.update(min(dist.size * engine.envs, episodes - first))
+        batches = ChainMap(*dist.gather(played))
     *columns, plans = zip(*(batches[first] for first in firsts), strict=True)
     kept = [np.concatenate(column)[:episodes] for column in columns]
     return Episodes._make([*kept, [each for batch in plans for each in batch][:episodes]])

@@ -10,12 +10,13 @@ import numpy as np
 from flowsim_gym.errors import InputError, MissingError
 from flowsim_gym.latent.checkpoints import SHIPPED_PREDICTORS, load_predictor
 from flowsim_gym.planners.base import latent_space, sensor_range_m
-from flowsim_gym.planners.checkpoints import NAMED_PLANNERS, load_planner, read_weights
 from flowsim_gym.planners.encoding import training_frames
 from flowsim_gym.planners.lightning import HUB
+from flowsim_gym.planners.loading import NAMED_PLANNERS, load_planner
 from flowsim_gym.scenes.columns import FRAME_S
-from flowsim_gym.scenes.latents import Latents, encoders
-from flowsim_gym.scenes.store import Store
+from flowsim_gym.storage.latents import Latents, encoders
+from flowsim_gym.storage.store import Store
+from flowsim_gym.weights.format import read_weights
 from flowsim_gym.world.generator import BUILTIN, open_scenes
 
 HORIZONS_S = (4, 8)

@@ -155,7 +155,7 @@ def _navsim() -> Finding:
 
 def _weights() -> Finding:
     from flowsim_gym.latent.checkpoints import SHIPPED_PREDICTORS, load_predictor
-    from flowsim_gym.planners.checkpoints import SHIPPED_PLANNERS, TUNED_PLANNER, load_planner
+    from flowsim_gym.planners.loading import SHIPPED_PLANNERS, TUNED_PLANNER, load_planner
 
     try:
         planners = [load_planner(name) for name in (*SHIPPED_PLANNERS, TUNED_PLANNER)]

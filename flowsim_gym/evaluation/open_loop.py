@@ -16,18 +16,18 @@ from flowsim_gym.errors import InputError, unknown
 from flowsim_gym.evaluation.score import score_plans
 from flowsim_gym.files import check_free, write_new
 from flowsim_gym.planners.base import Planner, placed_on, plan_afresh
-from flowsim_gym.planners.checkpoints import DEFAULT_PLANNER, load_planner
 from flowsim_gym.planners.encoding import open_latents
+from flowsim_gym.planners.loading import DEFAULT_PLANNER, load_planner
 from flowsim_gym.progress import progress
 from flowsim_gym.scenes import columns as c
-from flowsim_gym.scenes.shard import token_names
-from flowsim_gym.scenes.store import Store
 from flowsim_gym.scenes.window import SCORED_FRAMES, WINDOW_ANCHORS, cut_window
-from flowsim_gym.sim.bank import Bank
 from flowsim_gym.sim.baselines import constant_velocity_plans, log_plans
 from flowsim_gym.sim.kernels import choose_device
+from flowsim_gym.sim.scene_batch import SceneBatch
 from flowsim_gym.sim.scoring.scorer import SCORES
 from flowsim_gym.sim.simulator import Simulator
+from flowsim_gym.storage.shard import token_names
+from flowsim_gym.storage.store import Store
 from flowsim_gym.viz.lettering import escaped
 from flowsim_gym.world.generator import Scenes, open_scenes
 
@@ -156,7 +156,7 @@ def _score_all(store: Store, drive: Driver, scored: np.ndarray, device: torch.de
             scene = store[index]
             for group in np.split(frames, np.flatnonzero(np.diff(frames // WINDOW_ANCHORS)) + 1):
                 window = cut_window(scene, group[0], group[-1] + SCORED_FRAMES + 1)
-                simulator = Simulator(Bank(device, [window]), len(group))
+                simulator = Simulator(SceneBatch(device, [window]), len(group))
                 simulator.start(simulator.state.slot, torch.from_numpy(group - group[0]).to(device))
                 batches.append(drive(simulator, index, group).float())
                 bar.update(len(group))

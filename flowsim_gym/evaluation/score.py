@@ -16,13 +16,13 @@ from flowsim_gym.errors import InputError
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.courses import SCORED_HISTORY, scoring_window
 from flowsim_gym.scenes.scene import Scene
-from flowsim_gym.scenes.store import HEADER, Store
 from flowsim_gym.scenes.window import HISTORY_FRAMES, SCORED_FRAMES, WINDOW_ANCHORS, Window, cut_window, window_spans
-from flowsim_gym.sim.bank import Bank
 from flowsim_gym.sim.kernels import choose_device
+from flowsim_gym.sim.scene_batch import SceneBatch
 from flowsim_gym.sim.scoring.proposals import PROPOSALS
 from flowsim_gym.sim.scoring.scorer import SCORES, Previous, Scorer
 from flowsim_gym.sim.simulator import Simulator
+from flowsim_gym.storage.store import HEADER, Store
 from flowsim_gym.world.generator import Scenes, open_scenes
 
 KEPT_WINDOWS = 1024  # the most recently used stay on the device between calls
@@ -110,7 +110,7 @@ class _Library:
         self._frames = store.summary.frames
         self._first_frames = self._frames.cumsum() - self._frames
         self._references_m = torch.full((self._frames.sum(), 2), torch.nan, dtype=torch.float64, device=device)
-        self._bank = Bank(device, [cut_window(store[0], 0, 1)])
+        self._bank = SceneBatch(device, [cut_window(store[0], 0, 1)])
         self._slot_of: dict[tuple[int, int], int] = {}  # by scene and window, the most recently used last
         self._scorer_for = lru_cache(4)(lambda envs: Scorer(Simulator(self._bank, envs)))
 

@@ -6,7 +6,7 @@ import math
 import torch
 
 from flowsim_gym.planners.base import Planner, fresh_start
-from flowsim_gym.planners.checkpoints import load_planner
+from flowsim_gym.planners.loading import load_planner
 from flowsim_gym.planners.transfuser.heads import STATUS
 from flowsim_gym.sim.geometry import first_touch
 from flowsim_gym.sim.kernels import Array, launch, scalar

@@ -10,9 +10,10 @@ from flowsim_gym.latent.conditions import Layout
 from flowsim_gym.latent.learned import ARCHITECTURES, LearnedPredictor
 from flowsim_gym.latent.network import Sizes
 from flowsim_gym.planners.base import Tensors
-from flowsim_gym.planners.checkpoints import SHIPPED_PLANNERS, WEIGHTS, put_weights, read_weights, save_weights
 from flowsim_gym.planners.latent_spec import Grid, LatentSpace
+from flowsim_gym.planners.loading import SHIPPED_PLANNERS
 from flowsim_gym.planners.signature import Signature
+from flowsim_gym.weights.format import WEIGHTS, put_weights, read_weights, save_weights
 
 LARGEST_SIZE = 8192
 SHIPPED_PREDICTORS = {f"{name}-flowsim": WEIGHTS / f"{name}-flowsim.safetensors" for name in SHIPPED_PLANNERS}

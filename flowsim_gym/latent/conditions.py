@@ -12,9 +12,9 @@ from torch import Tensor
 
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.sim import raster
-from flowsim_gym.sim.bank import Slots, window_in
 from flowsim_gym.sim.geometry import Box, agent_box, norm, pose_of, seen_from, turn_into, wrap
 from flowsim_gym.sim.kernels import Array, inlined, scalar
+from flowsim_gym.sim.scene_batch import SceneArrays, window_in
 from flowsim_gym.sim.simulator import Simulator
 from flowsim_gym.sim.state import PRESENT, SimState
 
@@ -60,7 +60,7 @@ def build_conditions(simulator: Simulator, anchor: Anchor, layout: Layout, rows:
         picture=canvas(count, layout.pixels, layout.pixels, raster.CHANNELS, device=device),
         agents=torch.zeros(count, layout.agents, AGENT_FEATURES, device=device),
         ego=torch.empty(count, EGO_FEATURES, device=device),
-        cameras=simulator.bank.cameras.index_select(0, state.slot if rows is None else state.slot[rows]),
+        cameras=simulator.scene_batch.cameras.index_select(0, state.slot if rows is None else state.slot[rows]),
     )
     cleared = conditions.picture.flatten(1) if clearing else conditions.ego.new_empty(count, 0)
     depths = torch.full((count, 2, raster.BEARINGS), 2.0 * layout.reach_m, device=device)
@@ -100,7 +100,7 @@ def _associate(token: Array, origin: Pose, agent: Array, anchor: Pose, then: Arr
 def write_conditions(
     row: int,
     envs: Array,
-    slots: Slots,
+    slots: SceneArrays,
     state: SimState,
     anchor_frames: Array,
     logged: bool,

@@ -47,7 +47,7 @@ class FlowNetwork(Network):
             cells = block(cells, tokens, context)
         return blend(self.write(cells), latents[-1]) if self.sizes.aligned else self.write(cells).permute(0, 3, 1, 2)
 
-    def attempt(self, anchor: Tensor, conditions: Conditions, target: Tensor, noise: Noise) -> Tensor:
+    def training_forward(self, anchor: Tensor, conditions: Conditions, target: Tensor, noise: Noise) -> Tensor:
         at_start = ONE_PASS_START_SHARE if self.sizes.passes == 1 else 1 / self.sizes.passes
         time = ((noise(torch.rand) - at_start) / (1 - at_start)).clamp(min=0)
         noisy = noise(torch.randn, *target.shape[1:]).lerp(target, time[:, None, None, None])

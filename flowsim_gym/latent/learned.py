@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from flowsim_gym.inference.backends import replayable
 from flowsim_gym.latent.conditions import Conditions, Layout
 from flowsim_gym.latent.flow import FlowNetwork
 from flowsim_gym.latent.network import Network, Sizes
@@ -13,7 +14,6 @@ from flowsim_gym.latent.predictor import Predictor
 from flowsim_gym.latent.recipes import TrainingSettings
 from flowsim_gym.latent.unet import UNet
 from flowsim_gym.planners.base import Planner, latent_space, sensor_range_m
-from flowsim_gym.planners.inference import replayable
 from flowsim_gym.planners.latent_spec import Grid, LatentSpace, Part
 from flowsim_gym.planners.signature import Signature
 

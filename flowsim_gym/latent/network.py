@@ -115,7 +115,7 @@ class Network(nn.Module, ABC):
             self.map_positions = nn.Parameter(0.1 * torch.randn((sizes.map_pixels // 8) ** 2, width))
 
     @abstractmethod
-    def attempt(self, anchor: Tensor, conditions: Conditions, target: Tensor, noise: Noise) -> Tensor:
+    def training_forward(self, anchor: Tensor, conditions: Conditions, target: Tensor, noise: Noise) -> Tensor:
         """The prediction that training compares with `target`. All three latents are standardised."""
 
     @abstractmethod

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from flowsim_gym.distributed import SINGLE_PROCESS, DistributedContext
 from flowsim_gym.latent.conditions import Anchor
 from flowsim_gym.latent.pool import TURN_STEPS, Pool
 from flowsim_gym.scenes.columns import FRAME_S
-from flowsim_gym.scenes.latents import Latents
 from flowsim_gym.scenes.window import window_spans
 from flowsim_gym.sim.simulator import Simulator
-from flowsim_gym.team import ALONE, Team
+from flowsim_gym.storage.latents import Latents
 
 
 class Batch(NamedTuple):
@@ -41,12 +41,12 @@ class Pairs:
         batch: int,
         seed: int,
         swap_share: float = 0.0,
-        team: Team = ALONE,
+        dist: DistributedContext = SINGLE_PROCESS,
     ) -> None:
-        self.pool, self.team, self.size, self.rows = pool, team, batch, team.share(batch, "pairs in a batch")
+        self.pool, self.dist, self.size, self.rows = pool, dist, batch, dist.shard(batch, "pairs in a batch")
         self.share = (self.rows.stop - self.rows.start) / batch
         self._seed, self._step, self._swap_share, self._spans_zero = seed, -2, swap_share, gaps_s[0] <= 0
-        self._simulator = Simulator(pool.bank, self.rows.stop - self.rows.start)
+        self._simulator = Simulator(pool.scene_batch, self.rows.stop - self.rows.start)
         frames = np.arange(np.ptp(pool.spans[:, 1:], axis=1).max())
         self._encoded = np.zeros((len(pool.spans), len(frames)), bool)
         for mask, (scene, start, stop) in zip(self._encoded, pool.spans, strict=True):

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from flowsim_gym.planners.calibration import calibration
 from flowsim_gym.scenes.hazards import with_hazards
-from flowsim_gym.scenes.latents import Latents
 from flowsim_gym.scenes.window import MAX_STEPS, WINDOW_ANCHORS, Window, cut_window, window_spans
-from flowsim_gym.sim.bank import Bank, grown, put_padded
 from flowsim_gym.sim.noise import mix
+from flowsim_gym.sim.scene_batch import SceneBatch, grown, put_padded
+from flowsim_gym.storage.latents import Latents
 
 TURN_STEPS = MAX_STEPS + 24  # longer than any episode, so a half is idle by the time that it is refilled
 STEPS_PER_ANCHOR, MOST_COUNTED_ENVS = 4, 256  # see `turn_steps_for`
@@ -62,7 +62,7 @@ class Pool:
         self._longest = int(np.ptp(self.spans[:, 1:], axis=1).max())
         fits = FEWEST_WINDOWS * self._longest * latent.nbytes <= budget_mb * 1e6
         self.resident = fits or latent.nbytes <= LARGE_LATENT_BYTES
-        self.bank = Bank(device, [self._load([0], 0)[0][0]])
+        self.scene_batch = SceneBatch(device, [self._load([0], 0)[0][0]])
         self.latents = torch.zeros((0, 0, *latent.shape), dtype=torch.float16, device=device)  # (slots, frames, *shape)
         self.encoded = torch.zeros((0, 0), dtype=torch.bool, device=device)  # (slots, frames)
         self._window_in = {0: 0}  # by slot
@@ -137,10 +137,10 @@ class Pool:
 
     def _place(self, slots: Sequence[int], loaded: Loaded) -> None:
         contents, latents, encoded, cameras = zip(*loaded, strict=True)
-        self.bank.put(slots, contents)
+        self.scene_batch.put(slots, contents)
         if self._cameras:
-            self.bank.cameras = put_padded(self.bank.cameras, slots, cameras)
-        frames = self.bank.slots.padded.ego.shape[1]
+            self.scene_batch.cameras = put_padded(self.scene_batch.cameras, slots, cameras)
+        frames = self.scene_batch.slots.padded.ego.shape[1]
         self.encoded = put_padded(self.encoded, slots, [np.pad(mask, (0, frames - len(mask))) for mask in encoded])
         if self.resident:
             self.latents = grown(

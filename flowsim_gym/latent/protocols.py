@@ -11,9 +11,9 @@ from flowsim_gym.latent.conditions import Anchor
 from flowsim_gym.latent.pool import Pool
 from flowsim_gym.latent.sources import Source
 from flowsim_gym.scenes import columns as c
-from flowsim_gym.sim.bank import Slots
 from flowsim_gym.sim.geometry import norm, wrap
 from flowsim_gym.sim.kernels import Array, brief
+from flowsim_gym.sim.scene_batch import SceneArrays
 from flowsim_gym.sim.simulator import Simulator
 from flowsim_gym.sim.state import SimState
 
@@ -65,7 +65,7 @@ class Protocol:
 @brief
 def find_anchor(
     env: int,
-    slots: Slots,
+    slots: SceneArrays,
     state: SimState,
     search: bool,
     encoded: Array,

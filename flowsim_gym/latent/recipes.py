@@ -5,8 +5,8 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from flowsim_gym.errors import InputError, unknown
+from flowsim_gym.inference.backends import PRECISIONS
 from flowsim_gym.planners.base import Planner, latent_space
-from flowsim_gym.planners.inference import PRECISIONS
 from flowsim_gym.planners.latent_spec import Grid, LatentSpace, Part, Tokens
 from flowsim_gym.scenes.columns import FRAME_S
 from flowsim_gym.scenes.window import MAX_STEPS

@@ -8,7 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from flowsim_gym.team import ALONE, Team
+from flowsim_gym.distributed import SINGLE_PROCESS, DistributedContext
 
 TINY = 1e-12
 
@@ -27,9 +27,9 @@ class Salience:
         self._by_channel = self._by_channel + torch.einsum("nahw,nbhw->ab", gradient, gradient)
         self._batches += 1
 
-    def finish(self, team: Team = ALONE) -> Self:
+    def finish(self, dist: DistributedContext = SINGLE_PROCESS) -> Self:
         """Turn the gradients of all the team's processes into the weights of the loss."""
-        by_cell, by_channel = team.sum(self._by_cell), team.sum(self._by_channel)
+        by_cell, by_channel = dist.sum(self._by_cell), dist.sum(self._by_channel)
         # The root keeps the far cells in training. They show the bends that the near ones meet only off the log.
         cells = by_cell.sqrt()
         variances, mixes = torch.linalg.eigh(by_channel / self._batches)

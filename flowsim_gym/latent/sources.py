@@ -9,21 +9,21 @@ import torch
 from torch import Tensor
 
 from flowsim_gym.errors import InputError, MismatchError, unknown
+from flowsim_gym.inference.backends import Inference, count_parts, is_replayable
 from flowsim_gym.latent.checkpoints import SHIPPED_PREDICTORS, load_predictor
 from flowsim_gym.latent.conditions import Anchor, Conditions, build_conditions
 from flowsim_gym.latent.learned import LearnedPredictor
 from flowsim_gym.latent.predictor import CopyAnchor, Predictor, WarpAnchor
 from flowsim_gym.latent.recipes import architecture_for, largest_part
 from flowsim_gym.planners.base import Planner, encode_packed, latent_space, placed_on, sensor_range_m
-from flowsim_gym.planners.checkpoints import names_a_file
 from flowsim_gym.planners.encoder_check import stored_signature
-from flowsim_gym.planners.inference import Inference, count_parts, is_replayable
 from flowsim_gym.planners.latent_spec import LatentSpace
 from flowsim_gym.planners.signature import check_signature, distance, tolerance
 from flowsim_gym.progress import say_once
-from flowsim_gym.scenes.latents import Latents
 from flowsim_gym.sim.raster import CHANNELS
 from flowsim_gym.sim.simulator import Simulator
+from flowsim_gym.storage.latents import Latents
+from flowsim_gym.weights.format import names_a_file
 from flowsim_gym.world.sensor import sense
 
 SOURCES = ("flowsim", "warp", "copy", "sensor")

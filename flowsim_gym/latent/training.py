@@ -10,8 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from flowsim_gym.distributed import SINGLE_PROCESS, DistributedContext
 from flowsim_gym.errors import InputError
 from flowsim_gym.files import check_free
+from flowsim_gym.imitation.dagger import plan_loss
+from flowsim_gym.inference.backends import choose_precision
 from flowsim_gym.latent.checkpoints import save_predictor
 from flowsim_gym.latent.conditions import build_conditions
 from flowsim_gym.latent.learned import LearnedPredictor, build_predictor
@@ -22,14 +25,11 @@ from flowsim_gym.latent.salience import Salience
 from flowsim_gym.planners.base import Planner, latent_space, placed_on, plan_afresh
 from flowsim_gym.planners.encoder_check import signature_of
 from flowsim_gym.planners.encoding import open_latents, training_frames
-from flowsim_gym.planners.imitation.dagger import plan_loss
-from flowsim_gym.planners.inference import choose_precision
-from flowsim_gym.planners.optimise import optimise
-from flowsim_gym.planners.run import finishing
 from flowsim_gym.progress import progress
-from flowsim_gym.scenes.latents import Latents
-from flowsim_gym.scenes.store import Store
-from flowsim_gym.team import ALONE, Team
+from flowsim_gym.storage.latents import Latents
+from flowsim_gym.storage.store import Store
+from flowsim_gym.training.optimise import optimise
+from flowsim_gym.training.run import finishing
 
 MOST_VALIDATION_LOGS = 256
 SURVEYED_PAIRS, PROBED_PAIRS, VALIDATED_PAIRS = 256, 1024, 1024
@@ -38,7 +38,12 @@ SALIENCE_WEIGHT = 3.0
 
 
 def train_predictor(
-    store: Store, planner: Planner, out: Path, settings: TrainingSettings, device: torch.device, team: Team = ALONE
+    store: Store,
+    planner: Planner,
+    out: Path,
+    settings: TrainingSettings,
+    device: torch.device,
+    dist: DistributedContext = SINGLE_PROCESS,
 ) -> dict[str, Any]:
     """Train a predictor of `planner`'s latents, write it to `out`, and return a report. A team shares each batch."""
     store.check_trainable(settings.allow_test_split)
@@ -46,13 +51,13 @@ def train_predictor(
     precision = choose_precision(settings.precision, device)
     recipe = asdict(settings) | {"precision": precision, "salience_weight": weight}
     recipe |= {"store": store.identity, "encoder": planner.fingerprint}
-    team.agree(device, recipe)
-    team.lead(lambda: check_free(out))
+    dist.agree(device, recipe)
+    dist.on_main(lambda: check_free(out))
     planner = placed_on(planner, device)
     latents = open_latents(store, planner, device)
     frames = training_frames(store)
     pairs, held_out = _split(
-        latents if frames is store else open_latents(frames, planner, device), planner, settings, device, team
+        latents if frames is store else open_latents(frames, planner, device), planner, settings, device, dist
     )
     torch.manual_seed(settings.seed)
     predictor = build_predictor(planner, settings).to(device)
@@ -67,7 +72,7 @@ def train_predictor(
         anchors, targets, errors = predictor.standardise(batch.anchor.latent), predictor.standardise(batch.target), []
         for network, anchor, target in zip(predictor.networks, anchors, targets, strict=True):
             with torch.autocast(device.type, torch.bfloat16, enabled=precision == "bfloat16"):
-                errors.append(network.attempt(anchor, conditions, target, pairs.noise).float() - target)
+                errors.append(network.training_forward(anchor, conditions, target, pairs.noise).float() - target)
         losses = {"latent": pairs.share * _mean_l1(errors)}
         if saliences:
             salient = [salience.loss(error) for salience, error in zip(saliences, errors, strict=True)]
@@ -82,9 +87,9 @@ def train_predictor(
         out=out,
         recipe=recipe,
         validate=lambda: _validate(predictor, planner, held_out),
-        team=team,
+        dist=dist,
     )
-    if team.leads:
+    if dist.is_main:
         with finishing(out):
             save_predictor(predictor, out, **recipe, **result)
     return result | {
@@ -100,14 +105,18 @@ def train_predictor(
 
 
 def _split(
-    latents: Latents, planner: Planner, settings: TrainingSettings, device: torch.device, team: Team = ALONE
+    latents: Latents,
+    planner: Planner,
+    settings: TrainingSettings,
+    device: torch.device,
+    dist: DistributedContext = SINGLE_PROCESS,
 ) -> tuple[Pairs, Pairs]:
     """Pairs to train on, and pairs from other logs to validate on. The split is the same for every seed."""
     store, gaps_s = latents.store, (settings.min_gap_s, settings.max_gap_s)
 
     def pairs_of(logs: np.ndarray, share: float, seed: int, swap_share: float) -> Pairs:
         pool = Pool(latents, device, share * settings.pool_mb, edits=False, cameras=latent_space(planner).cameras)
-        return Pairs(pool, logs, gaps_s, settings.batch, seed, swap_share, team)
+        return Pairs(pool, logs, gaps_s, settings.batch, seed, swap_share, dist)
 
     logs = np.random.default_rng(0).permutation(paired_logs(latents, gaps_s))
     if not len(logs):
@@ -139,8 +148,8 @@ def _survey(pairs: Pairs, predictor: LearnedPredictor) -> None:
     ]
     for network, own in zip(predictor.networks, zip(*moments, strict=True), strict=True):
         variances, means = torch.stack(own, 1)
-        mean = pairs.team.sum(pairs.share * means.mean(0))
-        spread = pairs.team.sum(pairs.share * (variances + (means - mean).square()).mean(0)).sqrt()
+        mean = pairs.dist.sum(pairs.share * means.mean(0))
+        spread = pairs.dist.sum(pairs.share * (variances + (means - mean).square()).mean(0)).sqrt()
         spread = spread.clamp(min=max(0.05 * float(spread.mean()), 1e-6))
         network.mean, network.spread = mean[:, None, None], spread[:, None, None]
 
@@ -157,7 +166,7 @@ def _saliences(pairs: Pairs, planner: Planner, predictor: LearnedPredictor) -> l
         images = space.as_images(space.unpack(gradient))
         for salience, network, image in zip(saliences, predictor.networks, images, strict=True):
             salience.add(image * network.spread)
-    return [salience.finish(pairs.team) for salience in saliences]
+    return [salience.finish(pairs.dist) for salience in saliences]
 
 
 @torch.no_grad()
@@ -173,5 +182,5 @@ def _validate(predictor: LearnedPredictor, planner: Planner, held_out: Pairs) ->
         ours, true = (plan_afresh(planner, latent, simulator.state.status) for latent in (predicted, target))
         apart = [a - b for a, b in zip(predictor.standardise(predicted), predictor.standardise(target), strict=True)]
         errors.append(torch.stack([_mean_l1(apart), (ours - true)[..., :2].norm(dim=-1).mean()]))
-    means = held_out.team.sum(held_out.share * torch.stack(errors).mean(0))
+    means = held_out.dist.sum(held_out.share * torch.stack(errors).mean(0))
     return dict(zip(("latent", "plan_ade_m"), means.tolist(), strict=True))

@@ -64,7 +64,7 @@ class UNet(Network):
             return blend(self.write(cells), warped)
         return (warped[..., :-1] + self.write(cells)).permute(0, 3, 1, 2)
 
-    def attempt(self, anchor: Tensor, conditions: Conditions, target: Tensor, noise: Noise) -> Tensor:
+    def training_forward(self, anchor: Tensor, conditions: Conditions, target: Tensor, noise: Noise) -> Tensor:
         return self(anchor, conditions)
 
     def predict(self, anchor: Tensor, conditions: Conditions, noise: Tensor) -> Tensor:

@@ -22,19 +22,19 @@ from flowsim_gym.planners.base import (
     sensor_range_m,
 )
 from flowsim_gym.planners.calibration import calibration
-from flowsim_gym.planners.checkpoints import load_planner
 from flowsim_gym.planners.encoder_check import check_latents
+from flowsim_gym.planners.loading import load_planner
 from flowsim_gym.planners.odometry import with_motion
 from flowsim_gym.planners.sensor_inputs import FrameEncoder, missing_file, sensor_folder
 from flowsim_gym.planners.worker.planner import WorkerPlanner
 from flowsim_gym.scenes import columns as c
-from flowsim_gym.scenes.edited import EditedStore
-from flowsim_gym.scenes.latents import Latents
-from flowsim_gym.scenes.store import Store
 from flowsim_gym.scenes.window import cut_window
-from flowsim_gym.sim.bank import Bank
 from flowsim_gym.sim.kernels import choose_device
+from flowsim_gym.sim.scene_batch import SceneBatch
 from flowsim_gym.sim.simulator import Simulator
+from flowsim_gym.storage.edited import EditedStore
+from flowsim_gym.storage.latents import Latents
+from flowsim_gym.storage.store import Store
 from flowsim_gym.world.generator import Scenes, open_scenes
 
 TOLERANCES = {"cpu": 1e-4, "cuda": 3e-3}  # a GPU's convolutions keep only 10 bits, and differ with the batch
@@ -114,7 +114,7 @@ class _Trial:
             )
         calibration(self.scene, self.space.cameras)
         self.first = int(firsts[self.scene.ego[firsts, c.SPEED].argmax()])  # the fastest, so that the two differ
-        simulator = Simulator(Bank(device, [cut_window(self.scene, self.first, self.first + 2, edits=False)]), 2)
+        simulator = Simulator(SceneBatch(device, [cut_window(self.scene, self.first, self.first + 2, edits=False)]), 2)
         simulator.start(simulator.state.slot, torch.arange(2, device=device))
         self._status, self._egos = simulator.state.status.split(1), simulator.state.ego.split(1)
         self._sensors: dict[int, Tensors] = {}

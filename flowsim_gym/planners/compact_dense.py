@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from flowsim_gym.inference.backends import replayable
 from flowsim_gym.planners.base import Tensors
 from flowsim_gym.planners.compact import CompactPlanner, Residual, convolution
-from flowsim_gym.planners.inference import replayable
 from flowsim_gym.scenes.columns import FRAME_S
 from flowsim_gym.sim.raster import REACH_M
 from flowsim_gym.world import sensor

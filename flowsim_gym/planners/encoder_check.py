@@ -21,8 +21,8 @@ from flowsim_gym.planners.signature import (
     take_signature,
     tolerance,
 )
-from flowsim_gym.scenes.latents import Latents
-from flowsim_gym.scenes.store import Store
+from flowsim_gym.storage.latents import Latents
+from flowsim_gym.storage.store import Store
 
 BATCH_FRAMES, ENCODED_VALUES = 64, 2**25  # of latents at a time, which is 3 of UniAD's
 SEARCHED_SHARDS = 16  # for a stored frame whose sensor files are still there

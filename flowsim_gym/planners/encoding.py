@@ -11,17 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from flowsim_gym.distributed import SINGLE_PROCESS, DistributedContext
 from flowsim_gym.errors import InputError, MismatchError, MissingError
 from flowsim_gym.planners.base import Planner, Tensors, encode_packed, latent_space, placed_on
 from flowsim_gym.planners.calibration import calibration
 from flowsim_gym.planners.encoder_check import check_latents, encode_command, most_frames, sign_encoder
 from flowsim_gym.planners.sensor_inputs import encode_logged, encoder_inputs, missing_file, recorded, sensor_folder
 from flowsim_gym.progress import progress
-from flowsim_gym.scenes.edited import EditedLatents, EditedStore
-from flowsim_gym.scenes.latents import Latents, encoders
 from flowsim_gym.scenes.sensors import SensorLog, names_in
-from flowsim_gym.scenes.store import Store
-from flowsim_gym.team import ALONE, Team
+from flowsim_gym.storage.edited import EditedLatents, EditedStore
+from flowsim_gym.storage.latents import Latents, encoders
+from flowsim_gym.storage.store import Store
 from flowsim_gym.world.generator import BUILTIN
 
 RECORDED_BATCH = {"cpu": 2, "cuda": 32}  # a CPU is fastest on what fits its cache
@@ -38,17 +38,17 @@ def encode_store(
     sensors: str | os.PathLike[str] | None = None,
     batch: int | None = None,
     workers: int | None = None,
-    team: Team = ALONE,
+    dist: DistributedContext = SINGLE_PROCESS,
 ) -> Latents:
     """Encode every frame that has sensor data and no latent yet, also those between the 0.5 s ticks.
 
     Real sensor files are read from the folder `sensors`, or from where the data set had them, by `workers` threads.
     """
     if isinstance(store, EditedStore):
-        return EditedLatents(store, encode_store(store.parent, planner, device, sensors, batch, workers, team))
-    latents = _encode(store, planner, device, sensors, batch, workers, team)
+        return EditedLatents(store, encode_store(store.parent, planner, device, sensors, batch, workers, dist))
+    latents = _encode(store, planner, device, sensors, batch, workers, dist)
     if (training := training_frames(store)) is not store:
-        _encode(training, planner, device, sensors, batch, workers, team)
+        _encode(training, planner, device, sensors, batch, workers, dist)
     return latents
 
 
@@ -64,15 +64,15 @@ def _encode(
     sensors: str | os.PathLike[str] | None,
     batch: int | None,
     workers: int | None,
-    team: Team,
+    dist: DistributedContext,
 ) -> Latents:
-    team.agree(device, {"store": store.identity, "encoder": planner.fingerprint})
+    dist.agree(device, {"store": store.identity, "encoder": planner.fingerprint})
     planner, latents = placed_on(planner, device), Latents(store, planner.fingerprint)
     space, folder = latent_space(planner), sensor_folder(store, planner, sensors)
     if planner.reads_previous_latent and folder is None:
         raise InputError(f"Planner {planner.name} reads its previous latent, which needs `sensors`. Name them.")
-    offered = team.lead(lambda: _find_sensors(latents, planner, folder) if folder else None)
-    signature = team.lead(lambda: _check_and_sign(latents, planner, offered, device, sensors))
+    offered = dist.on_main(lambda: _find_sensors(latents, planner, folder) if folder else None)
+    signature = dist.on_main(lambda: _check_and_sign(latents, planner, offered, device, sensors))
     with ThreadPoolExecutor(workers) as readers:
 
         def encode(scene: int, frames: np.ndarray) -> Batches:
@@ -85,7 +85,7 @@ def _encode(
             return _encode_files(latents, scene, log, frames, planner, device, size, readers)
 
         chained = planner.reads_previous_latent
-        latents.write(encode, space.shape, planner.name, offered, chained=chained, signature=signature, team=team)
+        latents.write(encode, space.shape, planner.name, offered, chained=chained, signature=signature, dist=dist)
     return latents
 
 

@@ -12,8 +12,8 @@ from flowsim_gym.errors import InputError
 from flowsim_gym.planners.base import Frame, Planner, Tensors, fingerprint_of
 from flowsim_gym.planners.latent_spec import LatentSpec
 from flowsim_gym.planners.transfuser.planner import TransFuser, backbone_fingerprint
+from flowsim_gym.readers.navsim.logs import LIDAR
 from flowsim_gym.scenes import columns as c
-from flowsim_gym.scenes.navsim.logs import LIDAR
 from flowsim_gym.scenes.sensors import SensorLog
 
 HISTORY = 4  # frames in an agent's input, the present one last

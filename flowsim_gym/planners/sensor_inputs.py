@@ -12,7 +12,7 @@ from flowsim_gym.errors import InputError
 from flowsim_gym.planners.base import Planner, Tensors, encode_packed, latent_space
 from flowsim_gym.scenes.scene import Scene
 from flowsim_gym.scenes.sensors import SensorLog, names_in
-from flowsim_gym.scenes.store import Store
+from flowsim_gym.storage.store import Store
 from flowsim_gym.world.sensor import sense_log
 
 

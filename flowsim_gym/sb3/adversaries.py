@@ -12,11 +12,11 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 from torch import nn
 
 from flowsim_gym.env.adversary_policy import AdversaryPolicy
-from flowsim_gym.env.games import parallel_vector_env
+from flowsim_gym.env.multi_agent import parallel_vector_env
 from flowsim_gym.errors import InputError
 from flowsim_gym.files import check_free
-from flowsim_gym.planners.checkpoints import save_weights
 from flowsim_gym.sb3.vec_env import BatchVecEnv, by_env, check_keywords
+from flowsim_gym.weights.format import save_weights
 
 
 def make_adversary_vec_env(num_envs: int = 1, seed: int | None = None, **keywords: Any) -> VecEnv:

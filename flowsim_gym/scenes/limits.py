@@ -1,5 +1,7 @@
 """How large a scene may be. Readers ask before the work that grows with it; docs/data.md has the table."""
 
+from typing import Any
+
 import numpy as np
 
 from flowsim_gym.errors import InputError
@@ -90,3 +92,10 @@ def check_drive(poses: np.ndarray) -> None:
         raise InputError(
             f"Its ego jumps over {MAX_EGO_MPS * c.FRAME_S:g} m after frame {frame}. Repair the log, or split it there."
         )
+
+
+def finite_numbers(value: Any, what: str) -> np.ndarray:
+    try:
+        return np.asarray_chkfinite(value, float)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise InputError(f"{what} must be finite numbers ({error}).") from error

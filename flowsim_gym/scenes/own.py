@@ -1,6 +1,5 @@
 """Scenes from a user's own logs and maps. docs/data.md shows how."""
 
-import hashlib
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -16,20 +15,16 @@ from flowsim_gym.scenes.anchors import why_no_anchors
 from flowsim_gym.scenes.atlas import Atlas
 from flowsim_gym.scenes.cameras import Camera, cameras_in
 from flowsim_gym.scenes.drives import Drive, fitted_rates, motion_of, rates_of, scene_of
-from flowsim_gym.scenes.edits import finite_numbers
 from flowsim_gym.scenes.full_rate import scene_at_any_rate
-from flowsim_gym.scenes.limits import MAX_EGO_MPS
+from flowsim_gym.scenes.limits import MAX_EGO_MPS, finite_numbers
 from flowsim_gym.scenes.polyline import arc_lengths, interpolate, wrap
 from flowsim_gym.scenes.roadmap import Lane
 from flowsim_gym.scenes.scene import NOT_RECORDED, Recording, Scene
-from flowsim_gym.scenes.sensors import NO_FILE, pack_sensors, unpack_sensors
-from flowsim_gym.scenes.shard import pack_scenes
-from flowsim_gym.scenes.store import Store
+from flowsim_gym.scenes.sensors import NO_FILE, pack_sensors
 from flowsim_gym.scenes.tables import EgoLog, check_lengths, coded, read_boxes, read_ego
 from flowsim_gym.scenes.timing import on_ticks, tick_times
 from flowsim_gym.scenes.validity import among, check_scene
 from flowsim_gym.scenes.vehicle import make_vehicle
-from flowsim_gym.scenes.writing import write_scenes
 
 COLOURS = {"green": c.GREEN, "amber": c.AMBER, "red": c.RED}
 SHORTEST_MAP_M = 10.0
@@ -117,38 +112,6 @@ def make_scene(
     if not scene.anchors.any():
         say(f"No episode can start in scene {name!r}. {why_no_anchors(scene)}")
     return scene
-
-
-def save_scenes(
-    path: str | os.PathLike[str],
-    scenes: Iterable[Scene],
-    *,
-    split: str,
-    sensor_folder: str | os.PathLike[str] | None = None,
-) -> Store:
-    """Write scenes as a store. Training refuses one whose `split` is "test". It never replaces other scenes."""
-    scenes = list(scenes)
-    for scene in scenes:
-        if bool(unpack_sensors(scene.recording.sensors)["files"]) != bool(sensor_folder):
-            raise InputError(
-                f"Scene {scene.name!r} has {'no sensor_files' if sensor_folder else 'no sensor_folder'}. "
-                "Give sensor_files to every scene and a sensor_folder to the store, or neither."
-            )
-
-    def recipe(version: int) -> dict[str, Any]:
-        digest = hashlib.sha256()
-        for scene in scenes:
-            digest.update(pack_scenes([scene], version=version))
-        return {"content": digest.hexdigest()}
-
-    return write_scenes(
-        path,
-        scenes,
-        recipe,
-        origin="own",
-        split=split,
-        sensor_folder=sensor_folder and str(Path(sensor_folder).expanduser().absolute()),
-    )
 
 
 def _lane(lane: Lane, what: str, lanes: int) -> Lane:

@@ -9,8 +9,7 @@ import numpy as np
 
 from flowsim_gym.errors import InputError, unknown
 from flowsim_gym.scenes import columns as c
-from flowsim_gym.scenes.edits import finite_numbers
-from flowsim_gym.scenes.limits import MAX_BOX_M, MAX_NUMBER, check_frames, check_times
+from flowsim_gym.scenes.limits import MAX_BOX_M, MAX_NUMBER, check_frames, check_times, finite_numbers
 from flowsim_gym.scenes.logged import Boxes
 from flowsim_gym.scenes.polyline import relative_poses
 from flowsim_gym.scenes.scene import KINDS

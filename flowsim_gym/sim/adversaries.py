@@ -7,7 +7,6 @@ import numpy as np
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.window import Window
 from flowsim_gym.sim import state as s
-from flowsim_gym.sim.bank import Slots, window_in
 from flowsim_gym.sim.geometry import (
     MISS,
     Box,
@@ -23,6 +22,7 @@ from flowsim_gym.sim.geometry import (
 )
 from flowsim_gym.sim.kernels import Array, brief, scalar
 from flowsim_gym.sim.polygons import corners_on_road
+from flowsim_gym.sim.scene_batch import SceneArrays, window_in
 from flowsim_gym.sim.state import SimState
 from flowsim_gym.sim.vehicle import ego_box, extra_nose_m
 
@@ -48,7 +48,7 @@ def wheels_on_road(window: Window, box: Box) -> int:
 
 
 @brief
-def rate_agents(env: int, slots: Slots, state: SimState, mask: Array, ratings: Array) -> None:
+def rate_agents(env: int, slots: SceneArrays, state: SimState, mask: Array, ratings: Array) -> None:
     """How far each agent is from getting in the ego's way; infinity where it cannot be taken over."""
     window, ego = window_in(slots, state.slot[env]), state.ego[env]
     lead_m = 6.0 + extra_nose_m(window.vehicle)
@@ -90,7 +90,7 @@ def seat(adversary: Array, window: Window, frame: int, agent: Array, index: int)
 
 
 @brief
-def take_over(env: int, slots: Slots, state: SimState, mask: Array, chosen: Array) -> None:
+def take_over(env: int, slots: SceneArrays, state: SimState, mask: Array, chosen: Array) -> None:
     for number in range(chosen.shape[1] if mask[env] else 0):
         index = chosen[env, number]
         if index >= 0:
@@ -129,7 +129,7 @@ def move(adversary: Array, pedal: float, wheel: float) -> None:
 
 
 @brief
-def steer(env: int, slots: Slots, state: SimState, mask: Array, actions: Array) -> None:
+def steer(env: int, slots: SceneArrays, state: SimState, mask: Array, actions: Array) -> None:
     for number in range(actions.shape[1] if mask[env] else 0):
         adversary, pedal, wheel = state.adversaries[env, number], actions[env, number, 0], actions[env, number, 1]
         if adversary[s.AGENT] >= 0:
@@ -172,7 +172,7 @@ def near_miss(ego: Array, vehicle: Array, adversary: Array, box: Box) -> float:
 
 
 @scalar
-def judge(env: int, slots: Slots, state: SimState, mask: Array, all_before: Array) -> None:
+def judge(env: int, slots: SceneArrays, state: SimState, mask: Array, all_before: Array) -> None:
     """Record what each adversary did in the step that began with the agents as in `all_before`."""
     window, ego, events = window_in(slots, state.slot[env]), state.ego[env], state.events[env]
     agents, before = state.agents[env], all_before[env]

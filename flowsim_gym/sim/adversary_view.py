@@ -6,10 +6,10 @@ import numpy as np
 
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.sim import state as s
-from flowsim_gym.sim.bank import Slots, window_in
 from flowsim_gym.sim.geometry import Box, agent_box, clamp, project, route_pose, seen_from, turn_into
 from flowsim_gym.sim.kernels import Array, scalar
 from flowsim_gym.sim.polygons import layers, polygon_at
+from flowsim_gym.sim.scene_batch import SceneArrays, window_in
 from flowsim_gym.sim.state import SimState
 from flowsim_gym.sim.vehicle import ego_box
 
@@ -30,7 +30,7 @@ def _write_body(view: Array, own: Box, box: Box, vx: float, vy: float) -> None:
 
 
 @scalar
-def write_views(env: int, slots: Slots, state: SimState, steps_left: Array, views: Array) -> None:
+def write_views(env: int, slots: SceneArrays, state: SimState, steps_left: Array, views: Array) -> None:
     """`views` (envs, seats, 79) starts as zeros, and stays so for a seat that is empty or out."""
     window, ego, agents = window_in(slots, state.slot[env]), state.ego[env], state.agents[env]
     road, car = window.polygons[layers(window.polygons, c.DRIVABLE, c.DRIVABLE)], ego_box(ego, window.vehicle)

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from flowsim_gym.scenes import columns as c
-from flowsim_gym.sim.bank import Slots, window_in
 from flowsim_gym.sim.geometry import pose_of, seen_from, wrap
 from flowsim_gym.sim.kernels import Array, brief
+from flowsim_gym.sim.scene_batch import SceneArrays, window_in
 from flowsim_gym.sim.simulator import Simulator
 from flowsim_gym.sim.state import SimState
 
@@ -27,7 +27,7 @@ def constant_velocity_plans(simulator: Simulator) -> Tensor:
 
 
 @brief
-def write_log_plan(env: int, slots: Slots, state: SimState, plans: Array) -> None:
+def write_log_plan(env: int, slots: SceneArrays, state: SimState, plans: Array) -> None:
     log, ego = window_in(slots, state.slot[env]).ego, state.ego[env]
     for number in range(plans.shape[1]):
         frame, pose = state.frame[env] + number + 1, plans[env, number]

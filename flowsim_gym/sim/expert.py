@@ -11,10 +11,10 @@ import numpy as np
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.window import Window
 from flowsim_gym.sim import driving
-from flowsim_gym.sim.bank import Slots, window_in
 from flowsim_gym.sim.geometry import clamp, pose_of, project, route_pose, route_row, seen_from, wrap
 from flowsim_gym.sim.kernels import Array, scalar
 from flowsim_gym.sim.polygons import corners_on_road
+from flowsim_gym.sim.scene_batch import SceneArrays, window_in
 from flowsim_gym.sim.state import PRESENT, SimState
 from flowsim_gym.sim.vehicle import NOSE, PACIFICA_NOSE_M, Outline, extra_nose_m, planning_outline
 
@@ -177,7 +177,7 @@ def _fits_road(window: Window, ego: Array, offset_m: float) -> bool:
 
 @scalar
 def plan_expert(
-    env: int, slots: Slots, state: SimState, mask: Array, styles: Array, scratch: Array, plans: Array
+    env: int, slots: SceneArrays, state: SimState, mask: Array, styles: Array, scratch: Array, plans: Array
 ) -> None:
     if not mask[env]:
         return

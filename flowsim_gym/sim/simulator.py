@@ -8,7 +8,6 @@ from torch import Tensor
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.sim import adversaries, checks, expert, tracker, traffic
 from flowsim_gym.sim import state as s
-from flowsim_gym.sim.bank import Bank, Slots, grown, window_in
 from flowsim_gym.sim.geometry import (
     MISS,
     agent_box,
@@ -23,6 +22,7 @@ from flowsim_gym.sim.geometry import (
 )
 from flowsim_gym.sim.kernels import Array, Lasting, brief, launch, scalar
 from flowsim_gym.sim.polygons import corners_on_road
+from flowsim_gym.sim.scene_batch import SceneArrays, SceneBatch, grown, window_in
 from flowsim_gym.sim.state import SimState
 from flowsim_gym.sim.vehicle import ego_box, extra_nose_m
 
@@ -38,10 +38,18 @@ class Scratch(NamedTuple):
 class Simulator:
     """Many egos, each in a window of one bank, with plans of `poses` poses, and `seats` for adversaries."""
 
-    def __init__(self, bank: Bank, envs: int, poses: int = 8, reactive: bool = True, seats: int = 0) -> None:
-        self.bank, self.envs, self.poses, self.reactive, self.seats = bank, envs, poses, reactive, seats
-        self.device = bank.device
-        self.state = s.empty_state(envs, self.device, seats)
+    def __init__(
+        self, scene_batch: SceneBatch, envs: int, poses: int = 8, reactive: bool = True, adversary_slots: int = 0
+    ) -> None:
+        self.scene_batch, self.envs, self.poses, self.reactive, self.adversary_slots = (
+            scene_batch,
+            envs,
+            poses,
+            reactive,
+            adversary_slots,
+        )
+        self.device = scene_batch.device
+        self.state = s.empty_state(envs, self.device, adversary_slots)
         self._slots = self._state = Lasting(None)
         self._all = torch.ones(envs, dtype=torch.bool, device=self.device)
         self._rows = torch.arange(envs, device=self.device)
@@ -54,12 +62,12 @@ class Simulator:
 
     def start(self, slot: Tensor, frame: Tensor, mask: Tensor | None = None, ego: Tensor | None = None) -> None:
         """Put the envs in `mask` at a logged frame, with the ego as logged or as given (envs, 11)."""
-        self._fit_bank()
+        self._fit_scene_batch()
         mask = self._all if mask is None else mask
         torch.where(mask, slot, self.state.slot, out=self.state.slot)
         torch.where(mask, frame, self.state.frame, out=self.state.frame)
         if ego is None:
-            ego = self.bank.slots.padded.ego[self.state.slot, self.state.frame]
+            ego = self.scene_batch.slots.padded.ego[self.state.slot, self.state.frame]
         self.run(start_episode, mask, ego.double().contiguous())
 
     def take_over(self, agents: Tensor, mask: Tensor | None = None) -> None:
@@ -71,7 +79,7 @@ class Simulator:
 
         Where there are seats, the adversaries in them need finite `actions` (envs, seats, 2).
         """
-        self._fit_bank()
+        self._fit_scene_batch()
         mask = self._all if mask is None else mask
         if actions is not None:
             before = self.state.agents.clone()
@@ -82,7 +90,7 @@ class Simulator:
 
     def load(self, state: SimState) -> None:
         """Take over a state, which may be from a simulator whose bank has more or fewer agents."""
-        self._fit_bank()
+        self._fit_scene_batch()
         agents = self.state.agents.shape
         self.state = state._replace(agents=grown(state.agents, agents)[:, : agents[1]].contiguous())
 
@@ -103,12 +111,12 @@ class Simulator:
         launch(kernel, len(rows), self.device, rows, *self._scene(), *arguments)
 
     def _scene(self) -> tuple[Lasting, Lasting]:
-        if self._slots.value is not self.bank.slots or self._state.value is not self.state:
-            self._slots, self._state = Lasting(self.bank.slots), Lasting(self.state)
+        if self._slots.value is not self.scene_batch.slots or self._state.value is not self.state:
+            self._slots, self._state = Lasting(self.scene_batch.slots), Lasting(self.state)
         return self._slots, self._state
 
-    def _fit_bank(self) -> None:
-        if (agents := self.bank.max_agents) > self.state.agents.shape[1]:
+    def _fit_scene_batch(self) -> None:
+        if (agents := self.scene_batch.max_agents) > self.state.agents.shape[1]:
             self.state = self.state._replace(agents=grown(self.state.agents, (self.envs, agents, 0)))
             self._scratch = self._scratch._replace(others=grown(self._scratch.others, (self.envs, agents + 1, 0)))
 
@@ -129,7 +137,7 @@ def _write_status(route: Array, ego: Array, logged_command: int, status: Array) 
 
 
 @brief
-def start_episode(env: int, slots: Slots, state: SimState, mask: Array, egos: Array) -> None:
+def start_episode(env: int, slots: SceneArrays, state: SimState, mask: Array, egos: Array) -> None:
     if not mask[env]:
         return
     window, ego, agents = window_in(slots, state.slot[env]), state.ego[env], state.agents[env]
@@ -164,7 +172,7 @@ def start_episode(env: int, slots: Slots, state: SimState, mask: Array, egos: Ar
 @scalar
 def advance(
     env: int,
-    slots: Slots,
+    slots: SceneArrays,
     state: SimState,
     mask: Array,
     plans: Array,

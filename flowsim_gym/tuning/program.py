@@ -13,14 +13,14 @@ import gymnasium
 import torch
 import tyro
 
+from flowsim_gym.distributed import SINGLE_PROCESS, DistributedContext
 from flowsim_gym.env.engine import Engine
 from flowsim_gym.env.settings import read_config
 from flowsim_gym.errors import FlowSimError, InputError
 from flowsim_gym.files import check_free
-from flowsim_gym.planners.checkpoints import CUSTOM, architecture_of, load_planner, save_planner
-from flowsim_gym.planners.run import Run, finishing
+from flowsim_gym.planners.loading import CUSTOM, architecture_of, load_planner, save_planner
 from flowsim_gym.sim.noise import mix
-from flowsim_gym.team import ALONE, Team
+from flowsim_gym.training.run import Run, finishing
 from flowsim_gym.tuning.policy import GENTLE_NOISE, PlanPolicy
 
 ENV_DEFAULTS = {"hazards": 8.0, "attacked_share": 0.5}
@@ -88,7 +88,7 @@ class TuningArgs:
 
 @contextmanager
 def tuning_run(
-    args: TuningArgs, engine: Engine, policy: PlanPolicy, parts: list[Any], team: Team = ALONE
+    args: TuningArgs, engine: Engine, policy: PlanPolicy, parts: list[Any], dist: DistributedContext = SINGLE_PROCESS
 ) -> Iterator[Run]:
     """Restores `parts` and the anchors' failure rates if the run was killed, and saves the planner at the end.
 
@@ -96,22 +96,22 @@ def tuning_run(
     """
     out = args.out.expanduser()
     engine.store.check_trainable(args.allow_test_split)
-    team.lead(lambda: check_free(out))
+    dist.on_main(lambda: check_free(out))
     recipe = asdict(args) | engine.describe() | {"store": engine.store.identity, "encoder": engine.planner.fingerprint}
     recipe |= {
         key: getattr(engine.settings, key)
         for key in ("reward", "horizon_s", "later_anchors", "hazards", "favour_failures")
     }
     recipe = {key: value for key, value in recipe.items() if key not in ("out", "device", "precision")}
-    team.agree(engine.network_device, recipe)
-    with Run(out, recipe, [*parts, engine.anchors], args.steps, team) as run:
-        torch.manual_seed(resumed_seed(args, run) + team.rank)  # for a planner that draws its own samples
+    dist.agree(engine.network_device, recipe)
+    with Run(out, recipe, [*parts, engine.anchors], args.steps, dist) as run:
+        torch.manual_seed(resumed_seed(args, run) + dist.rank)  # for a planner that draws its own samples
         try:
             yield run
         finally:  # before whatever the env made of such plans
             if not all(weight.isfinite().all() for weight in policy.planner.parameters()):
                 raise InputError("Training diverged, so no planner was written. Lower the learning rate.")
-    if not team.leads:
+    if not dist.is_main:
         return
     with finishing(out):
         save_planner(policy.planner, out, **recipe)

@@ -9,16 +9,16 @@ import torch
 from flowsim_gym.errors import InputError
 from flowsim_gym.files import cache_folder, source_digest
 from flowsim_gym.scenes import columns as c
-from flowsim_gym.scenes.edited import EditedStore
-from flowsim_gym.scenes.edits import SceneEdit
 from flowsim_gym.scenes.roadmap import SEEN_REACH_M
 from flowsim_gym.scenes.scene import Scene, assemble_scene, track_rows
-from flowsim_gym.scenes.store import Store
 from flowsim_gym.scenes.window import cut_window
-from flowsim_gym.scenes.writing import write_store
 from flowsim_gym.sim import state as s
-from flowsim_gym.sim.bank import Bank
+from flowsim_gym.sim.scene_batch import SceneBatch
 from flowsim_gym.sim.simulator import Simulator
+from flowsim_gym.storage.edited import EditedStore
+from flowsim_gym.storage.edits import SceneEdit
+from flowsim_gym.storage.store import Store
+from flowsim_gym.storage.writing import write_store
 from flowsim_gym.world.cast import Cast
 from flowsim_gym.world.layouts import Layout, random_layout
 
@@ -86,7 +86,7 @@ def generate_scenes(seed: int, indices: Sequence[int]) -> list[Scene]:
 def _play(casts: list[Cast], names: list[str]) -> list[Scene | None]:
     """Always on the CPU, so that a seed gives the same scenes with or without a GPU."""
     drafts = [cast.draft(name) for cast, name in zip(casts, names, strict=True)]
-    simulator = Simulator(Bank(torch.device("cpu"), [cut_window(d, 0, len(d.ego)) for d in drafts]), len(drafts))
+    simulator = Simulator(SceneBatch(torch.device("cpu"), [cut_window(d, 0, len(d.ego)) for d in drafts]), len(drafts))
     simulator.start(torch.arange(len(drafts)), torch.zeros(len(drafts), dtype=torch.int64))
     state = simulator.state
     state.agents[..., s.DRIVEN] = 1

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from flowsim_gym.scenes import columns as c
-from flowsim_gym.sim.bank import Slots, window_in
 from flowsim_gym.sim.geometry import Box, agent_box, pose_of, seen_from
 from flowsim_gym.sim.kernels import Array, launch, scalar
 from flowsim_gym.sim.polygons import layers
 from flowsim_gym.sim.raster import REACH_M, box_seen_from
+from flowsim_gym.sim.scene_batch import SceneArrays, window_in
 from flowsim_gym.sim.simulator import Simulator
 from flowsim_gym.sim.state import CLOCK, PRESENT, SimState
 from flowsim_gym.world.sensor import PIXELS, scenery
@@ -25,7 +25,7 @@ PIXEL_M = 2 * REACH_M / PIXELS
 def true_boxes(simulator: Simulator, count: int) -> tuple[Tensor, Tensor, Tensor]:
     """The nearest road users in range: x, y, heading, length, width (envs, count, 5); which are real; their rows."""
     state = simulator.state
-    bodies = simulator.bank.slots.padded.bodies[state.slot]
+    bodies = simulator.scene_batch.slots.padded.bodies[state.slot]
     ego = state.ego[:, None].float()
     offsets = torch.view_as_complex(state.agents[..., :2] - ego[..., :2]) * torch.exp(-1j * ego[..., c.HEADING])
     heading = (state.agents[..., c.HEADING] - ego[..., c.HEADING] + math.pi) % math.tau - math.pi
@@ -39,7 +39,7 @@ def true_boxes(simulator: Simulator, count: int) -> tuple[Tensor, Tensor, Tensor
 
 def true_motion(simulator: Simulator, agents: Tensor, steps: int) -> tuple[Tensor, Tensor]:
     """The next logged steps of `agents` (envs, count) in the ego's frame (envs, count, steps, 2), and which exist."""
-    state, windows = simulator.state, simulator.bank.slots.padded
+    state, windows = simulator.state, simulator.scene_batch.slots.padded
     slot, ahead = state.slot[:, None], torch.arange(steps + 1, device=simulator.device)
     frames = state.agents[..., CLOCK].gather(1, agents).long()[..., None] + ahead
     last = windows.bodies[slot, agents, c.LAST, None].long()
@@ -51,7 +51,7 @@ def true_motion(simulator: Simulator, agents: Tensor, steps: int) -> tuple[Tenso
 def true_segmentation(simulator: Simulator, envs: int, map_only: bool = False) -> Tensor:
     """Classes on the sensor's grid for the first `envs` envs; with `map_only`, just road and lanes. (envs, 64, 64)"""
     classes = torch.zeros(envs, PIXELS, PIXELS, dtype=torch.uint8, device=simulator.device)
-    launch(render_classes, envs, simulator.device, simulator.bank.slots, simulator.state, map_only, classes)
+    launch(render_classes, envs, simulator.device, simulator.scene_batch.slots, simulator.state, map_only, classes)
     return classes.long()
 
 
@@ -71,7 +71,7 @@ def _fill_box(classes: Array, box: Box, label: int) -> None:
 
 
 @scalar
-def render_classes(env: int, slots: Slots, state: SimState, map_only: bool, images: Array) -> None:
+def render_classes(env: int, slots: SceneArrays, state: SimState, map_only: bool, images: Array) -> None:
     window, origin, classes = window_in(slots, state.slot[env]), pose_of(state.ego[env]), images[env]
     # Drivable polygons do not overlap, so flipping each row beyond every edge that crosses it leaves the road set.
     for polygon in window.polygons[layers(window.polygons, c.DRIVABLE, c.DRIVABLE)]:

@@ -14,12 +14,12 @@ from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.scene import Scene
 from flowsim_gym.scenes.window import Window, cut_window
 from flowsim_gym.sim import raster
-from flowsim_gym.sim.bank import Bank, Slots, window_in
 from flowsim_gym.sim.geometry import Box, agent_box, norm, placed, pose_of, turn_into
 from flowsim_gym.sim.kernels import Array, scalar
 from flowsim_gym.sim.noise import jitter, mix, uniform
 from flowsim_gym.sim.polygons import corners_on_road
 from flowsim_gym.sim.raster import BEARINGS, REACH_M, VEHICLES, WALLS, box_seen_from, cast_shadow
+from flowsim_gym.sim.scene_batch import SceneArrays, SceneBatch, window_in
 from flowsim_gym.sim.simulator import Simulator
 from flowsim_gym.sim.state import PRESENT, SimState
 
@@ -42,7 +42,7 @@ def sense(simulator: Simulator, keys: Tensor, rows: Tensor | None = None) -> Ten
 
 def sense_log(scene: Scene, frames: range, device: torch.device) -> Tensor:
     """What the logged ego's sensors showed. (frames, 12, 64, 64)"""
-    simulator = Simulator(Bank(device, [cut_window(scene, frames.start, frames.stop, edits=False)]), len(frames))
+    simulator = Simulator(SceneBatch(device, [cut_window(scene, frames.start, frames.stop, edits=False)]), len(frames))
     within = torch.arange(len(frames), device=device)
     simulator.start(torch.zeros_like(within), within)
     return sense(simulator, torch.full_like(within, frames.start))
@@ -85,7 +85,7 @@ def scenery(window: Window, mark: int, origin: tuple[float, ...]) -> tuple[int, 
 
 @scalar
 def render_sensors(
-    row: int, envs: Array, slots: Slots, state: SimState, keys: Array, all_depths: Array, images: Array
+    row: int, envs: Array, slots: SceneArrays, state: SimState, keys: Array, all_depths: Array, images: Array
 ) -> None:
     env = envs[row]
     window, agents, origin = window_in(slots, state.slot[env]), state.agents[env], pose_of(state.ego[env])

@@ -12,7 +12,7 @@ import numpy as np
 
 from flowsim_gym.errors import InputError
 from flowsim_gym.planners.latent_spec import LatentSpace
-from flowsim_gym.scenes.store import Store
+from flowsim_gym.storage.store import Store
 
 LAYOUT = "SCENE/FRAME.npy, or SCENE/ANCHOR-FRAME.npy for one that was predicted from an anchor"
 

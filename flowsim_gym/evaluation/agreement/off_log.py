@@ -11,18 +11,18 @@ import torch
 from torch import Tensor
 
 from flowsim_gym.env.engine import Engine
+from flowsim_gym.evaluation.agreement.batch import EvalBatch, eval_batches
 from flowsim_gym.evaluation.agreement.metrics import Metrics, plan_distances
-from flowsim_gym.evaluation.agreement.stage import Stage, stages
 from flowsim_gym.evaluation.tally import Tally
 from flowsim_gym.latent.protocols import Choice, Protocol
 from flowsim_gym.planners.base import Tensors
 from flowsim_gym.scenes import columns as c
-from flowsim_gym.scenes.edits import KINDS
 from flowsim_gym.scenes.polyline import box_corners, relative_poses
 from flowsim_gym.scenes.scene import ego_boxes
 from flowsim_gym.scenes.window import Window
 from flowsim_gym.sim.simulator import Simulator
 from flowsim_gym.sim.state import PRESENT
+from flowsim_gym.storage.edits import KINDS
 
 SHIFT_STEPS = 4  # the present is this long after the anchor, and the ego is up to this much early or late
 ASIDE_M, TURN_RAD = 2.0, math.radians(15)
@@ -38,25 +38,25 @@ def off_log(engine: Engine, anchors: int, seed: int) -> dict[str, list[dict[str,
     """Tables of rows, by name. States in which the ego touches an agent, which end an episode, are left out."""
     tables: dict[str, dict[str, Tally]] = defaultdict(lambda: defaultdict(Tally))
     rng = np.random.default_rng([seed, 1])
-    for stage in stages(engine, engine.anchors.select(2 * SHIFT_STEPS), anchors, seed, "Off the log"):
-        probe = _Probe(stage, rng)
+    for batch in eval_batches(engine, engine.anchors.select(2 * SHIFT_STEPS), anchors, seed, "Off the log"):
+        probe = _Probe(batch, rng)
         probes = [probe.displaced, probe.other_speeds, probe.switched_lights, probe.changed_future]
-        if "boxes" in stage.decode(stage.pool.latent_at(stage.slot, stage.frame)):
+        if "boxes" in batch.decode(batch.pool.latent_at(batch.slot, batch.frame)):
             probes += [probe.removed, probe.inserted]
         for findings in probes:
             for table, case, metrics, counted in findings():
-                tables[table][case].add(stage.scenes, metrics, counted)
+                tables[table][case].add(batch.scenes, metrics, counted)
     return {name: [{"case": case} | tally.summary() for case, tally in rows.items()] for name, rows in tables.items()}
 
 
 class _Probe:
-    def __init__(self, stage: Stage, rng: np.random.Generator) -> None:
-        self.stage, self.rng, self.simulator = stage, rng, stage.simulator
-        self.now, self.source = stage.frame + SHIFT_STEPS, stage.engine.source
+    def __init__(self, batch: EvalBatch, rng: np.random.Generator) -> None:
+        self.batch, self.rng, self.simulator = batch, rng, batch.simulator
+        self.now, self.source = batch.frame + SHIFT_STEPS, batch.engine.source
 
     @property
     def windows(self) -> Window:
-        return self.stage.pool.bank.slots.padded
+        return self.batch.pool.scene_batch.slots.padded
 
     def displaced(self) -> Iterator[Finding]:
         for case, changes in [*((change, [change]) for change in CHANGES), ("all at once", CHANGES)]:
@@ -86,67 +86,67 @@ class _Probe:
     def switched_lights(self) -> Iterator[Finding]:
         self._start(self._logged_ego(0))
         self._switch_lights(self._frames() == self.now[:, None])
-        lights = self.stage.pool.bank.slots.rows[self.stage.slot, Window._fields.index("lights")]
+        lights = self.batch.pool.scene_batch.slots.rows[self.batch.slot, Window._fields.index("lights")]
         yield self._following("lights switched", (lights > 0).cpu().numpy())
-        self.stage.restore()
+        self.batch.restore()
 
     def changed_future(self) -> Iterator[Finding]:
         """The ego is early. In the changed log, agents stay where they are now, and lights switch."""
-        stage, clear = self.stage, self._clear(self._start(self._logged_ego(SHIFT_STEPS)))
+        batch, clear = self.batch, self._clear(self._start(self._logged_ego(SHIFT_STEPS)))
         choices = {"default": self._choose(), "later anchors": self._choose(later_anchors=True)}
         plans = {case: self._plan_from_sensed_anchor(choice) for case, choice in choices.items()}
         later, tracks, bodies = self._frames() > self.now[:, None], self.windows.tracks, self.windows.bodies
-        standing = tracks[stage.slot, :, self.now]
+        standing = tracks[batch.slot, :, self.now]
         standing[..., c.VX : c.VY + 1] = 0
-        tracks[stage.slot] = standing[:, :, None].where(later[:, None, :, None], tracks[stage.slot])
-        bodies[stage.slot, :, c.HIDDEN] += bodies[stage.slot, :, c.FIRST] > self.now[:, None]
+        tracks[batch.slot] = standing[:, :, None].where(later[:, None, :, None], tracks[batch.slot])
+        bodies[batch.slot, :, c.HIDDEN] += bodies[batch.slot, :, c.FIRST] > self.now[:, None]
         self._switch_lights(later)
         for case, choice in choices.items():
             moved_m = plan_distances(self._plan_from_sensed_anchor(choice), plans[case]).mean(1)
             yield "changed_future", case, {"plan_moves_m": moved_m}, clear & ~choice.untrained.cpu().numpy()
-        stage.restore()
+        batch.restore()
         yield "changed_future", "sensor noise alone", {"plan_moves_m": self._noise_m(self._true_plan())}, clear
 
     def removed(self) -> Iterator[Finding]:
         """The nearest vehicle ahead goes. It counts where the heads saw it before."""
-        stage, agents = self.stage, self._start(self._logged_ego(0))
+        batch, agents = self.batch, self._start(self._logged_ego(0))
         offsets = self._seen(agents[..., :3])
-        candidates = (agents[..., PRESENT] > 0) & (self.windows.bodies[stage.slot, :, c.KIND] == c.VEHICLE)
+        candidates = (agents[..., PRESENT] > 0) & (self.windows.bodies[batch.slot, :, c.KIND] == c.VEHICLE)
         distance_m, row = offsets.norm(dim=-1).where(candidates & (offsets[..., 0] > 0), math.inf).min(1)
-        place = offsets[stage.slot, row]
-        seen = _detects(stage.decode(stage.sensed()), place) & distance_m.isfinite().cpu().numpy()
-        agents[stage.slot, row, PRESENT] = 0
+        place = offsets[batch.slot, row]
+        seen = _detects(batch.decode(batch.sensed()), place) & distance_m.isfinite().cpu().numpy()
+        agents[batch.slot, row, PRESENT] = 0
         yield self._detections("removed", place, seen)
 
     def inserted(self) -> Iterator[Finding]:
         """A vehicle appears on the route ahead, at up to the ego's speed, in the row of the farthest agent."""
-        stage, ego = self.stage, self._logged_ego(0)
-        agents, lengths = self._start(ego), stage.pool.bank.slots.rows[: len(ego)]
+        batch, ego = self.batch, self._logged_ego(0)
+        agents, lengths = self._start(ego), batch.pool.scene_batch.slots.rows[: len(ego)]
         bodies, route = (lengths[:, Window._fields.index(name)] for name in ("bodies", "route"))
         along = ego[:, c.ROUTE_M].long() + self.now.new_tensor(self.rng.integers(*AHEAD_M, len(ego)))
-        pose = self.windows.route[stage.slot, along.minimum(route - 1), :3]
+        pose = self.windows.route[batch.slot, along.minimum(route - 1), :3]
         *size, kind = KINDS["vehicle"]
         free = self._clear(agents, box_corners(pose.cpu().numpy(), np.array(size))) & (along < route).cpu().numpy()
         distance_m = self._seen(agents[..., :3]).norm(dim=-1).where(agents[..., PRESENT] > 0, math.inf)
         padding = torch.arange(agents.shape[1], device=ego.device) >= bodies.clamp_(min=1)[:, None]
         row = distance_m.masked_fill(padding, -1).argmax(1)
-        self.windows.bodies[stage.slot, row] = pose.new_tensor([*size, kind, 0, 0, -1, 0, 0])
+        self.windows.bodies[batch.slot, row] = pose.new_tensor([*size, kind, 0, 0, -1, 0, 0])
         velocity = _offsets(pose, ego[:, c.SPEED] * self._spread(1, ego).abs(), 0)
-        agents[stage.slot, row, : PRESENT + 1] = torch.cat([pose, velocity, torch.ones_like(pose[:, :1])], 1)
+        agents[batch.slot, row, : PRESENT + 1] = torch.cat([pose, velocity, torch.ones_like(pose[:, :1])], 1)
         yield self._detections("inserted", self._seen(pose[:, None])[:, 0], free)
-        stage.restore()
+        batch.restore()
 
     def _following(self, case: str, applies: np.ndarray | bool = True) -> Finding:
         metrics, counted = self._plan_errors(self._true_plan())
         return "follows", case, metrics, applies & counted & (metrics["copy_ade_m"] > DIFFERENT_M)
 
     def _true_plan(self, draw: int = 0) -> Tensor:
-        return self.stage.plan(self.stage.sensed(draw))
+        return self.batch.plan(self.batch.sensed(draw))
 
     def _plan_errors(self, true: Tensor) -> tuple[Metrics, np.ndarray]:
-        stage, choice = self.stage, self._choose()
-        predicted = stage.plan(self.source(self.simulator, choice.anchor, stage.keys))
-        copied = stage.plan(choice.anchor.latent)
+        batch, choice = self.batch, self._choose()
+        predicted = batch.plan(self.source(self.simulator, choice.anchor, batch.keys))
+        copied = batch.plan(choice.anchor.latent)
         error_m, to_copy_m = (plan_distances(predicted, other).mean(1) for other in (true, copied))
         metrics = {"plan_ade_m": error_m, "copy_ade_m": plan_distances(copied, true).mean(1)}
         counted = self._clear(self.simulator.state.agents) & ~choice.untrained.cpu().numpy()
@@ -157,27 +157,27 @@ class _Probe:
         return plan_distances(true, self._true_plan(draw=1)).mean(1)
 
     def _detections(self, case: str, place: Tensor, counted: np.ndarray) -> Finding:
-        stage, choice = self.stage, self._choose()
-        latents = {"predicted": self.source(self.simulator, choice.anchor, stage.keys), "true": stage.sensed()}
-        metrics = {f"{name}_share": _detects(stage.decode(latent), place) for name, latent in latents.items()}
+        batch, choice = self.batch, self._choose()
+        latents = {"predicted": self.source(self.simulator, choice.anchor, batch.keys), "true": batch.sensed()}
+        metrics = {f"{name}_share": _detects(batch.decode(latent), place) for name, latent in latents.items()}
         return "detected", case, metrics, counted & ~choice.untrained.cpu().numpy()
 
     def _plan_from_sensed_anchor(self, choice: Choice) -> Tensor:
         """With the anchor encoded anew from the log as it now stands."""
-        stage, then = self.stage, Simulator(self.stage.pool.bank, len(self.now))
-        then.start(stage.slot, choice.anchor.frame)
-        anchor = choice.anchor._replace(latent=stage.sensed(simulator=then))
-        return stage.plan(self.source(self.simulator, anchor, stage.keys))
+        batch, then = self.batch, Simulator(self.batch.pool.scene_batch, len(self.now))
+        then.start(batch.slot, choice.anchor.frame)
+        anchor = choice.anchor._replace(latent=batch.sensed(simulator=then))
+        return batch.plan(self.source(self.simulator, anchor, batch.keys))
 
     def _choose(self, later_anchors: bool = False) -> Choice:
-        return Protocol("nearest", self.source, later_anchors).choose(self.stage.pool, self.simulator, self.stage.frame)
+        return Protocol("nearest", self.source, later_anchors).choose(self.batch.pool, self.simulator, self.batch.frame)
 
     def _logged_ego(self, steps_early: Tensor | int) -> Tensor:
-        return self.windows.ego[self.stage.slot, self.now + steps_early]
+        return self.windows.ego[self.batch.slot, self.now + steps_early]
 
     def _start(self, ego: Tensor) -> Tensor:
         """Returns the simulator's agents, to be changed in place."""
-        self.simulator.start(self.stage.slot, self.now, ego=ego)
+        self.simulator.start(self.batch.slot, self.now, ego=ego)
         return self.simulator.state.agents
 
     def _some(self, agents: Tensor) -> Tensor:
@@ -187,7 +187,7 @@ class _Probe:
             self._seen(agents[..., :3]).unbind(-1),
         )
         cost = (ahead_m + 10 * left_m.abs()).where((agents[..., PRESENT] > 0) & (ahead_m > 0), math.inf)
-        chosen[self.stage.slot, cost.argmin(1)] = True
+        chosen[self.batch.slot, cost.argmin(1)] = True
         return chosen
 
     def _frames(self) -> Tensor:
@@ -209,9 +209,9 @@ class _Probe:
     def _clear(self, agents: Tensor, corners: np.ndarray | None = None) -> np.ndarray:
         """Whether a box for each env, by default the ego's, touches no agent."""
         if corners is None:
-            egos, vehicles = self.simulator.state.ego.cpu().numpy(), self.windows.vehicle[self.stage.slot].cpu().numpy()
+            egos, vehicles = self.simulator.state.ego.cpu().numpy(), self.windows.vehicle[self.batch.slot].cpu().numpy()
             corners = np.stack(list(map(ego_boxes, egos, vehicles)))
-        states, sizes = agents.cpu().numpy(), self.windows.bodies[self.stage.slot, :, :2].cpu().numpy()
+        states, sizes = agents.cpu().numpy(), self.windows.bodies[self.batch.slot, :, :2].cpu().numpy()
         others = shapely.polygons(box_corners(states[..., :3], sizes))
         return ~(shapely.intersects(shapely.polygons(corners)[:, None], others) & (states[..., PRESENT] > 0)).any(1)
 

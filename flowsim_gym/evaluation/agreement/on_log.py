@@ -13,9 +13,9 @@ from torch import Tensor
 
 from flowsim_gym.env.engine import Engine
 from flowsim_gym.errors import InputError
+from flowsim_gym.evaluation.agreement.batch import EvalBatch, eval_batches
 from flowsim_gym.evaluation.agreement.foreign import ForeignLatents
 from flowsim_gym.evaluation.agreement.metrics import Metrics, compare
-from flowsim_gym.evaluation.agreement.stage import Stage, stages
 from flowsim_gym.evaluation.clock import now
 from flowsim_gym.evaluation.pages import LISTED_WORST
 from flowsim_gym.evaluation.tally import Tally
@@ -64,8 +64,8 @@ def on_log(
     tallies: dict[Case, Tally] = defaultdict(Tally)
     changes: dict[str, dict[str, Tally]] = defaultdict(lambda: defaultdict(Tally))
     errors: list[tuple[float, int, int, int]] = []  # plan ADE, steps, scene and anchor
-    for stage in stages(engine, rows, anchors, seed, "On the log"):
-        walk = _Walk(stage, sources, foreign)
+    for batch in eval_batches(engine, rows, anchors, seed, "On the log"):
+        walk = _Walk(batch, sources, foreign)
         if not tallies:  # first calls compile, which is not to be timed
             walk.go_to(0)
             list(walk.latents(1))
@@ -73,23 +73,23 @@ def on_log(
             walk.go_to(steps)
             if steps and steps not in horizons:
                 continue
-            counted = _comparable(engine, foreign if steps else [], stage.scenes, stage.log_frames, steps)
-            real = engine.pool.latent_at(stage.slot, stage.frame + steps)
-            reference = stage.decode(real)
+            counted = _comparable(engine, foreign if steps else [], batch.scenes, batch.log_frames, steps)
+            real = engine.pool.latent_at(batch.slot, batch.frame + steps)
+            reference = batch.decode(real)
             measured: dict[tuple[str, str], Metrics] = {}
             for source, protocol, latent, seconds in walk.latents(steps):
                 if not latent.isfinite().all():
                     raise InputError(f"Source {source} made a latent with NaN or infinity. Check its weights.")
-                metrics = measured[source, protocol] = compare(stage.decode(latent), reference)
+                metrics = measured[source, protocol] = compare(batch.decode(latent), reference)
                 metrics["latent_l1"] = (latent - real).abs().flatten(1).mean(1).cpu().numpy()
                 if protocol.startswith("shuffled"):
                     for metric, values in metrics.items():
                         change = {protocol.replace(" ", "_"): values - measured[source, "anchored"][metric]}
-                        changes[metric][protocol].add(stage.scenes, change, counted)
+                        changes[metric][protocol].add(batch.scenes, change, counted)
                 cost = {"time_ms": np.full(len(counted), 1000 * seconds / len(counted))}
-                tallies[source, protocol, steps].add(stage.scenes, metrics | cost, counted)
+                tallies[source, protocol, steps].add(batch.scenes, metrics | cost, counted)
             for metrics in [each for (source, _), each in measured.items() if source == name and steps][:1]:
-                found = zip(metrics["plan_ade_m"].tolist(), repeat(steps), stage.scenes, stage.log_frames)
+                found = zip(metrics["plan_ade_m"].tolist(), repeat(steps), batch.scenes, batch.log_frames)
                 errors += compress(found, counted)
     shuffled = [
         {"metric": metric} | {key: value for tally in both.values() for key, value in tally.summary().items()}
@@ -115,14 +115,14 @@ def revisit(
     frame: int,
 ) -> Iterator[Moment]:
     """Each horizon at which `on_log` measured the source called `name` from one anchor."""
-    stage = Stage(engine, engine.anchors.select(max(horizons), scene, frame)[:1], seed)
-    walk = _Walk(stage, sources, foreign)
+    batch = EvalBatch(engine, engine.anchors.select(max(horizons), scene, frame)[:1], seed)
+    walk = _Walk(batch, sources, foreign)
     for steps in range(max(horizons) + 1):
         walk.go_to(steps)
-        if steps in horizons and _comparable(engine, foreign, stage.scenes, stage.log_frames, steps).all():
-            real = engine.pool.latent_at(stage.slot, stage.frame + steps)
+        if steps in horizons and _comparable(engine, foreign, batch.scenes, batch.log_frames, steps).all():
+            real = engine.pool.latent_at(batch.slot, batch.frame + steps)
             for latent in islice((latent for source, _, latent, _ in walk.latents(steps) if source == name), 1):
-                yield Moment(steps, stage.simulator, stage.decode(real), stage.decode(latent))
+                yield Moment(steps, batch.simulator, batch.decode(real), batch.decode(latent))
 
 
 def _table(tallies: dict[Case, Tally]) -> list[dict[str, Any]]:
@@ -149,27 +149,27 @@ def _comparable(
 class _Walk:
     """Follows the logs from their anchors, with an autoregressive chain for each source."""
 
-    def __init__(self, stage: Stage, sources: Sequence[Source], foreign: Sequence[ForeignLatents]) -> None:
-        self._stage, self._sources, self._foreign = stage, sources, foreign
-        self._baselines = [open_source(name, stage.engine.planner, stage.engine.device) for name in BASELINES]
-        self._anchor = Anchor(stage.pool.latent_at(stage.slot, stage.frame), stage.frame)
+    def __init__(self, batch: EvalBatch, sources: Sequence[Source], foreign: Sequence[ForeignLatents]) -> None:
+        self._batch, self._sources, self._foreign = batch, sources, foreign
+        self._baselines = [open_source(name, batch.engine.planner, batch.engine.device) for name in BASELINES]
+        self._anchor = Anchor(batch.pool.latent_at(batch.slot, batch.frame), batch.frame)
         self._chains = {source: (self._anchor.latent, 0.0) for source in sources if _trained_for(source, 1)}
 
     def go_to(self, steps: int) -> None:
-        stage, before = self._stage, {}
+        batch, before = self._batch, {}
         for source, (latent, _) in self._chains.items() if steps else ():
-            before[source] = Protocol("autoregressive", source).remember(stage.simulator, latent)
-        stage.simulator.start(stage.slot, stage.frame + steps)
+            before[source] = Protocol("autoregressive", source).remember(batch.simulator, latent)
+        batch.simulator.start(batch.slot, batch.frame + steps)
         for source, anchor in before.items():
-            latent, seconds = self._timed(partial(source, stage.simulator, anchor, stage.keys))  # type: ignore[arg-type]
+            latent, seconds = self._timed(partial(source, batch.simulator, anchor, batch.keys))  # type: ignore[arg-type]
             self._chains[source] = latent, self._chains[source][1] + seconds
 
     def latents(self, steps: int) -> Iterator[tuple[str, str, Tensor, float]]:
         """Each source's name and protocol, its latents now, and the seconds that it took to reach them."""
-        stage = self._stage
+        batch = self._batch
         for source in [*self._sources, *(self._baselines if steps else ())]:
             if _trained_for(source, steps):
-                predict = partial(source, stage.simulator, self._anchor, stage.keys)
+                predict = partial(source, batch.simulator, self._anchor, batch.keys)
                 # On the log, a frame's nearest anchor is the frame itself.
                 yield source.name, "anchored" if steps else "nearest", *self._timed(predict)
             if steps and source in self._chains:
@@ -177,27 +177,27 @@ class _Walk:
         if not steps:
             return
         for latents in self._foreign:
-            latent = torch.from_numpy(latents.read(stage.scenes, stage.log_frames, steps))
-            yield latents.name, "given", latent.to(stage.engine.device), np.nan
+            latent = torch.from_numpy(latents.read(batch.scenes, batch.log_frames, steps))
+            yield latents.name, "given", latent.to(batch.engine.device), np.nan
         for source in self._sources[:1]:
             if isinstance(source, Predicted) and _trained_for(source, steps):
                 for what, latent in self._shuffled(source).items():
                     yield source.name, f"shuffled {what}", latent, np.nan
-        if stage.engine.planner.reads_builtin_sensor:
-            yield "sensor", "other noise", *self._timed(stage.sensed)
+        if batch.engine.planner.reads_builtin_sensor:
+            yield "sensor", "other noise", *self._timed(batch.sensed)
 
     def _shuffled(self, source: Predicted) -> dict[str, Tensor]:
         """Predictions from the next sample's anchor, and from its conditions."""
-        anchor, simulator, predict = self._anchor.latent, self._stage.simulator, source.predict
+        anchor, simulator, predict = self._anchor.latent, self._batch.simulator, source.predict
         conditions = build_conditions(simulator, self._anchor, source.predictor.layout)
-        noise = noise_keys(simulator, self._stage.keys)
+        noise = noise_keys(simulator, self._batch.keys)
         return {
             "anchor": predict(anchor.roll(1, 0), conditions, noise),
             "conditions": predict(anchor, Conditions(*(part.roll(1, 0) for part in conditions)), noise),
         }
 
     def _timed(self, make: Callable[[], Tensor]) -> tuple[Tensor, float]:
-        start = now(device := self._stage.engine.network_device)
+        start = now(device := self._batch.engine.network_device)
         return make(), now(device) - start
 
 

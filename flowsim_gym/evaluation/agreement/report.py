@@ -23,7 +23,7 @@ from flowsim_gym.evaluation.episodes import most_envs
 from flowsim_gym.latent.predictor import Predictor
 from flowsim_gym.latent.sources import SOURCES, Predicted, check_same_latents, open_source
 from flowsim_gym.planners.base import Planner
-from flowsim_gym.planners.checkpoints import DEFAULT_PLANNER, load_planner
+from flowsim_gym.planners.loading import DEFAULT_PLANNER, load_planner
 from flowsim_gym.progress import say
 from flowsim_gym.scenes.columns import FRAME_S
 from flowsim_gym.viz.page import check_page, write_page

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from flowsim_gym.inference.backends import replayable
 from flowsim_gym.planners.base import Planner, Tensors
-from flowsim_gym.planners.inference import replayable
 
 GRID, STATUS, CLASSES, BOX_REACH_M = 8, 8, 7, 32.0
 

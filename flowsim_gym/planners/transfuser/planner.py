@@ -12,7 +12,7 @@ from flowsim_gym.planners.base import Tensors, fingerprint_of
 from flowsim_gym.planners.latent_spec import Grid
 from flowsim_gym.planners.transfuser import features
 from flowsim_gym.planners.transfuser.heads import GRID, HeadSizes, TransFuserHeads, TransFuserPlanner
-from flowsim_gym.scenes.navsim.logs import LIDAR
+from flowsim_gym.readers.navsim.logs import LIDAR
 from flowsim_gym.scenes.sensors import SensorLog
 
 MODEL, BACKBONE = "agent._transfuser_model.", "_backbone."

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.sim import expert, tracker
-from flowsim_gym.sim.bank import Slots, window_in
 from flowsim_gym.sim.baselines import write_log_plan
 from flowsim_gym.sim.geometry import copy_row, norm
 from flowsim_gym.sim.kernels import Array, brief, inlined, launch, scalar
+from flowsim_gym.sim.scene_batch import SceneArrays, window_in
 from flowsim_gym.sim.scoring import comfort, forecast, totals
 from flowsim_gym.sim.scoring import rules as r
 from flowsim_gym.sim.scoring.comfort import STATES
@@ -119,7 +119,7 @@ class Scorer:
         return outlook, runs
 
     def _launch(self, kernel: Any, items: int, *arguments: Any) -> None:
-        launch(kernel, items, self.device, self.simulator.bank.slots, self.simulator.state, *arguments)
+        launch(kernel, items, self.device, self.simulator.scene_batch.slots, self.simulator.state, *arguments)
 
 
 def fit_length(plans: Tensor) -> Tensor:
@@ -135,7 +135,7 @@ def fit_length(plans: Tensor) -> Tensor:
 
 
 @scalar
-def look_out(env: int, slots: Slots, state: SimState, outlook: Outlook) -> None:
+def look_out(env: int, slots: SceneArrays, state: SimState, outlook: Outlook) -> None:
     window, ego, agents = window_in(slots, state.slot[env]), state.ego[env], state.agents[env]
     forecasts, counts = outlook.forecasts[env], outlook.counts[env]
     counts[LOG] = forecast.forecast_log(window, state.frame[env], ego, agents, outlook.ghost[env], forecasts[LOG])
@@ -147,7 +147,7 @@ def look_out(env: int, slots: Slots, state: SimState, outlook: Outlook) -> None:
 @scalar
 def track_run(
     item: int,
-    slots: Slots,
+    slots: SceneArrays,
     state: SimState,
     outlook: Outlook,
     runs: Runs,
@@ -179,14 +179,16 @@ def track_run(
 
 
 @inlined
-def judge_run(item: int, slots: Slots, state: SimState, outlook: Outlook, runs: Runs, filters: Array) -> None:
+def judge_run(item: int, slots: SceneArrays, state: SimState, outlook: Outlook, runs: Runs, filters: Array) -> None:
     env, run = divmod(item, runs.against.shape[1])
     if runs.against[env, run] != SKIP:  # most are skipped, and entering `_judge` alone takes most of a microsecond
         _judge(env, run, slots, state, outlook, runs, filters)
 
 
 @scalar
-def _judge(env: int, run: int, slots: Slots, state: SimState, outlook: Outlook, runs: Runs, filters: Array) -> None:
+def _judge(
+    env: int, run: int, slots: SceneArrays, state: SimState, outlook: Outlook, runs: Runs, filters: Array
+) -> None:
     against = runs.against[env, run]
     window, trail, signals = window_in(slots, state.slot[env]), runs.trails[env, run], runs.signals[env, run]
     footprint, found, vehicle = runs.work[env, run], runs.findings[env, run], window.vehicle

@@ -1,0 +1,196 @@
+"""The multi-agent envs: PettingZoo's, and a batch of them. docs/adversaries.md describes both."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from gymnasium.error import ResetNeeded
+from gymnasium.utils import EzPickle
+from pettingzoo import ParallelEnv
+from torch import Tensor
+
+from flowsim_gym.env.action_check import NonFiniteActionCheck
+from flowsim_gym.env.base import METADATA, EnvBase, all_finite, take_seeds
+from flowsim_gym.env.engine import Engine, Outcome
+from flowsim_gym.env.reset_sampler import RESET_OPTIONS
+from flowsim_gym.env.rewards import adversary_terms
+from flowsim_gym.env.settings import read_settings
+from flowsim_gym.env.state import RUNNING
+from flowsim_gym.errors import InputError, unknown
+from flowsim_gym.sim import state as s
+from flowsim_gym.sim.adversary_view import FEATURES, LARGEST
+from flowsim_gym.sim.baselines import log_plans
+
+EGO, EGOS = "ego", ("player", "planner", "log")
+SHARED_INFO = ("scene", "frame", "end", "collision", "off_road")
+
+ByAgent = dict[str, Any]
+
+
+class MultiAgentBase(EnvBase):
+    steers_adversaries = True
+
+    def __init__(self, batch: tuple[int, ...], ego: str, keywords: dict[str, Any]) -> None:
+        if ego not in EGOS:
+            raise unknown("ego", ego, EGOS)
+        settings = read_settings(default_adversaries=1, **keywords)
+        if settings.adversary is not None:
+            raise InputError("Here the adversaries are players. Leave out `adversary`, or give it to gym.make.")
+        if ego != "player" and not settings.adversary_slots:
+            raise InputError(f"With ego={ego!r} and no adversaries, nobody plays. Ask for 1 or more adversaries.")
+        super().__init__(Engine(settings, batch[0] if batch else 1, autoreset=bool(batch)), batch)
+        self.render_mode, self._action_check, self._ego = settings.render_mode, NonFiniteActionCheck(self.engine), ego
+        self._adversaries = [f"adversary_{seat}" for seat in range(settings.adversary_slots)]
+        self.possible_agents = [EGO] * (ego == "player") + self._adversaries
+        own = {EGO: self._spaces()} | {
+            name: (spaces.Box(-LARGEST, LARGEST, (FEATURES,)), spaces.Box(-1, 1, (2,))) for name in self._adversaries
+        }
+        self.observation_spaces: ByAgent = {name: own[name][0] for name in self.possible_agents}
+        self.action_spaces: ByAgent = {name: own[name][1] for name in self.possible_agents}
+
+    def observation_space(self, agent: str) -> Any:
+        return self.observation_spaces[agent]
+
+    def action_space(self, agent: str) -> Any:
+        return self.action_spaces[agent]
+
+    def _reset(self, seed: Any, options: Any) -> None:
+        self._action_check.raise_any()
+        self.engine.reset(
+            take_seeds(seed, self.engine.envs, None if self._started else np.random.default_rng()), options
+        )
+        self._started = True
+
+    def _playing(self) -> Tensor:
+        """The seats that are taken and not out, in episodes that go on. (envs, seats)"""
+        adversary_slots, running = self.engine.simulator.state.adversaries, self.engine.state.end == RUNNING
+        return (adversary_slots[..., s.AGENT] >= 0) & (adversary_slots[..., s.OUT] == 0) & running[:, None]
+
+    def _play(self, actions: Mapping[str, Any], players: list[str]) -> dict[str, Outcome]:
+        self._check_started()
+        if not isinstance(actions, Mapping) or not set(players) <= actions.keys():
+            raise InputError(f"The actions must be a dict with an entry for each of {', '.join(players)}.")
+        for name in actions.keys() - self.possible_agents:
+            raise unknown("agent", name, self.possible_agents)
+        engine, playing = self.engine, self._playing()
+        if EGO in self.possible_agents:
+            plans, finite = self._take_action(actions[EGO])
+        else:
+            plans = engine.own_plans() if self._ego == "planner" else log_plans(engine.simulator)
+            finite = all_finite(plans)
+        steering = plans.new_zeros(*playing.shape, 2)
+        for seat, name in enumerate(self._adversaries):
+            if name in players:
+                steering[:, seat] = self._take(actions[name], (2,), f"action of {name}")
+        finite = finite & (steering.isfinite().all(2) | ~playing).all(1)
+        self._action_check.add(~finite)
+        engine.step(plans, finite, steering.nan_to_num() if self._adversaries else None)
+        self._show()
+        return self._outcomes(playing & finite[:, None])
+
+    def _outcomes(self, played: Tensor | None = None) -> dict[str, Outcome]:
+        """Of every possible agent, after a step that the seats in `played` (envs, seats) took part in."""
+        ego, adversary_slots = self.engine.outcome(), self.engine.simulator.state.adversaries
+        outcomes = {EGO: ego} if EGO in self.possible_agents else {}
+        if not self._adversaries:
+            return outcomes
+        playing, views = self._playing(), self.engine.adversary_slots.views(self.engine.state.episode_specs)
+        played = torch.zeros_like(playing) if played is None else played
+        terms = {f"reward_{name}": term * played for name, term in adversary_terms(self.engine.simulator.state).items()}
+        terminated = played & (ego.terminated[:, None] | (adversary_slots[..., s.OUT] > 0))
+        results = sum(terms.values()), terminated, played & ~terminated & ego.truncated[:, None]
+        own = terms | {"playing": playing}
+        shared = {key: ego.info[key] for key in SHARED_INFO}
+        shared["contact_mps"] = self.engine.simulator.state.events[:, s.CONTACT_MPS].clone()
+        for seat, name in enumerate(self._adversaries):
+            info = shared | {key: values[:, seat] for key, values in own.items()}
+            outcomes[name] = Outcome(views[:, seat], *(values[:, seat] for values in results), info)  # type: ignore
+        return outcomes
+
+    def _observations(self, outcomes: dict[str, Outcome]) -> ByAgent:
+        give: Any = {EGO: self._give_each}
+        return {name: give.get(name, self._give)(outcome.observation) for name, outcome in outcomes.items()}
+
+    def _results(self, outcomes: dict[str, Outcome]) -> tuple[ByAgent, ...]:
+        """Rewards, terminations, truncations and infos."""
+        results = ({name: self._give_value(each[part]) for name, each in outcomes.items()} for part in (1, 2, 3))  # type: ignore
+        return *results, {name: self._info(outcome) for name, outcome in outcomes.items()}
+
+    def _observe(self, mask: np.ndarray | None = None) -> tuple[ByAgent, ByAgent]:
+        self._show_start()
+        outcomes = self._outcomes()
+        return self._observations(outcomes), self._results(outcomes)[-1]
+
+
+class parallel_env(MultiAgentBase, ParallelEnv, EzPickle):  # the name is PettingZoo's convention
+    """`adversaries` agents of the scene, and the ego: a "player", or driven by the "planner" or the "log"."""
+
+    metadata = METADATA | {"name": "flowsim_v0"}
+
+    def __init__(self, ego: str = "player", **keywords: Any) -> None:
+        EzPickle.__init__(self, ego, **keywords)
+        MultiAgentBase.__init__(self, (), ego, keywords)
+        self.agents: list[str] = []
+
+    def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[ByAgent, ByAgent]:
+        if isinstance(options, Mapping):
+            for key in options.keys() - RESET_OPTIONS:  # PettingZoo's own test passes one, so it cannot be an error
+                warnings.warn(f"{unknown('reset option', key, RESET_OPTIONS)} It is ignored.", stacklevel=2)
+            options = {key: value for key, value in options.items() if key in RESET_OPTIONS}
+        self._reset(seed, options)
+        return self._observe()
+
+    def step(self, actions: ByAgent) -> tuple[ByAgent, ByAgent, ByAgent, ByAgent, ByAgent]:
+        if not self.agents and (actions or not self._started):
+            raise ResetNeeded("Nobody is playing. Call reset() to start an episode.")
+        if not self.agents:
+            return {}, {}, {}, {}, {}
+        outcomes = self._play(actions, self.agents)
+        outcomes, self.agents = {name: outcomes[name] for name in self.agents}, self._live()
+        return self._observations(outcomes), *self._results(outcomes)  # type: ignore[return-value]
+
+    def render(self) -> np.ndarray | None:
+        pictures = self._pictures()
+        return pictures[0] if pictures else None
+
+    def _live(self) -> list[str]:
+        playing = dict(zip(self._adversaries, self._playing()[0].tolist(), strict=True))
+        return [name for name in self.possible_agents if playing.get(name, self.engine.state.end == RUNNING)]
+
+    def _observe(self, mask: np.ndarray | None = None) -> tuple[ByAgent, ByAgent]:
+        self.agents = self._live()
+        observations, infos = ({name: each[name] for name in self.agents} for each in super()._observe())
+        return observations, infos
+
+
+class parallel_vector_env(MultiAgentBase, EzPickle):
+    """`num_envs` games at once. Every agent is always there, with a batch; a game that ends restarts in that step."""
+
+    metadata = METADATA
+
+    def __init__(self, num_envs: int = 1, ego: str = "player", **keywords: Any) -> None:
+        EzPickle.__init__(self, num_envs, ego, **keywords)
+        MultiAgentBase.__init__(self, (num_envs,), ego, keywords)
+        self.num_envs = num_envs
+
+    def reset(self, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[ByAgent, ByAgent]:
+        self._reset(seed, options)
+        return self._observe()
+
+    def step(self, actions: ByAgent) -> tuple[ByAgent, ...]:
+        """The infos are of the step that was played, with its "final_obs" and whether the game then "restarted"."""
+        outcomes = self._play(actions, self.possible_agents)
+        over = self.engine.state.end != RUNNING if EGO in self.possible_agents else ~self._playing().any(1)
+        observations = last = self._observations(outcomes)
+        *results, infos = self._results(outcomes)
+        if self._action_check.deferred or over.any():
+            self.engine.restart(over)
+            observations = self._observations(self._outcomes())
+        infos = {name: info | {"final_obs": last[name], "restarted": self._give(over)} for name, info in infos.items()}
+        return observations, *results, infos
+
+    def render(self) -> list[np.ndarray] | None:
+        return self._pictures()

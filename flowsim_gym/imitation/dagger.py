@@ -1,0 +1,105 @@
+"""Imitation of the expert on the states that the planner reaches itself (DAgger)."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from flowsim_gym.errors import unknown
+from flowsim_gym.files import check_free
+from flowsim_gym.imitation.dense import DenseLesson
+from flowsim_gym.imitation.sparse import SparseLesson
+from flowsim_gym.planners.loading import DEFAULT_PLANNER, save_planner
+from flowsim_gym.scenes import columns as c
+from flowsim_gym.scenes.window import cut_window, window_spans
+from flowsim_gym.sim import state as s
+from flowsim_gym.sim.scene_batch import SceneBatch
+from flowsim_gym.sim.simulator import Simulator
+from flowsim_gym.storage.store import Store
+from flowsim_gym.training.optimise import noise_like, optimise
+from flowsim_gym.training.run import finishing
+from flowsim_gym.world.sensor import sense
+
+LESSONS: dict[str, type[SparseLesson | DenseLesson]] = {"compact-sparse": SparseLesson, "compact-dense": DenseLesson}
+FLEETS = 48  # batches of episodes that take turns, so that one step's samples are unlike the last's
+LATENT_NOISE = 0.15  # keeps the heads from leaning on differences too small to mean anything
+
+
+@dataclass(frozen=True)
+class ImitationSettings:
+    architecture: str = DEFAULT_PLANNER
+    steps: int = 15_000
+    batch: int = 64
+    learning_rate: float = 2e-3
+    seed: int = 0
+    allow_test_split: bool = False
+
+    def __post_init__(self) -> None:
+        if self.architecture not in LESSONS:
+            raise unknown("architecture", self.architecture, LESSONS)
+
+
+def plan_loss(plan: Tensor, target: Tensor) -> Tensor:
+    """L1, weighted towards what the tracker acts on: the first poses, and the sideways error."""
+    by_time = 2 / torch.arange(1.0, plan.shape[1] + 1, device=plan.device).clamp(min=2)
+    return ((plan - target).abs() * by_time[:, None] * plan.new_tensor([1.0, 2.0, 10.0])).sum(-1).mean()
+
+
+def imitate(store: Store, out: Path, settings: ImitationSettings, device: torch.device) -> dict[str, float]:
+    """Train a planner on a store's scenes, write it to `out`, and return the final losses."""
+    store.check_trainable(settings.allow_test_split)
+    check_free(out)
+    torch.manual_seed(settings.seed)
+    lesson = LESSONS[settings.architecture]()
+    planner = lesson.planner.to(device)
+    scene_batch = SceneBatch(
+        device, [cut_window(scene, *span) for scene in store for span in window_spans(len(scene.ego))]
+    )
+    fleets = [Simulator(scene_batch, settings.batch, planner.poses) for _ in range(FLEETS)]
+    for fleet in fleets:
+        _restart(fleet, torch.ones(settings.batch, dtype=torch.bool, device=device))
+
+    def losses_at(step: int) -> dict[str, Tensor]:
+        fleet = fleets[step % FLEETS]
+        latent = planner.encode({"bev": sense(fleet, torch.randint(2**31, (fleet.envs,), device=device))})
+        plans, losses = lesson(latent + LATENT_NOISE * noise_like(latent), fleet)
+        expert = fleet.expert_plans()
+        own_turn = torch.rand(fleet.envs, 1, 1, device=device) < min(10 * step / settings.steps, 0.9)
+        fleet.step(plans.where(own_turn, expert))
+        _restart(fleet, _over(fleet))
+        return {"plan": plan_loss(plans, expert)} | losses
+
+    recipe = {"scenes": len(store), "store": store.identity, **asdict(settings)}
+    result = optimise(
+        planner, losses_at, steps=settings.steps, learning_rate=settings.learning_rate, out=out, recipe=recipe
+    )
+    lesson.finish()
+    with finishing(out):
+        save_planner(planner, out, **recipe)
+    return result["losses"]
+
+
+def _over(fleet: Simulator) -> Tensor:
+    """Episodes that have failed, strayed or run out of log, and some at random; more of those that stand still."""
+    state = fleet.state
+    failed = state.events[:, [s.COLLISION, s.STRUCK, s.OFF_ROAD]].any(1) | (state.events[:, s.ROUTE_OFFSET_M].abs() > 3)
+    ended = state.frame + 1 >= fleet.scene_batch.frames(state.slot)
+    chance = torch.where(state.ego[:, c.SPEED].abs() < 0.3, 0.3, 0.1)
+    return failed | ended | (torch.rand_like(chance) < chance)
+
+
+def _restart(fleet: Simulator, mask: Tensor) -> None:
+    """At random logged frames, with the ego knocked out of its logged state."""
+    slots = fleet.scene_batch.slots
+    slot = torch.randint(len(slots.rows), (fleet.envs,), device=fleet.device)
+    frame = (torch.rand(fleet.envs, device=fleet.device) * (fleet.scene_batch.frames(slot) - 1)).long()
+    ego = slots.padded.ego[slot, frame]
+    knock = torch.randn(5, fleet.envs, device=fleet.device) * torch.rand(fleet.envs, device=fleet.device)
+    ego[:, c.X] -= 0.7 * knock[0] * ego[:, c.HEADING].sin()
+    ego[:, c.Y] += 0.7 * knock[0] * ego[:, c.HEADING].cos()
+    ego[:, c.HEADING] += 0.09 * knock[1]
+    ego[:, c.SPEED] = (ego[:, c.SPEED] + 3.5 * knock[2] + 0.5).clamp(0, 17)
+    ego[:, c.ACCELERATION] += knock[3]
+    ego[:, c.STEERING] += 0.03 * knock[4]
+    fleet.start(slot, frame, mask, ego)

@@ -1,0 +1,79 @@
+"""Writes a nuScenes split to a store, with a shard for each scene."""
+
+import os
+from collections.abc import Iterator
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+
+from flowsim_gym.errors import InputError
+from flowsim_gym.readers.nuscenes.can_bus import CanBus, can_bus_file
+from flowsim_gym.readers.nuscenes.download import Download, open_download
+from flowsim_gym.readers.nuscenes.expansion import expansion_file, read_expansion
+from flowsim_gym.readers.nuscenes.keyframes import Row, read_keyframes
+from flowsim_gym.readers.nuscenes.raster import Raster
+from flowsim_gym.scenes.atlas import Atlas
+from flowsim_gym.scenes.drives import scene_of
+from flowsim_gym.storage.shard import Skipped, pack_scenes
+from flowsim_gym.storage.store import Store
+from flowsim_gym.storage.writing import attempt_log, gather_logs, write_shards
+
+
+def convert_nuscenes(
+    source: str | os.PathLike[str],
+    path: str | os.PathLike[str],
+    split: str | None = None,
+    *,
+    skip_bad_logs: bool = False,
+) -> Store:
+    """Write the scenes of an official split, with their keyframes as frames. docs/nuscenes.md has more.
+
+    A scene that cannot be read leaves the store unfinished, once all others are written, unless `skip_bad_logs`.
+    """
+    download = open_download(source, split)
+    root, scenes, cities = download.root, download.scenes, download.cities
+    rasters = sorted({location for location, _ in cities if not expansion_file(root, location).exists()})
+    silent = [scene["name"] for scene in scenes if not can_bus_file(root, scene["name"]).exists()]
+
+    def convert(wanted: list[int]) -> Iterator[tuple[int, bytes | Skipped]]:
+        for (location, image), shards in groupby(sorted(wanted, key=cities.__getitem__), cities.__getitem__):
+            try:
+                city = Raster(root / image) if location in rasters else read_expansion(root, location)
+            except InputError as error:
+                yield from ((shard, Skipped(scenes[shard]["name"], str(error))) for shard in shards)
+                continue
+            for shard in shards:
+                yield shard, attempt_log(scenes[shard]["name"], partial(_shard, download, scenes[shard], city))
+            del city  # or two would be in memory while the next is read
+
+    return write_shards(
+        path,
+        [scene["name"] for scene in scenes],
+        lambda wanted: gather_logs(convert(wanted), len(wanted), len(scenes), skip_bad_logs),
+        origin="nuscenes",
+        split=download.split,
+        recipe={"missing": _missing(rasters, silent)},
+        sensor_folder=str(root),
+        distinct_tokens=True,
+    )
+
+
+def _shard(download: Download, scene: Row, city: Atlas | Raster) -> bytes:
+    log = read_keyframes(download.tables, scene, CanBus(can_bus_file(download.root, scene["name"])))
+    return pack_scenes([scene_of(scene["name"], log._replace(split=download.split_of[scene["name"]]), city.excerpt)])
+
+
+def _missing(rasters: list[str], silent: list[str]) -> list[dict[str, str]]:
+    """What the download lacks, for the store's description."""
+    rows = []
+    if rasters:
+        effect = (
+            "No lanes or crossings, sidewalks may count as road, and the route is the logged path. "
+            f"Unpack the map expansion to get {expansion_file(Path(), rasters[0]).as_posix()}, and convert anew."
+        )
+        rows.append({"what": "map expansion", "for": ", ".join(rasters), "effect": effect})
+    if silent:
+        effect = "The ego's speed comes from its poses, and planners get no CAN bus. A few scenes never had one."
+        where = f"{silent[0]} and {len(silent) - 1} more" if len(silent) > 1 else silent[0]
+        rows.append({"what": "can_bus/*_pose.json", "for": where, "effect": effect})
+    return rows

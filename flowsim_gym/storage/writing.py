@@ -1,0 +1,229 @@
+"""Writes a store a shard at a time, so that a killed job resumes."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from filelock import FileLock
+
+from flowsim_gym.errors import FlowSimError, InputError
+from flowsim_gym.files import checksum, dump_header, remove_partials, write_atomically
+from flowsim_gym.progress import progress
+from flowsim_gym.scenes.scene import Scene
+from flowsim_gym.storage.shard import (
+    VERSION,
+    Contents,
+    Index,
+    Skipped,
+    index_arrays,
+    join_indices,
+    pack_scenes,
+    read_contents,
+    token_names,
+)
+from flowsim_gym.storage.store import HEADER, INDEX, Store, read_header, shard_path
+from flowsim_gym.storage.version_1 import fits_version_1
+
+SHARD_SCENES = 128
+
+
+def write_scenes(
+    path: str | os.PathLike[str], scenes: Sequence[Scene], recipe: Callable[[int], dict[str, Any]], **header: Any
+) -> Store:
+    """Write scenes that are in memory. `recipe` gives the store's recipe for a version of the format.
+
+    If these scenes were written to `path` in version 1, that store is kept, resumed or mended in version 1.
+    """
+    folder, version, wanted = Path(path).expanduser(), VERSION, recipe(VERSION)
+    found = read_header(folder)["recipe"] if (folder / HEADER).is_file() else wanted
+    if found != wanted and all(map(fits_version_1, scenes)) and found == recipe(1):
+        version, wanted = 1, found
+    names = [scene.name for scene in scenes]
+    return write_store(path, names, lambda at: [scenes[index] for index in at], version, recipe=wanted, **header)
+
+
+def write_store(
+    path: str | os.PathLike[str],
+    names: Sequence[str],
+    make_scenes: Callable[[range], Sequence[Scene | Skipped]],
+    version: int = VERSION,
+    **header: Any,
+) -> Store:
+    """Write the scenes called `names`, but for those that are made as `Skipped`. `header` is as for `write_shards`."""
+    if not names:
+        raise InputError("A store needs at least one scene.")
+    _check_names(names)
+    runs = [range(start, min(start + SHARD_SCENES, len(names))) for start in range(0, len(names), SHARD_SCENES)]
+
+    def make_shards(wanted: list[int]) -> Iterable[tuple[int, bytes]]:
+        with progress("Writing scenes", "scene", total=sum(len(runs[shard]) for shard in wanted)) as bar:
+            for shard in wanted:
+                made = make_scenes(runs[shard])
+                scenes = [each for each in made if isinstance(each, Scene)]
+                yield shard, pack_scenes(scenes, [each for each in made if isinstance(each, Skipped)], version)
+                bar.update(len(runs[shard]))
+
+    return write_shards(path, [[names[index] for index in run] for run in runs], make_shards, **header)
+
+
+def write_shards(
+    path: str | os.PathLike[str],
+    keys: Sequence[Any],
+    make_shards: Callable[[list[int]], Iterable[tuple[int, bytes | Skipped]]],
+    *,
+    origin: str,
+    split: str,
+    recipe: dict[str, Any],
+    sensor_folder: str | None = None,
+    distinct_tokens: bool = False,
+) -> Store:
+    """Write a shard for each key, which says in JSON's types what goes into it.
+
+    `make_shards` is given the numbers of those not yet on disk, and yields them in any order, each with its content or
+    with why it has none. Those that had none are tried again by the next call, even in a finished store. They, or any
+    of an unfinished store, may then have other keys, as after a damaged source file is replaced or removed.
+    A data set's logs have `distinct_tokens`, unlike several edits of one.
+    """
+    folder, files = Path(path).expanduser(), [_digest(key) for key in keys]
+    fixed = {"origin": origin, "split": split, "recipe": recipe}
+    taken = InputError(f"{folder} already holds something else. Choose another path, or delete it first.")
+    # In this order, because another process that begins this store writes the header first.
+    if folder.is_file() or (any(folder.glob("[!.]*")) and not (folder / HEADER).exists()):
+        raise taken
+
+    def left_to_do() -> list[int] | None:
+        """The shards to make, or None if the store is whole."""
+        missing = [shard for shard, file in enumerate(files) if not shard_path(folder, file).exists()]
+        if not (folder / HEADER).exists():
+            return missing
+        old = read_header(folder)
+        same, empty = old.get("keys") == _digest(files), not old["complete"] and not any(folder.glob("scenes/[!.]*"))
+        mended = old.get("failed") and old["shards"].keys() <= set(files)
+        other = any(old[key] != value for key, value in fixed.items()) or (old["complete"] and not same and not mended)
+        if other and not empty:
+            raise taken
+        return None if same and not missing and (folder / INDEX).exists() else missing
+
+    if left_to_do() is None:  # which needs no lock, and so no right to write
+        return Store(path)
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / ".lock"):
+        if (missing := left_to_do()) is None:
+            return Store(path)
+        unfinished = dump_header("store", VERSION, complete=False, **fixed).encode()
+        if not (folder / HEADER).exists() or not read_header(folder)["complete"]:
+            write_atomically(folder / HEADER, unfinished)
+        remove_partials(folder)
+        remove_partials(folder / "scenes")
+        failed = {}
+        for shard, content in make_shards(missing):
+            if isinstance(content, Skipped):
+                failed[files[shard]] = content
+            else:
+                write_atomically(shard_path(folder, files[shard]), content)
+        contents, index, version = _gather(folder, files, failed, distinct_tokens)
+        contents |= {"keys": _digest(files), "sensor_folder": sensor_folder}
+        write_atomically(folder / HEADER, unfinished)
+        for stale in set((folder / "scenes").glob("*.safetensors")) - {shard_path(folder, file) for file in files}:
+            stale.unlink()
+        write_atomically(folder / INDEX, safetensors.numpy.save(index))
+        write_atomically(folder / HEADER, dump_header("store", version, complete=True, **fixed, **contents).encode())
+    return Store(path)
+
+
+def attempt_log(log: str, make_shard: Callable[[], bytes]) -> bytes | Skipped:
+    """A log's shard, or what is wrong."""
+    try:
+        return make_shard()
+    except (FlowSimError, OSError) as error:
+        return Skipped(log, str(error))
+    except Exception as error:  # one log's odd geometry must not hold up all the others
+        return Skipped(log, f"It met an unexpected error ({error!r:.300}). Please report this.")
+
+
+def gather_logs(
+    results: Iterable[tuple[int, bytes | Skipped]], wanted: int, logs: int, skip_bad_logs: bool
+) -> Iterator[tuple[int, bytes | Skipped]]:
+    """For `write_shards`: the good shards of those `wanted`, and then one error for all the bad, unless skipped."""
+    bad = {}
+    for shard, result in progress("Converting", "log", results, total=wanted):
+        if isinstance(result, Skipped):
+            bad[shard] = result
+        else:
+            yield shard, result
+    if bad and not skip_bad_logs:
+        raise InputError(_complaint([bad[shard] for shard in sorted(bad)], logs))
+    yield from bad.items()
+
+
+def _complaint(bad: list[Skipped], logs: int) -> str:
+    names = defaultdict(list)
+    for skipped in bad:
+        names[skipped.reason].append(skipped.log)
+    lines = [f"  {', '.join(logs)}: {reason}" for reason, logs in names.items()]
+    return "\n".join(
+        [
+            f"{len(bad)} of {logs} logs could not be converted:",
+            *lines,
+            "The others are done. Put this right and run the command again, or add --skip-bad-logs to do without them.",
+        ]
+    )
+
+
+def _gather(
+    folder: Path, files: list[str], failed: dict[str, Skipped], distinct_tokens: bool
+) -> tuple[dict[str, Any], dict[str, np.ndarray], int]:
+    """Return what the header says of the shards, the arrays of their index, and the store's version.
+
+    The version is that of the newest shard. So mending the index of an older store gives back the very same store,
+    to which its latents still belong.
+    """
+    contents = {
+        file: Contents([], [failed[file]], None) if file in failed else read_contents(shard_path(folder, file))
+        for file in files
+    }
+    shards = {file: len(shard.names) for file, shard in contents.items() if shard.names}
+    skipped = [skip for shard in contents.values() for skip in shard.skipped]
+    if not shards:
+        if not read_header(folder)["complete"]:
+            shutil.rmtree(folder / "scenes", ignore_errors=True)
+            (folder / HEADER).unlink()
+        raise InputError(f"Nothing could be converted. The first of {len(files)} logs: {skipped[0].reason}")
+    index = join_indices([shard.summary for shard in contents.values() if shard.summary])
+    _check_names(names := [name for shard in contents.values() for name in shard.names])
+    if distinct_tokens:
+        _check_tokens(names, index)
+    described = {"shards": shards, "scenes": names, "skipped": skipped, "failed": len(failed)}
+    if any(splits := [split for shard in contents.values() for split in shard.splits]):
+        described["splits"] = splits
+    version = max(shard.version for shard in contents.values())
+    arrays = index_arrays(index, version)
+    return described | {"index": checksum(arrays)}, arrays, version
+
+
+def _check_names(names: Sequence[str]) -> None:
+    for name, count in Counter(names).most_common(1):
+        if count > 1:
+            raise InputError(f"{count} scenes are named {name!r}. Remove or rename all but one, and try again.")
+
+
+def _check_tokens(names: list[str], index: Index) -> None:
+    owners, seen = np.arange(len(names)).repeat(index.frames)[index.named].tolist(), dict[str, int]()
+    for token, scene in zip(token_names(index), owners, strict=True):
+        if token in seen:
+            raise InputError(
+                f"The logs {names[seen[token]]!r} and {names[scene]!r} both have the token {token!r}, so one is "
+                "probably a copy. Remove it, and run the command again."
+            )
+        seen[token] = scene
+
+
+def _digest(key: Any) -> str:
+    return hashlib.sha256(json.dumps(key).encode()).hexdigest()[:16]

@@ -1,0 +1,1 @@
+"""What every training run shares: the loop, the optimisers and checkpoints."""

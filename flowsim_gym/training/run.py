@@ -1,0 +1,122 @@
+"""What every training run has: a checkpoint to resume from, curves, and a progress bar."""
+
+import io
+import time
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from filelock import FileLock, Timeout
+from torch import Tensor
+
+from flowsim_gym.distributed import SINGLE_PROCESS, DistributedContext
+from flowsim_gym.errors import InputError
+from flowsim_gym.files import dump_header, parse_header, write_atomically
+from flowsim_gym.progress import progress
+
+VERSION = 1
+CHECKPOINT_S = 60.0
+
+
+def checkpoint_path(out: Path) -> Path:
+    return out.with_name(f"{out.name}.resume")
+
+
+def check_recipe(path: Path, saved: dict[str, Any], recipe: dict[str, Any]) -> None:
+    if changed := {key: saved.get(key) for key, now in recipe.items() if saved.get(key) != now}:
+        raise InputError(f"{path} is from a run with other settings: {changed}. Use those, or delete it.")
+
+
+def pack_checkpoint(saved: dict[str, Any]) -> bytes:
+    """A line of header, and then torch's own format, whose reader compares no checksum."""
+    torch.save(saved, file := io.BytesIO())
+    header = dump_header("checkpoint", VERSION, content=zlib.crc32(file.getbuffer()))
+    return header.encode() + b"\n" + file.getvalue()
+
+
+def unpack_checkpoint(content: bytes, path: Path) -> dict[str, Any]:
+    line, _, rest = content.partition(b"\n")
+    if parse_header(line, "checkpoint", VERSION, path).get("content") != zlib.crc32(rest):
+        raise InputError(f"{path} is damaged. Restore it from a copy, or delete it to start anew.")
+    return torch.load(io.BytesIO(rest), map_location="cpu", weights_only=True)
+
+
+@contextmanager
+def finishing(out: Path) -> Iterator[None]:
+    """Around the writing of a run's result, which the checkpoint outlives if that fails."""
+    yield
+    checkpoint_path(out).unlink(missing_ok=True)
+
+
+class Run:
+    """`parts` are modules and optimisers. A checkpoint beside `out` restores them, if its `recipe` is the same.
+
+    A team's processes hold equal parts, and only its leader touches the disk, so a run resumes with any number of them.
+    """
+
+    def __init__(
+        self,
+        out: Path,
+        recipe: dict[str, Any],
+        parts: Sequence[Any],
+        steps: int,
+        dist: DistributedContext = SINGLE_PROCESS,
+    ) -> None:
+        self._path, self._recipe, self._parts, self._saved_at = checkpoint_path(out), recipe, parts, time.monotonic()
+        self.done, self.steps, self._leads = 0, steps, dist.is_main
+        self.notes: dict[str, Tensor] = {}  # as last given to `advance` before the checkpoint
+        if (content := dist.on_main(lambda: self._path.read_bytes() if self._path.exists() else None)) is not None:
+            self._restore(unpack_checkpoint(content, self._path))
+        self._open = ExitStack()
+        if self._leads:
+            self._take_over(out)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._open.close()
+
+    def log(self, step: int, values: Mapping[str, Any], shown: bool = True) -> None:
+        if not self._leads:
+            return
+        for name, value in values.items():
+            self._board.add_scalar(name, value, step)
+        if shown:
+            self._bar.set_postfix({name.split("/")[-1]: f"{x:.3f}" for name, x in values.items()}, refresh=False)
+
+    def advance(self, done: int, notes: dict[str, Tensor] | None = None) -> None:
+        """Say how many steps are done. A checkpoint is written every minute."""
+        before, self.done = self.done, done
+        if not self._leads:
+            return
+        self._bar.update(min(done, self.steps) - before)
+        if time.monotonic() - self._saved_at > CHECKPOINT_S and done < self.steps:
+            self._board.flush()  # first, so that the curves have no gap if the run is killed in between
+            states = [part.state_dict() for part in self._parts]
+            saved = {"recipe": self._recipe, "step": done, "notes": notes or {}, "states": states}
+            write_atomically(self._path, pack_checkpoint(saved))
+            self._saved_at = time.monotonic()
+
+    def _take_over(self, out: Path) -> None:
+        from torch.utils.tensorboard import SummaryWriter  # slow to import
+
+        (curves := out.with_name(f"{out.name}.tensorboard")).mkdir(parents=True, exist_ok=True)
+        try:
+            self._open.enter_context(FileLock(curves / ".lock", timeout=0))
+        except Timeout as error:
+            raise InputError(f"Another run is training {out} now. Stop it, or choose another path.") from error
+        self._board = self._open.enter_context(SummaryWriter(curves, purge_step=self.done + 1))
+        self._bar = self._open.enter_context(progress("Training", "step", initial=self.done, total=self.steps))
+
+    def _restore(self, saved: dict[str, Any]) -> None:
+        check_recipe(self._path, saved["recipe"], self._recipe)
+        try:
+            for part, state in zip(self._parts, saved["states"], strict=True):
+                part.load_state_dict(state)
+        except (RuntimeError, ValueError, KeyError) as error:
+            raise InputError(f"{self._path} is a checkpoint of another model. Delete it to start anew.") from error
+        self.done, self.notes = saved["step"], saved["notes"]

@@ -1,0 +1,42 @@
+import imageio.v3 as imageio
+import pytest
+from support.paths import shared
+
+
+def test_from_generated_scenes_to_a_driven_predictor_of_ones_own(flowsim):
+    assert flowsim("generate", "my store", "--scenes", 3, "--seed", 5)["scenes"] == 3
+    assert "flowsim encode 'my store' --planner compact-sparse" in flowsim("drive", "my store")
+    assert flowsim("imitate", "my store", "planner.safetensors", "--steps", 2, "--batch", 4)["losses"]["plan"] > 0
+    own = ("--planner", "planner.safetensors")
+    assert flowsim("encode", "my store", *own)["encoded_frames"] == 99
+    assert "flowsim train" in flowsim("drive", "my store", *own)
+    assert flowsim("train", "my store", "predictor.safetensors", *own, "--steps", 2)["losses"]["latent"] > 0
+    assert "already exists" in flowsim("train", "my store", "predictor.safetensors", *own)
+    report = flowsim("drive", "my store", *own, "--source", "predictor.safetensors", "--episodes", 5)
+    assert sum(report["ends"].values()) == 5
+    quick = ("--anchors", 4, "--episodes", 2, "--horizon-s", 2)
+    measured = flowsim("agreement", "my store", *own, "--source", "predictor.safetensors", *quick, "--plot", "a.png")
+    assert measured["on_log"][0]["plan_ade_m"] > 0 and imageio.imread("a.png").std() > 10
+    assert measured["trained_on_these_scenes"] == "predictor.safetensors"
+    assert "already exists" in flowsim("agreement", "my store", "--plot", "a.png")
+    assert (report["scenes"], report["source"], report["traffic"]) == ("my store", "predictor.safetensors", "reactive")
+
+
+@pytest.mark.shared
+def test_convert_reads_every_real_scenario(flowsim):
+    source = shared("data/av2")
+    assert flowsim("convert", "av2", source, "real")["scenes"] == len(list(source.rglob("*.parquet")))
+
+
+def test_info_knows_the_shipped_predictors_by_name(flowsim):
+    for name in ("compact-sparse", "compact-dense"):
+        assert flowsim("info", f"{name}-flowsim")["encoder"] == flowsim("info", name)["encoder"]
+    assert "compact-dense-flowsim" in flowsim("info", "compact-flowsim")
+
+
+def test_the_demo_writes_a_video_and_keeps_an_older_one(flowsim, tmp_path):
+    (tmp_path / "demo.mp4").write_text("mine")
+    report = flowsim("demo", "--episodes", 2, "--filmed", 1)
+    frames = imageio.imread(report["video"])
+    assert frames.shape[1:] == (512, 896, 3) and abs(frames[0].astype(int) - frames[-1]).mean() > 1
+    assert (tmp_path / "demo.mp4").read_text() == "mine"
