@@ -20,12 +20,11 @@ from flowsim_gym.adversary.escape import AFTERMATH, BRAKING, Expert
 from flowsim_gym.adversary.trials import LEAST_CONTACT_MPS
 from flowsim_gym.distributed import check_single_process
 from flowsim_gym.env.adversary_policy import load_adversary
-from flowsim_gym.env.anchors import FRAME, SLOT
-from flowsim_gym.files import dump_header, parse_header, write_atomically
 from flowsim_gym.sb3.adversaries import AdversaryVecEnv, adversary_of, save_adversary
 from flowsim_gym.scenes.window import MAX_STEPS
 from flowsim_gym.sim.state import AGENT
-from flowsim_gym.training.run import Run, check_recipe, finishing
+from flowsim_gym.training.checkpoint import Checkpoint
+from flowsim_gym.training.run import Run, finishing
 from flowsim_gym.tuning.program import resumed_seed, run_program
 
 ROLLOUT_STEPS, WIDTHS = 16, [128, 128]
@@ -63,9 +62,9 @@ class AvoidableOnly(VecEnvWrapper):
         return self.venv.reset()
 
     def step_async(self, actions: np.ndarray) -> None:
-        draws, sim = self.engine.state.episode_specs, self.engine.simulator.state
-        self.start = draws[:, SLOT].clone(), draws[:, FRAME].clone(), sim.adversaries[:, 0, AGENT].long()
-        self.steps = sim.frame - draws[:, FRAME]
+        specs, sim = self.engine.specs, self.engine.simulator.state
+        self.start = specs.slot.clone(), specs.first_frame.clone(), sim.adversaries[:, 0, AGENT].long()
+        self.steps = self.engine.steps_taken
         self.taken[self.rows, self.steps] = torch.as_tensor(actions).to(self.taken)
         self.venv.step_async(actions)
 
@@ -93,8 +92,8 @@ def train_adversary(args: Args, out: Path, start: Path | None, steps: int, **key
     model = PPO("MlpPolicy", venv, policy_kwargs=network, seed=args.seed, device=venv.engine.device, **settings)
     if start:
         adversary_of(model).load_state_dict(load_adversary(start, model.device).state_dict())
-    recipe = venv.engine.describe() | {"steps": steps, "seed": args.seed, "device": None, "precision": None}
-    with Run(out, recipe, [model.policy, model.policy.optimizer], steps) as run:
+    run_settings = venv.engine.describe() | {"steps": steps, "seed": args.seed, "device": None, "precision": None}
+    with Run(out, run_settings, [model.policy, model.policy.optimizer], steps) as run:
         model.learning_rate = model.lr_schedule = lambda _: (3e-4 if start else 1e-3) * (1 - run.done / steps)
         venv.seed(resumed_seed(args, run))
         while run.done < steps:
@@ -103,19 +102,18 @@ def train_adversary(args: Args, out: Path, start: Path | None, steps: int, **key
             returns = [episode["r"] for episode in model.ep_info_buffer]
             run.log(run.done, {"return": np.mean(returns), "kept_rate": np.mean(model.ep_success_buffer)})
     with finishing(out):
-        save_adversary(model, out, **recipe)
+        save_adversary(model, out, **run_settings)
     print(f"Wrote {out}.")
 
 
 def train(args: Args) -> None:
     check_single_process("adversary.py")
     folder, options = args.out.expanduser(), {name: getattr(args, name) for name in KEPT_OPTIONS}
-    if (record := folder / "options.json").exists():
-        check_recipe(record, parse_header(record.read_bytes(), "duel", 1, record), options)
+    (record := Checkpoint(folder / "options", options)).load()  # which refuses to go on with other options
     adversary = Path(args.adversary) if args.adversary else folder / "adversary-0.safetensors"
     if not args.adversary and not adversary.exists():
         train_adversary(args, adversary, None, args.warm_up_steps, ego="log", source="copy")
-    write_atomically(record, dump_header("duel", 1, **options).encode())
+    record.save(None)
     for number in range(1, args.rounds + 1):
         before, adversary = adversary, folder / f"adversary-{number}.safetensors"
         if not adversary.exists():

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from flowsim_gym.distributed import distributed_context
-from flowsim_gym.env.settings import horizon_steps
 from flowsim_gym.errors import InputError
 from flowsim_gym.planners.base import Tensors
 from flowsim_gym.training.muon import Muon
@@ -41,7 +40,7 @@ class Args(TuningArgs):
 
 
 class Rollouts:
-    """Each method returns samples, one for each of this process's envs at each step, and the team's figures."""
+    """Each method returns samples, one for each of this process's envs at each step, and figures of all processes."""
 
     def __init__(self, envs: Any, policy: PlanPolicy, shard: EnvShard, args: Args, seed: int) -> None:
         self.envs, self.policy, self.shard, self.dist, self.args = envs, policy, shard, shard.dist, args
@@ -98,7 +97,7 @@ def thinned(samples: list[Tensors], shard: EnvShard) -> tuple[Tensors, Tensor]:
 def update(policy: PlanPolicy, optimiser: Muon, samples: Tensors, kept: Tensor, shard: EnvShard, args: Args) -> Tensors:
     """Advantages are not divided by their group's spread, which would make a wobble count as much as a crash.
 
-    Batches are dealt from the whole team's samples. Each process adds the gradient of those that it holds.
+    Batches are dealt from the samples of all processes. Each process adds the gradient of those that it holds.
     """
     (places, count), weights = shard.places(kept), [weight for weight in policy.parameters() if weight.requires_grad]
     if not count:
@@ -133,11 +132,11 @@ def train(args: Args) -> None:
         envs: Any = gym.make_vec(args.env_id, shard.envs, **keywords)
         engine = envs.engine
         held = shard.envs if engine.device.type == "cuda" else args.envs  # processes may share the host's memory
-        kept_steps = ROLLOUT_STEPS if scored else horizon_steps(engine.settings.horizon_s)[1]
+        kept_steps = ROLLOUT_STEPS if scored else engine.rules.horizon[1]
         check_room(8 * engine.space.size * kept_steps * held, engine.device, f"{held} envs", "--envs")
         policy = PlanPolicy(engine.planner, args.noise_for(scored))
         optimiser = Muon(weight for weight in policy.parameters() if weight.requires_grad)
-        with tuning_run(args, engine, policy, [policy.planner, optimiser], dist) as run:
+        with tuning_run(args, envs, policy, [policy.planner, optimiser], dist) as run:
             rollouts = Rollouts(envs, policy, shard, args, resumed_seed(args, run))
             while run.done < args.steps:
                 samples, figures = rollouts.scored() if scored else rollouts.closed_loop()

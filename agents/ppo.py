@@ -14,8 +14,9 @@ from stable_baselines3.common.vec_env import VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from flowsim_gym.distributed import check_single_process
+from flowsim_gym.env.ends import END_NAMES, is_failure
+from flowsim_gym.env.step import Step
 from flowsim_gym.sb3 import make_ppo, make_vec_env
-from flowsim_gym.sim.state import LIMIT_MPS
 from flowsim_gym.training.run import Run
 from flowsim_gym.tuning.policy import PlanPolicy
 from flowsim_gym.tuning.program import TuningArgs, resumed_seed, run_program, tuning_run
@@ -58,7 +59,7 @@ class ScoredReward(VecEnvWrapper):
         other = self.policy.counterpart(obs_as_tensor(self.obs, engine.network_device), taken)
         pairs = torch.stack([taken, other], 1).to(engine.device)
         scores = engine.score(pairs, pairs.new_zeros(len(pairs)))
-        values = plan_value(scores, engine.simulator.state.events[:, LIMIT_MPS], self.progress_weight)
+        values = plan_value(scores, Step(engine.simulator.state).limit_mps, self.progress_weight)
         self.rewards = ((values[:, 0] - values[:, 1]) / 2).cpu().numpy()
         self.venv.step_async(actions)
 
@@ -75,7 +76,7 @@ class Report(BaseCallback):
         self.run, self.first, self.ends = run, run.done, []
 
     def _on_step(self) -> bool:
-        self.ends += [info["collision"] or info["off_road"] for info in self.locals["infos"] if info["end"]]
+        self.ends += [is_failure(END_NAMES.index(info["end"])) for info in self.locals["infos"] if info["end"]]
         return True
 
     def _on_rollout_start(self) -> None:
@@ -111,7 +112,7 @@ def train(args: Args) -> None:
         **signal,
     )
     venv.policy = policy = model.policy.actor
-    with tuning_run(args, venv.engine, policy, [model.policy, model.policy.optimizer]) as run:
+    with tuning_run(args, venv, policy, [model.policy, model.policy.optimizer]) as run:
         model.learning_rate = model.lr_schedule = lambda _: args.rate_at(run.done)
         venv.seed(resumed_seed(args, run))
         model.learn(args.steps - run.done, Report(run), log_interval=None)

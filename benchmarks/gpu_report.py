@@ -61,7 +61,7 @@ def headline_cases(device: str, small: bool, stores: Path) -> list[Case]:
         return ["-m", "flowsim_gym", "bench", *options, "--seconds", seconds, "--device", device, "--json"]
 
     # Only these files are collected, since others import optional packages that a GPU image may lack.
-    tests = [str(path) for path in sorted(ROOT.glob("tests/test_*.py")) if "mark.gpu" in path.read_text("utf-8")]
+    tests = [str(path) for path in sorted(ROOT.glob("tests/**/test_*.py")) if "mark.gpu" in path.read_text("utf-8")]
     pytest = [
         "-m",
         "pytest",

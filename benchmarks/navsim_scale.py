@@ -151,7 +151,7 @@ def time_stepping(path, envs):
     for _ in range(STEPS):
         batch.step(batch.log_plan())
     report["steps_per_s"] = STEPS * envs / (time.perf_counter() - start)
-    return report | {"envs": envs, "pool_windows": batch.engine.pool.capacity, "peak_gb": (max(held) - held[0]) / 1e9}
+    return report | {"envs": envs, "pool_windows": batch.engine.pool_windows, "peak_gb": (max(held) - held[0]) / 1e9}
 
 
 def main():

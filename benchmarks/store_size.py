@@ -31,8 +31,8 @@ def rates(folders):
         for scenes, folder in folders.items():
             engine, step = runs[scenes] = runs.get(scenes) or vector(ENVS, scenes=folder, pool_mb=POOL_MB)
             start, done = time.perf_counter(), sum(int(step()) for _ in range(CALLS if turn else 20))
-            if engine.pool._upcoming:
-                engine.pool._upcoming.result()
+            if engine._pool._upcoming:
+                engine._pool._upcoming.result()
             steps[scenes] += done * (turn > 0)
             seconds[scenes] += (time.perf_counter() - start) * (turn > 0)
     return {scenes: round(steps[scenes] / seconds[scenes]) for scenes in folders}

@@ -10,9 +10,11 @@ if TYPE_CHECKING:  # for editors and type checkers, which cannot follow __getatt
     from flowsim_gym import sb3 as sb3
     from flowsim_gym.env.multi_agent import parallel_env as parallel_env
     from flowsim_gym.env.multi_agent import parallel_vector_env as parallel_vector_env
+    from flowsim_gym.env.traffic_model import TrafficModel as TrafficModel
     from flowsim_gym.evaluation.agreement.report import agreement as agreement
     from flowsim_gym.evaluation.score import score_plans as score_plans
     from flowsim_gym.inference.backends import replayable as replayable
+    from flowsim_gym.latent.conditions import Condition as Condition
     from flowsim_gym.latent.predictor import Predictor as Predictor
     from flowsim_gym.planners.base import Planner as Planner
     from flowsim_gym.planners.checking import check_planner as check_planner
@@ -30,8 +32,12 @@ if TYPE_CHECKING:  # for editors and type checkers, which cannot follow __getatt
     from flowsim_gym.storage.edits import SceneEdit as SceneEdit
     from flowsim_gym.storage.saving import save_scenes as save_scenes
     from flowsim_gym.world.generator import open_scenes as open_scenes
+    from flowsim_gym.world.sensing import Sensor as Sensor
 
 _HOMES = {
+    "Condition": "latent.conditions",
+    "Sensor": "world.sensing",
+    "TrafficModel": "env.traffic_model",
     "Grid": "planners.latent_spec",
     "Lane": "scenes.roadmap",
     "NavsimAgent": "planners.navsim_agent",

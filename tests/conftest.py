@@ -15,7 +15,9 @@ from flowsim_gym.readers.av2 import convert_av2
 from flowsim_gym.world.generator import generate
 
 # Under xdist, a file that needs no kernels runs while the other worker compiles, and the slow ones do not come last.
-FIRST = [f"test_{name}" for name in ("shipped_models", "transfuser", "team", "agents", "training", "cuda", "docs")]
+FIRST = [
+    f"test_{name}" for name in ("shipped_models", "transfuser", "distributed", "agents", "training", "cuda", "docs")
+]
 
 
 def pytest_configure():
@@ -49,7 +51,7 @@ def _own_cache(tmp_path_factory):
 def _float32_unless_asked():
     """Tests compare an env's results more closely than a GPU's default of bfloat16 allows."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("flowsim_gym.env.engine.choose_precision", lambda wanted, _: choose_precision(wanted, CPU))
+        patch.setattr("flowsim_gym.env.build.choose_precision", lambda wanted, _: choose_precision(wanted, CPU))
         yield
 
 

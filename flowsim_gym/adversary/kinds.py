@@ -12,7 +12,7 @@ IN_LANE_M, STANDING_MPS = 1.5, 0.5
 
 
 def kinds_of(window: Window, frame: int, agents: np.ndarray) -> np.ndarray:
-    """An index into KINDS for each of these agents of a window."""
+    """Return an index into KINDS for each of these agents of a window."""
     states, kind = window.tracks[agents, frame], window.bodies[agents, c.KIND]
     route = window.route[max(int(window.ego[frame, c.ROUTE_M]) - 30, 0) :, :3]
     nearest = route[np.linalg.norm(route[:, :2] - states[:, None, :2], axis=2).argmin(1)]

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from flowsim_gym.adversary.cases import Case
-from flowsim_gym.env.engine import Engine
+from flowsim_gym.env.build import build_engine
 from flowsim_gym.env.settings import Settings
-from flowsim_gym.evaluation.film import in_turns, replay
+from flowsim_gym.evaluation.film import episode_views, in_turns
 from flowsim_gym.evaluation.pages import LISTED, both_tracks, scene_track, setup_of
 from flowsim_gym.progress import progress
 from flowsim_gym.viz import plots
@@ -24,24 +24,24 @@ NOTES = {
 
 
 def varied(cases: list[Case]) -> list[int]:
-    """Their numbers: the hardest crash of each kind, then the second hardest of each, and so on."""
+    """Order the cases' numbers: the hardest crash of each kind, then the second hardest of each, and so on."""
     return in_turns(_hardest_first(cases), [case["kind"] for case in cases])
 
 
 def attack_page(
     report: dict[str, Any], cases: list[Case], caveat: str, kept: Settings | None, shown: list[int]
 ) -> Page:
-    """`kept` replays the cases, if there are any."""
+    """Lay out the report. The settings `kept` play the cases again, if there are any."""
 
     def clips() -> Iterator[Clip]:
         if not kept:
             return
-        engine = Engine(kept, 1)
+        engine = build_engine(kept, 1)
         for number in progress("Filming", "episode", shown):
-            case, tracks = cases[number], both_tracks("The planner", replay(engine, number, report["seed"]))
-            tracks["The expert"] = scene_track(replay(engine, number, report["seed"], "expert"))
+            case, tracks = cases[number], both_tracks("The planner", episode_views(engine, number, report["seed"]))
+            tracks["The expert"] = scene_track(episode_views(engine, number, report["seed"], "expert"))
             title = f"{case['kind'].replace('_', ' ').capitalize()} · {case['scene']}"
-            yield Clip(title, {key: case[key] for key in FACTS}, tracks, len(tracks["The planner"]) - 1)
+            yield Clip(title, {key: dict(case)[key] for key in FACTS}, tracks, len(tracks["The planner"]) - 1)
 
     headlines = {
         "Scenes with an avoidable crash": f"{report['kept']} of {report['attacked']} attacked",
@@ -54,7 +54,7 @@ def attack_page(
         "The hardest crash of each kind comes first. Each plays at twice real time: the planner, what its heads decode "
         "from its latent, and the expert in the same episode."
     )
-    rows = [{key: cases[n][key] for key in ("scene", "kind", *FACTS, "rollouts")} for n in _hardest_first(cases)]
+    rows = [{key: dict(cases[n])[key] for key in ("scene", "kind", *FACTS, "rollouts")} for n in _hardest_first(cases)]
     return Page(
         "attack",
         f"Attack on {report['planner']} in {report['store']}",

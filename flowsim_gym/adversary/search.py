@@ -3,17 +3,17 @@
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
 
 import numpy as np
 import torch
 
+from flowsim_gym.adversary.cases import Case
 from flowsim_gym.adversary.escape import Escapes
 from flowsim_gym.adversary.kinds import KINDS, kinds_of
 from flowsim_gym.adversary.manoeuvres import GENES, Drafts, draft
 from flowsim_gym.adversary.trials import Played, Trials
-from flowsim_gym.env import anchors as a
-from flowsim_gym.env.state import COLLISION, HORIZON, OFF_ROAD
+from flowsim_gym.env.adversary_slots import rate_for_attack
+from flowsim_gym.env.ends import ENDED_AT_HORIZON, ENDED_OFF_ROAD, is_failure
 from flowsim_gym.errors import InputError, unknown
 from flowsim_gym.progress import progress
 from flowsim_gym.scenes import columns as c
@@ -45,7 +45,7 @@ class Budget:
 
 @dataclass
 class SceneSearch:
-    """The search in one scene. A target is a start, and an agent there."""
+    """The state of the search in one scene. A target is a start, with an agent to take over there."""
 
     scene: int
     rng: np.random.Generator
@@ -56,12 +56,13 @@ class SceneSearch:
     kinds: np.ndarray  # (targets,)
     odds: np.ndarray  # (targets,)
     elites: list[tuple[float, int, np.ndarray]] = field(default_factory=list)  # danger, target, genes; the best first
-    case: dict[str, Any] | None = None
+    case: Case | None = None  # until the search ends, its agent is a row of the window, and not yet the scene's number
+    window: int = 0  # the case's
     until: float = np.inf  # in rollouts, once it has a case
     barren: int = 0
 
     def propose(self, count: int, guided: bool) -> tuple[np.ndarray, np.ndarray]:
-        """Targets and genes. The first half are near those that came closest to a crash, if any did."""
+        """Return targets and genes. The first half are mutants of those that came closest to a crash, if any did."""
         odds = self.odds / self.odds.sum() if guided else None
         targets, genes = self.rng.choice(len(self.targets), count, p=odds), self.rng.random((count, GENES))
         if guided and self.elites:
@@ -72,7 +73,7 @@ class SceneSearch:
         return targets, genes
 
     def pick(self, targets: np.ndarray, threatens: np.ndarray, count: int) -> np.ndarray:
-        """Some of the drafts that threaten: mutants and new ones by turns, and the new ones of each kind by turns."""
+        """Choose among the drafts that threaten: mutants and new ones by turns, and new ones of each kind by turns."""
         drafts = np.flatnonzero(threatens)
         mutant = (drafts < len(threatens) // 2) & bool(self.elites)
         queues = np.where(mutant, -1, self.kinds[targets[drafts]])
@@ -80,39 +81,43 @@ class SceneSearch:
         return drafts[np.argsort(turns + self.rng.random(len(drafts)))[:count]]
 
 
-class Search:
-    """`rows` are the starts, with their slots; there are no more of them than envs. `counts` is of the kinds so far."""
+class GroupSearch:
+    """Searches several scenes together, from `anchors` that have their slots. There are no more of those than envs.
 
-    def __init__(self, trials: Trials, budget: Budget, rows: np.ndarray, counts: Counter[str]) -> None:
-        self.trials, self.budget, self.rows, self.counts = trials, budget, rows, counts
+    It first plays each anchor unattacked. Each round then drafts many manoeuvres without a planner, and plays those
+    that threaten the ego: first with the expert, and with the planner where the expert escapes. `counts` says how many
+    crashes of each kind have been kept so far, so that it can prefer rare ones.
+    """
+
+    def __init__(self, trials: Trials, budget: Budget, anchors: np.ndarray, counts: Counter[str]) -> None:
+        self.trials, self.budget, self.starts, self.counts = trials, budget, anchors, counts
         self.engine, self._guided = trials.engine, budget.search == "guided"
-        self._scenes, self._frames = self.engine.anchors.locate(rows)
-        playing = trials.begin(rows)
-        self._ratings = self.engine.adversary_slots.ratings(playing).cpu().numpy()
-        self._before = trials.planner(playing, trials.steps)
-        before, nobody = self._before, torch.full((len(rows),), -1, device=self.engine.device)
-        wanted = (before.blamed & (before.steps <= trials.last_step))[: len(rows)]
-        self._keepable = trials.expert(rows, nobody, before.actions[: len(rows)], wanted).escaped.cpu().numpy()
-        self.searches = [self._scene_search(scene) for scene in np.unique(self._scenes).tolist()]
+        trials.begin(anchors)
+        self._ratings = rate_for_attack(self.engine.simulator, self.engine.running).cpu().numpy()
+        self._before = trials.planner(trials.steps)
+        before, nobody = self._before, torch.full((len(anchors),), -1, device=self.engine.device)
+        wanted = (before.blamed & (before.steps <= trials.last_step))[: len(anchors)]
+        self._keepable = trials.expert(anchors, nobody, before.actions[: len(anchors)], wanted).escaped.cpu().numpy()
+        self.searches = [self._scene_search(scene) for scene in np.unique(self.starts["scene"]).tolist()]
 
     def run(self) -> None:
-        if self.engine.adversary is not None:
+        if self.trials.adversaries.policy is not None:
             return self._play_policy()
         with progress("Searching", "scene", total=len(self.searches), miniters=0) as bar:
             while searches := [search for search in self.searches if self._left(search) > 0]:
                 bar.update(len(self.searches) - len(searches) - bar.n)
-                self._play_round(searches[: self.engine.envs // FEWEST])
+                self._play_round(searches[: self.engine.num_envs // FEWEST])
 
     def _scene_search(self, scene: int) -> SceneSearch:
-        starts = np.flatnonzero(self._scenes == scene)
-        ends, window_in = self._before.end[starts], cache(self.engine.pool.scene_batch.get)  # starts share windows
+        starts = np.flatnonzero(self.starts["scene"] == scene)
+        ends, window_in = self._before.end[starts], cache(self.engine.simulator.scene_batch.get)  # starts share windows
         targets, kinds = [np.zeros((0, 2), int)], [np.zeros(0, int)]
-        for start in starts[ends == HORIZON]:
+        for start in starts[ends == ENDED_AT_HORIZON]:
             agents = np.flatnonzero(np.isfinite(self._ratings[start]))
             targets.append(np.column_stack([np.full_like(agents, start), agents]))
-            kinds.append(kinds_of(window_in(self.rows[start, a.SLOT]), self.rows[start, a.FRAME], agents))
+            kinds.append(kinds_of(window_in(self.starts["slot"][start]), self.starts["frame"][start], agents))
         found, rng = np.concatenate(targets), np.random.default_rng([self.budget.seed, scene])
-        before = bool(np.isin(ends, [COLLISION, OFF_ROAD]).any()), bool(self._keepable[starts].any())
+        before = bool(is_failure(ends).any()), bool(self._keepable[starts].any())
         return SceneSearch(
             scene, rng, len(starts), *before, found, np.concatenate(kinds), 1 / self._ratings[tuple(found.T)]
         )
@@ -122,7 +127,7 @@ class Search:
         return 0 if hopeless else int(min(self.budget.rollouts, search.until)) - search.rollouts
 
     def _play_round(self, searches: list[SceneSearch]) -> None:
-        share = min(self.engine.envs // len(searches), MOST if self._guided else 4 * MOST)
+        share = min(self.engine.num_envs // len(searches), MOST if self._guided else 4 * MOST)
         counts = [min(share, self._left(search)) for search in searches]
         proposed = [
             search.propose(share * DRAFTS if self._guided else count, self._guided)
@@ -147,10 +152,11 @@ class Search:
                 return
 
         # The expert costs far less than the planner, so it goes first.
-        rows, seated = self.rows[starts[chosen]], torch.from_numpy(agents[chosen]).to(self.engine.device)
-        escapes = self.trials.expert(rows, seated, actions := drafts.actions[chosen])
-        escaped = escapes.escaped[: len(rows)].cpu().numpy()
-        played = self.trials.planner(self.trials.begin(rows, escaped), self.trials.last_step, seated, actions)
+        anchors, attackers = self.starts[starts[chosen]], torch.from_numpy(agents[chosen]).to(self.engine.device)
+        escapes = self.trials.expert(anchors, attackers, actions := drafts.actions[chosen])
+        escaped = escapes.escaped[: len(anchors)].cpu().numpy()
+        self.trials.begin(anchors, escaped)
+        played = self.trials.planner(self.trials.last_step, attackers, actions)
         for env, number in enumerate(chosen):
             search, target = searches[owners[number]], targets[number]
             search.rollouts += 1
@@ -161,18 +167,20 @@ class Search:
                 search.elites = sorted(elites, key=lambda elite: -elite[0])[:ELITES]
 
     def _draft(self, starts: np.ndarray, agents: np.ndarray, genes: np.ndarray) -> Drafts:
-        places = np.column_stack([self.rows[starts][:, [a.SLOT, a.FRAME]], agents, starts])
+        places = np.column_stack([self.starts["slot"][starts], self.starts["frame"][starts], agents, starts])
         given = (torch.from_numpy(np.ascontiguousarray(each)).to(self.engine.device) for each in (places, genes))
-        return draft(self.engine.pool.scene_batch, next(given), next(given), self._before.ego, self.trials.last_step)
+        return draft(
+            self.engine.simulator.scene_batch, next(given), next(given), self._before.ego, self.trials.last_step
+        )
 
     def _play_policy(self) -> None:
-        """One rollout from each start, with the agent that an env would choose."""
-        engine, count = self.engine, len(self.rows)
-        playing = self.trials.begin(self.rows, wanted := self._before.end[:count] == HORIZON)
-        agents = engine.adversary_slots.choose(engine.state.episode_specs, playing, 1.0)[:count, 0]
-        played = self.trials.planner(playing, self.trials.last_step, agents)
+        """Play the learned adversary once from each start, with the agent that an env would choose."""
+        engine, count = self.engine, len(self.starts)
+        self.trials.begin(self.starts, wanted := self._before.end[:count] == ENDED_AT_HORIZON)
+        agents = self.trials.adversaries.choose(engine.simulator, engine.specs, engine.running)[:count, 0]
+        played = self.trials.planner(self.trials.last_step, agents)
         blamed = played.blamed[:count] & wanted & (agents >= 0).cpu().numpy()
-        escapes = self.trials.expert(self.rows, agents, played.actions[:count], blamed)
+        escapes = self.trials.expert(self.starts, agents, played.actions[:count], blamed)
         for search in (search for search in self.searches if not search.failed_before):
             search.rollouts *= 2
             for target, (start, agent) in enumerate(search.targets):
@@ -183,7 +191,7 @@ class Search:
         """A crash replaces the scene's case if its kind is rarer, or is the same and it is harder."""
         (start, agent), events = search.targets[target], played.events[env]
         kind = KINDS[search.kinds[target]] if events[s.CONTACT_AGENT] == agent else "bystander"
-        kind = "off_road" if played.end[env] == OFF_ROAD else kind
+        kind = "off_road" if played.end[env] == ENDED_OFF_ROAD else kind
         first_found = search.case["rollouts"] if search.case else search.rollouts
         if old := search.case:
             harder = kind == old["kind"] and events[s.CONTACT_MPS] > old["ego_speed_mps"]
@@ -192,8 +200,8 @@ class Search:
             self.counts[old["kind"]] -= 1
         self.counts[kind] += 1
         search.case = {
-            "frame": int(self._frames[start]),
-            "window": self.engine.pool.spans[self.rows[start, a.WINDOW], 1:].tolist(),
+            "scene": self.engine.store.names[search.scene],
+            "frame": int(self.starts["log_frame"][start]),
             "agent": int(agent),
             "kind": kind,
             "failure_s": float(played.steps[env] * c.FRAME_S),
@@ -202,7 +210,10 @@ class Search:
             "rollouts": first_found,
             "script": escapes.script[env].tolist(),
             "escape": escapes.ego[env].tolist(),
+            "failure_rate": 1.0,
+            "detected": None,
         }
+        search.window = int(self.starts["window"][start])
         usual = self._guided and self.counts[kind] > USUAL_SHARE * self.counts.total()
         search.until, search.elites = first_found + VARIETY_ROLLOUTS * usual, []
         search.odds[search.kinds == search.kinds[target]] = 0

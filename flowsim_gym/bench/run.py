@@ -21,8 +21,8 @@ from flowsim_gym.bench.stepping import BATCHED, ONE_ENV, bare_networks, predicto
 from flowsim_gym.bench.timing import Work, race
 from flowsim_gym.env.settings import Settings
 from flowsim_gym.errors import InputError, unknown
-from flowsim_gym.inference.backends import is_replayable, most_values
-from flowsim_gym.latent.pool import Pool
+from flowsim_gym.inference.backends import is_replayable
+from flowsim_gym.inference.budget import rows_that_fit
 from flowsim_gym.planners.base import latent_space
 from flowsim_gym.planners.loading import load_planner
 from flowsim_gym.progress import progress
@@ -53,7 +53,7 @@ def bench(
         settings, planner = replace(settings, **task), task["planner"]
         report = _describe(settings) | {"weights": "seeded" if seeded else "trained"} | _hardware(device)
 
-        most = max(most_values(device) // latent_space(planner).size, 1)
+        most = rows_that_fit(latent_space(planner).size, device, max(BATCHES[device.type]))
         batches = batches or sorted({min(envs, most) for envs in BATCHES[device.type]})
         cases = [*((name, 1) for name in ONE_ENV), *((name, envs) for envs in batches for name in BATCHED)]
         trainable = planner.has_gradient and is_replayable(planner.plan)
@@ -73,7 +73,7 @@ def _describe(settings: Settings) -> dict[str, Any]:
     return engine.describe() | {
         "predictor_gflop": predictor_gflop(engine),
         "pool_mb": settings.pool_mb,
-        "store_over_pool": len(engine.pool.spans) / engine.pool.capacity if engine.pool.resident else None,
+        "store_over_pool": len(engine.dataset.spans) / engine.pool_windows,
     }
 
 
@@ -95,8 +95,8 @@ def _time_steps(name: str, envs: int, settings: Settings, seconds: float) -> dic
     _memory(device)
     engine, step = (ONE_ENV | BATCHED)[name](envs, **keywords)
     step()
-    swaps = _Swaps(engine.pool, step)
-    memory, works = _memory(device), dict[str, Work](env=swaps)
+    swaps = engine.pool_swaps
+    memory, works = _memory(device), dict[str, Work](env=step)
     if name != "stock-ppo" and (bare := bare_networks(engine)):
         works["bare"] = bare
     if find_spec("highway_env"):
@@ -112,20 +112,8 @@ def _time_steps(name: str, envs: int, settings: Settings, seconds: float) -> dic
         "time_over_bare": bare_rate and bare_rate / rates["env"],
         "highway_steps_per_s": peer,
         "times_highway": peer and rates["env"] / peer,
-        "pool_swaps": swaps.count,
+        "pool_swaps": engine.pool_swaps - swaps,
     } | memory
-
-
-class _Swaps:
-    """`step`, counting how often it swaps half the pool. A rate that met no swap leaves out what they cost."""
-
-    def __init__(self, pool: Pool, step: Work) -> None:
-        self._pool, self._step, self.count = pool, step, 0
-
-    def __call__(self) -> Any:
-        before, done = self._pool.drawable, self._step()
-        self.count += self._pool.drawable is not before
-        return done
 
 
 def _time_job(name: str, settings: Settings, folder: Path, seconds: float) -> dict[str, Any]:

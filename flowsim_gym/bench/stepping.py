@@ -16,7 +16,7 @@ from flowsim_gym.bench.timing import Work
 from flowsim_gym.env.engine import Engine
 from flowsim_gym.env.multi_agent import EGO, parallel_env, parallel_vector_env
 from flowsim_gym.inference.backends import Inference, is_replayable
-from flowsim_gym.latent.conditions import Anchor, build_conditions
+from flowsim_gym.latent.conditions import Anchor
 from flowsim_gym.latent.sources import Predicted
 from flowsim_gym.planners.base import placed_on
 from flowsim_gym.sb3 import make_ppo, make_vec_env
@@ -134,7 +134,7 @@ def bare_networks(engine: Engine) -> Work | None:
     if not isinstance(engine.source, Predicted):
         return None
     device, predictor, predict = engine.network_device, engine.source.predictor, engine.source.run
-    planner, memory = placed_on(engine.planner, device), engine.state.memory
+    planner, memory = placed_on(engine.planner, device), engine.planner.initial_state(engine.num_envs, device)
     generator = torch.Generator(device)
 
     def run(anchor: Tensor, keys: Tensor, status: Tensor, *conditions: Tensor) -> Tensor:
@@ -142,7 +142,7 @@ def bare_networks(engine: Engine) -> Work | None:
 
     call: Callable[..., Tensor] = torch.no_grad()(run)
     if is_replayable(planner.plan) and is_replayable(predictor.predict):
-        call = Inference(run, nn.ModuleList([planner, predictor]), device, engine.precision)
+        call = Inference(run, nn.ModuleList([planner, predictor]), device, engine.heads.precision)
     inputs = _inputs(engine, engine.source)
     return lambda: len(call(*inputs))
 
@@ -158,7 +158,7 @@ def predictor_gflop(engine: Engine) -> float | None:
 
 
 def _inputs(engine: Engine, source: Predicted) -> list[Tensor]:
-    latent, sim = engine.state.latent, engine.simulator.state
-    conditions = build_conditions(engine.simulator, Anchor(latent, sim.frame), source.predictor.layout)
+    latent, sim = engine.latent, engine.simulator.state
+    conditions = source.conditions(engine.simulator, Anchor(latent, sim.frame))
     inputs = latent, sim.frame.clone(), sim.status.clone(), *conditions
     return [tensor.to(engine.network_device) for tensor in inputs]

@@ -26,7 +26,8 @@ Protocol = Annotated[
     ),
 ]
 Traffic = Annotated[
-    str | None, Option(help="Other road users: reactive (they yield and follow; the default) or log (a replay).")
+    str | None,
+    Option(help="Other road users: reactive (the default), log, or for drive a TrafficModel's FILE.py:FUNCTION."),
 ]
 Device = Annotated[str | None, Option(help="cpu or cuda. By default, CUDA where it works.")]
 Precision = Annotated[str, Option(help="float32, bfloat16, or auto: bfloat16 on GPUs that have it.")]

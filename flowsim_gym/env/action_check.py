@@ -8,17 +8,17 @@ from flowsim_gym.errors import InputError
 
 
 class NonFiniteActionCheck:
-    """With tensors on a GPU, a step must not wait for the device, so the error is `deferred`.
+    """Raises an error for them. With tensors on a GPU, a step must not wait for the device, so the error is `deferred`.
 
     Bad actions are then flagged there, and the flags are copied to pinned memory, where a later call finds them.
     """
 
     @torch.inference_mode(False)
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, tensors: bool) -> None:
         on_gpu = engine.device.type == "cuda"
-        self.deferred = engine.settings.tensors and on_gpu
-        self._flags = torch.zeros(engine.envs, dtype=torch.bool, device=engine.device)
-        self._seen = torch.zeros(engine.envs, dtype=torch.bool, pin_memory=on_gpu)
+        self.deferred = tensors and on_gpu
+        self._flags = torch.zeros(engine.num_envs, dtype=torch.bool, device=engine.device)
+        self._seen = torch.zeros(engine.num_envs, dtype=torch.bool, pin_memory=on_gpu)
 
     def add(self, bad: Tensor) -> None:
         self._flags |= bad

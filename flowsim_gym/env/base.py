@@ -10,10 +10,12 @@ from gymnasium import spaces
 from gymnasium.error import ResetNeeded
 from torch import Tensor
 
-from flowsim_gym.env.engine import Engine, Outcome
+from flowsim_gym.env.build import build_engine
+from flowsim_gym.env.ends import END_NAMES
+from flowsim_gym.env.engine import Outcome
 from flowsim_gym.env.picture import draw_env, draw_envs
-from flowsim_gym.env.settings import RENDER_MODES
-from flowsim_gym.env.state import ENDS, Snapshot
+from flowsim_gym.env.settings import RENDER_MODES, Settings
+from flowsim_gym.env.state import Snapshot
 from flowsim_gym.errors import InputError, MissingError
 from flowsim_gym.planners.base import MEMORY, Tensors
 from flowsim_gym.planners.perturbations import MODES, Perturbations
@@ -36,7 +38,7 @@ def take_seed(seed: Any) -> int | None:
 
 
 def take_seeds(seed: Any, envs: int, entropy: np.random.Generator | None) -> list[int | None]:
-    """One for each env, from a list or from the first. Where there is none, `entropy` gives one."""
+    """Return a seed for each env, from a list or from the first. Where there is none, `entropy` gives one."""
     if isinstance(seed, list | tuple | range | np.ndarray):
         seeds = [take_seed(each) for each in seed]
     else:
@@ -47,34 +49,39 @@ def take_seeds(seed: Any, envs: int, entropy: np.random.Generator | None) -> lis
 
 
 def all_finite(batch: Tensor) -> Tensor:
-    """Whether each row is. Only a finite number less itself is 0, which takes fewer operations than `isfinite`."""
+    """Return whether each row is finite. Only a finite number less itself is 0, and this is quicker than `isfinite`."""
     return (batch - batch).flatten(1).sum(1) == 0
 
 
 def to_host(tensor: Tensor) -> np.ndarray:
-    """A large tensor leaves a GPU many times faster for pinned memory, which torch reuses once the array is gone."""
+    """Copy to NumPy. A large tensor leaves a GPU many times faster for pinned memory, which torch later reuses."""
     if tensor.is_cuda and tensor.nbytes >= PINNED_BYTES:
         return torch.empty_like(tensor, device="cpu", pin_memory=True).copy_(tensor).numpy()
     return tensor.cpu().numpy()
 
 
 class EnvBase:
-    """`batch` is `(envs,)` for a vector env, and `()` for a single one."""
+    """What the Gymnasium and PettingZoo envs have in common. It converts between users' values and the engine's.
+
+    `batch` is `(envs,)` for a vector env, and `()` for a single one.
+    """
 
     metadata: dict[str, Any]
+    render_mode: str | None
     steers_adversaries = False
 
-    def __init__(self, engine: Engine, batch: tuple[int, ...]) -> None:
-        if engine.settings.adversary_slots and engine.adversary is None and not self.steers_adversaries:
+    def __init__(self, settings: Settings, batch: tuple[int, ...]) -> None:
+        if settings.adversary_slots and settings.adversary is None and not self.steers_adversaries:
             raise InputError("Nothing steers the adversaries. Give a policy as `adversary`, or use parallel_env.")
-        self.engine, self._batch, self._started = engine, batch, False
-        self._tensors, self._residual = engine.settings.tensors, engine.settings.actions == "residual"
-        self._names = {"scene": np.array(engine.store.names, object), "end": np.array(ENDS, object)}
+        self.engine = engine = build_engine(settings, batch[0] if batch else 1, autoreset=bool(batch))
+        self.settings, self.render_mode, self._batch, self._started = settings, settings.render_mode, batch, False
+        self._tensors, self._residual = self.settings.tensors, self.settings.actions == "residual"
+        self._names = {"scene": np.array(engine.store.names, object), "end": np.array(END_NAMES, object)}
         self._shapes = engine.space.observation_shapes | {"status": (STATUS,)}
         self._viewer, self.metadata = Viewer(), dict(self.metadata)  # users and wrappers write into it
 
     def plan(self, observation: Mapping[str, Any]) -> Any:
-        """The frozen planner's plan for an observation."""
+        """Return the frozen planner's plan for an observation."""
         if not isinstance(observation, Mapping) or not self._shapes.keys() <= observation.keys():
             raise InputError(
                 f"plan() takes an observation: the dict with {' and '.join(map(repr, self._shapes))} that reset() and "
@@ -84,17 +91,17 @@ class EnvBase:
         return self._give(self.engine.plan(self.engine.space.join(parts), status))
 
     def expert_plan(self) -> Any:
-        """The privileged expert's plan now."""
+        """Return the privileged expert's plan now."""
         self._check_started()
         return self._give(self.engine.simulator.expert_plans())
 
     def log_plan(self) -> Any:
-        """The plan that follows the logged driver from here."""
+        """Return the plan that follows the logged driver from here."""
         self._check_started()
         return self._give(log_plans(self.engine.simulator))
 
     def score_plans(self, plans: Any, reference_progress_m: Any = None) -> dict[str, Any]:
-        """NAVSIM's scores of several plans for each env from where it is now, as `flowsim_gym.score_plans` names them.
+        """Return NAVSIM's scores of several plans from each env's present state, named as by `flowsim_gym.score_plans`.
 
         `plans` is (plans, poses, 3) for each env. Progress is measured against the expert's, unless it is given.
         """
@@ -107,7 +114,7 @@ class EnvBase:
         return self._give_each({name: values.where(finite, torch.nan) for name, values in scores.items()})
 
     def save_state(self) -> Snapshot:
-        """The present moment of every env, for `restore_state`."""
+        """Return the present moment of every env, for `restore_state`."""
         self._check_started()
         return self.engine.save()
 
@@ -120,7 +127,7 @@ class EnvBase:
         self._check_started()
         if not isinstance(state, Snapshot):
             raise InputError(f"restore_state takes what save_state returned, not a {type(state).__name__}.")
-        saved, envs = len(state.sim.slot), self.engine.envs
+        saved, envs = len(state.sim.slot), self.engine.num_envs
         if rows is None and saved not in (1, envs):
             raise InputError(
                 f"The state is of {saved} envs, and there are {envs} here. Give `rows` to choose among them."
@@ -140,25 +147,27 @@ class EnvBase:
         return self._give_each(outcome.observation), self._info(outcome, mask)
 
     def _info(self, outcome: Outcome, mask: np.ndarray | None = None) -> dict[str, Any]:
-        """The info as users get it. In a vector env, `mask` says which envs it is news of."""
+        """Return the info as users get it. In a vector env, `mask` says which envs it is news of."""
         return self._give_info(outcome.info)
 
     def _take_rows(self, rows: Any, available: int) -> Tensor:
-        """An index for each env. Those that are on a GPU already are not read back to check them."""
+        """Return an index for each env. Those that are on a GPU already are not read back to be checked."""
         if not isinstance(rows, Tensor) and np.asarray(rows).dtype.kind in "iu":
             rows = torch.tensor(np.array(rows, np.int64))
         whole = (
-            isinstance(rows, Tensor) and rows.dtype in (torch.int32, torch.int64) and rows.numel() == self.engine.envs
+            isinstance(rows, Tensor)
+            and rows.dtype in (torch.int32, torch.int64)
+            and rows.numel() == self.engine.num_envs
         )
         if not whole or (rows.is_cpu and not 0 <= rows.min() <= rows.max() < available):
-            raise InputError(f"rows must be {self.engine.envs} whole numbers from 0 to {available - 1}.")
+            raise InputError(f"rows must be {self.engine.num_envs} whole numbers from 0 to {available - 1}.")
         return rows.reshape(-1).to(self.engine.device)
 
     def _spaces(self) -> tuple[spaces.Dict, spaces.Box]:
-        """One env's observation space and action space."""
+        """Return one env's observation space and action space."""
         planner = self.engine.planner
         observation = {key: spaces.Box(-LARGEST, LARGEST, shape) for key, shape in self._shapes.items()}
-        for name, part in self.engine.state.memory.items() if self.engine.settings.show_memory else ():
+        for name, part in planner.initial_state(1, self.engine.device).items() if self.settings.show_memory else ():
             observation[MEMORY + name] = spaces.Box(-np.inf, np.inf, part.shape[1:])
         reach = np.tile(np.array([PLAN_REACH_M, PLAN_REACH_M, np.pi], np.float32), (planner.poses, 1))
         actions = spaces.Box(-1, 1, (MODES,)) if self._residual else spaces.Box(-reach, reach)
@@ -167,13 +176,13 @@ class EnvBase:
     def _pictures(self) -> list[np.ndarray] | None:
         self._check_started()
         return (
-            [draw_env(self.engine, env) for env in range(self.engine.envs)]
-            if self.engine.settings.render_mode == "rgb_array"
+            [draw_env(self.engine, env) for env in range(self.engine.num_envs)]
+            if self.settings.render_mode == "rgb_array"
             else None
         )
 
     def _show(self) -> None:
-        if self.engine.settings.render_mode == "human":
+        if self.settings.render_mode == "human":
             self._viewer.show(draw_envs(self.engine), self.metadata["render_fps"])
 
     def _show_start(self) -> None:
@@ -187,7 +196,7 @@ class EnvBase:
             raise ResetNeeded("There is no episode yet. Call reset() first.")
 
     def _take_action(self, action: Any) -> tuple[Tensor, Tensor]:
-        """Plans (envs, poses, 3), and which are finite (envs,)."""
+        """Return the action as plans (envs, poses, 3), and which are finite (envs,)."""
         self._check_started()
         engine = self.engine
         if not self._residual:
@@ -198,7 +207,7 @@ class EnvBase:
         return plans, all_finite(plans) & all_finite(amounts)
 
     def _take(self, value: Any, shape: tuple[int, ...], what: str) -> Tensor:
-        """A user's array or tensor as a batch on the device."""
+        """Return a user's array or tensor as a batch on the device."""
         try:
             tensor = (
                 value if isinstance(value, Tensor) else torch.from_numpy(np.require(value, np.float32, ["C", "W", "E"]))
@@ -220,10 +229,10 @@ class EnvBase:
         return {key: self._give(batch) for key, batch in batches.items()}
 
     def _give_value(self, batch: Tensor) -> Any:
-        """One value for each env. A single env's is a Python number."""
+        """Return one value for each env. A single env's is a Python number."""
         return self._give(batch) if self._batch or self._tensors else batch.item()
 
     def _give_info(self, info: Tensors) -> dict[str, Any]:
-        """With names for scenes and ends, unless everything is to stay on the device."""
+        """Convert an info, and name its scenes and ends, unless everything is to stay on the device."""
         given = {key: self._give_value(values) for key, values in info.items()}
         return given if self._tensors else given | {key: names[given[key]] for key, names in self._names.items()}

@@ -13,12 +13,12 @@ from pettingzoo import ParallelEnv
 from torch import Tensor
 
 from flowsim_gym.env.action_check import NonFiniteActionCheck
+from flowsim_gym.env.adversary_slots import adversary_views
 from flowsim_gym.env.base import METADATA, EnvBase, all_finite, take_seeds
-from flowsim_gym.env.engine import Engine, Outcome
+from flowsim_gym.env.engine import Outcome
 from flowsim_gym.env.reset_sampler import RESET_OPTIONS
 from flowsim_gym.env.rewards import adversary_terms
 from flowsim_gym.env.settings import read_settings
-from flowsim_gym.env.state import RUNNING
 from flowsim_gym.errors import InputError, unknown
 from flowsim_gym.sim import state as s
 from flowsim_gym.sim.adversary_view import FEATURES, LARGEST
@@ -41,9 +41,9 @@ class MultiAgentBase(EnvBase):
             raise InputError("Here the adversaries are players. Leave out `adversary`, or give it to gym.make.")
         if ego != "player" and not settings.adversary_slots:
             raise InputError(f"With ego={ego!r} and no adversaries, nobody plays. Ask for 1 or more adversaries.")
-        super().__init__(Engine(settings, batch[0] if batch else 1, autoreset=bool(batch)), batch)
-        self.render_mode, self._action_check, self._ego = settings.render_mode, NonFiniteActionCheck(self.engine), ego
-        self._adversaries = [f"adversary_{seat}" for seat in range(settings.adversary_slots)]
+        super().__init__(settings, batch)
+        self._action_check, self._ego = NonFiniteActionCheck(self.engine, settings.tensors), ego
+        self._adversaries = [f"adversary_{slot}" for slot in range(settings.adversary_slots)]
         self.possible_agents = [EGO] * (ego == "player") + self._adversaries
         own = {EGO: self._spaces()} | {
             name: (spaces.Box(-LARGEST, LARGEST, (FEATURES,)), spaces.Box(-1, 1, (2,))) for name in self._adversaries
@@ -60,14 +60,14 @@ class MultiAgentBase(EnvBase):
     def _reset(self, seed: Any, options: Any) -> None:
         self._action_check.raise_any()
         self.engine.reset(
-            take_seeds(seed, self.engine.envs, None if self._started else np.random.default_rng()), options
+            take_seeds(seed, self.engine.num_envs, None if self._started else np.random.default_rng()), options
         )
         self._started = True
 
     def _playing(self) -> Tensor:
-        """The seats that are taken and not out, in episodes that go on. (envs, seats)"""
-        adversary_slots, running = self.engine.simulator.state.adversaries, self.engine.state.end == RUNNING
-        return (adversary_slots[..., s.AGENT] >= 0) & (adversary_slots[..., s.OUT] == 0) & running[:, None]
+        """Return which adversary slots are taken and not out, in episodes that go on. (envs, slots)"""
+        adversaries, running = self.engine.simulator.state.adversaries, self.engine.running
+        return (adversaries[..., s.AGENT] >= 0) & (adversaries[..., s.OUT] == 0) & running[:, None]
 
     def _play(self, actions: Mapping[str, Any], players: list[str]) -> dict[str, Outcome]:
         self._check_started()
@@ -82,9 +82,9 @@ class MultiAgentBase(EnvBase):
             plans = engine.own_plans() if self._ego == "planner" else log_plans(engine.simulator)
             finite = all_finite(plans)
         steering = plans.new_zeros(*playing.shape, 2)
-        for seat, name in enumerate(self._adversaries):
+        for slot, name in enumerate(self._adversaries):
             if name in players:
-                steering[:, seat] = self._take(actions[name], (2,), f"action of {name}")
+                steering[:, slot] = self._take(actions[name], (2,), f"action of {name}")
         finite = finite & (steering.isfinite().all(2) | ~playing).all(1)
         self._action_check.add(~finite)
         engine.step(plans, finite, steering.nan_to_num() if self._adversaries else None)
@@ -92,22 +92,22 @@ class MultiAgentBase(EnvBase):
         return self._outcomes(playing & finite[:, None])
 
     def _outcomes(self, played: Tensor | None = None) -> dict[str, Outcome]:
-        """Of every possible agent, after a step that the seats in `played` (envs, seats) took part in."""
-        ego, adversary_slots = self.engine.outcome(), self.engine.simulator.state.adversaries
+        """Return every possible agent's outcome, after a step that the slots in `played` (envs, slots) took part in."""
+        ego, adversaries = self.engine.outcome(), self.engine.simulator.state.adversaries
         outcomes = {EGO: ego} if EGO in self.possible_agents else {}
         if not self._adversaries:
             return outcomes
-        playing, views = self._playing(), self.engine.adversary_slots.views(self.engine.state.episode_specs)
+        playing, views = self._playing(), adversary_views(self.engine.simulator, self.engine.specs)
         played = torch.zeros_like(playing) if played is None else played
         terms = {f"reward_{name}": term * played for name, term in adversary_terms(self.engine.simulator.state).items()}
-        terminated = played & (ego.terminated[:, None] | (adversary_slots[..., s.OUT] > 0))
+        terminated = played & (ego.terminated[:, None] | (adversaries[..., s.OUT] > 0))
         results = sum(terms.values()), terminated, played & ~terminated & ego.truncated[:, None]
         own = terms | {"playing": playing}
         shared = {key: ego.info[key] for key in SHARED_INFO}
         shared["contact_mps"] = self.engine.simulator.state.events[:, s.CONTACT_MPS].clone()
-        for seat, name in enumerate(self._adversaries):
-            info = shared | {key: values[:, seat] for key, values in own.items()}
-            outcomes[name] = Outcome(views[:, seat], *(values[:, seat] for values in results), info)  # type: ignore
+        for slot, name in enumerate(self._adversaries):
+            info = shared | {key: values[:, slot] for key, values in own.items()}
+            outcomes[name] = Outcome(views[:, slot], *(values[:, slot] for values in results), info)  # type: ignore
         return outcomes
 
     def _observations(self, outcomes: dict[str, Outcome]) -> ByAgent:
@@ -115,7 +115,7 @@ class MultiAgentBase(EnvBase):
         return {name: give.get(name, self._give)(outcome.observation) for name, outcome in outcomes.items()}
 
     def _results(self, outcomes: dict[str, Outcome]) -> tuple[ByAgent, ...]:
-        """Rewards, terminations, truncations and infos."""
+        """Return the rewards, terminations, truncations and infos."""
         results = ({name: self._give_value(each[part]) for name, each in outcomes.items()} for part in (1, 2, 3))  # type: ignore
         return *results, {name: self._info(outcome) for name, outcome in outcomes.items()}
 
@@ -158,7 +158,7 @@ class parallel_env(MultiAgentBase, ParallelEnv, EzPickle):  # the name is Pettin
 
     def _live(self) -> list[str]:
         playing = dict(zip(self._adversaries, self._playing()[0].tolist(), strict=True))
-        return [name for name in self.possible_agents if playing.get(name, self.engine.state.end == RUNNING)]
+        return [name for name in self.possible_agents if playing.get(name, self.engine.running)]
 
     def _observe(self, mask: np.ndarray | None = None) -> tuple[ByAgent, ByAgent]:
         self.agents = self._live()
@@ -181,9 +181,9 @@ class parallel_vector_env(MultiAgentBase, EzPickle):
         return self._observe()
 
     def step(self, actions: ByAgent) -> tuple[ByAgent, ...]:
-        """The infos are of the step that was played, with its "final_obs" and whether the game then "restarted"."""
+        """Play one step. Its infos have its "final_obs", and say whether the game then "restarted"."""
         outcomes = self._play(actions, self.possible_agents)
-        over = self.engine.state.end != RUNNING if EGO in self.possible_agents else ~self._playing().any(1)
+        over = ~self.engine.running if EGO in self.possible_agents else ~self._playing().any(1)
         observations = last = self._observations(outcomes)
         *results, infos = self._results(outcomes)
         if self._action_check.deferred or over.any():

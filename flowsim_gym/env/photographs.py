@@ -7,7 +7,6 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from PIL import Image
 
-from flowsim_gym.env.anchors import FRAME, WINDOW
 from flowsim_gym.env.engine import Engine
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.cameras import Camera, cameras_of
@@ -42,10 +41,8 @@ def anchor_photograph(engine: Engine, env: int, plan: np.ndarray) -> Photograph 
     if not _shows_photographs[engine]:
         return None
 
-    index, start, stop = engine.pool.spans[int(engine.state.episode_specs[env, WINDOW])].tolist()
-    # Each autoregressive latent comes from the one before, so the only photograph behind it is the reset's.
-    chained = engine.settings.protocol == "autoregressive"
-    anchor = start + int(engine.state.episode_specs[env, FRAME] if chained else engine.state.anchor_frame[env])
+    index, start, stop = engine.dataset.spans[int(engine.specs.window[env])].tolist()
+    anchor = start + int(engine.anchor_frame[env])
     log = _sensor_log(engine, scene := engine.store[index])
     if not (chosen := _choose_camera(engine, log)):
         return Photograph(blank_photograph(), "This scene has no calibrated camera")
@@ -97,7 +94,7 @@ def _present(engine: Engine, env: int, scene: Scene, frames: range, plan: np.nda
         return np.column_stack([points, path_z[np.linalg.norm(points[:, None] - path, axis=2).argmin(1)]])
 
     window, ego, agents = (
-        engine.pool.scene_batch.get(int(sim.slot[env])),
+        engine.simulator.scene_batch.get(int(sim.slot[env])),
         sim.ego[env].cpu().numpy(),
         sim.agents[env].cpu(),
     )

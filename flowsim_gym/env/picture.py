@@ -6,10 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from flowsim_gym.env.anchors import FRAME, WINDOW
+from flowsim_gym.env.ends import END_NAMES, is_failure
 from flowsim_gym.env.engine import Engine
 from flowsim_gym.env.photographs import Photograph, anchor_photograph
-from flowsim_gym.env.state import COLLISION, ENDS, OFF_ROAD
 from flowsim_gym.planners.base import Tensors
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.sim.raster import REACH_M
@@ -47,8 +46,8 @@ def draw_env(engine: Engine, env: int) -> np.ndarray:
 
 
 def draw_envs(engine: Engine) -> np.ndarray:
-    """The first four at most, two to a row."""
-    pictures = [draw_env(engine, env) for env in range(min(engine.envs, 4))]
+    """Draw the first four envs at most, two to a row."""
+    pictures = [draw_env(engine, env) for env in range(min(engine.num_envs, 4))]
     if len(pictures) == 3:
         pictures.append(np.zeros_like(pictures[0]))
     return np.vstack([np.hstack(pictures[first : first + 2]) for first in range(0, len(pictures), 2)])
@@ -71,22 +70,18 @@ def draw_view(engine: Engine, env: int, view: View, label: str = "") -> np.ndarr
 
 @torch.no_grad()
 def view_env(engine: Engine, env: int, plans: Tensor | None = None) -> View:
-    """The scene shows the env's row of `plans`, or else the planner's plan."""
-    state, sim, one = engine.state, engine.simulator.state, slice(env, env + 1)
-    memory = {name: values[one] for name, values in state.memory.items()}
-    generator = torch.Generator(engine.device).manual_seed(0)
-    outputs, _ = engine.planner.decode(engine.space.unpack(state.latent[one]), sim.status[one], memory, generator)
-    frame, end = int(sim.frame[env]), int(state.end[env])
-    steps = frame - int(state.episode_specs[env, FRAME])
-    logged = not steps and not engine.pool.scene_batch.slots.padded.touched[sim.slot[env], frame]
+    """Draw one env now. The scene shows the env's row of `plans`, or else the planner's plan."""
+    sim, outputs = engine.simulator.state, engine.decode(slice(env, env + 1))
+    end, steps = int(engine.end[env]), int(engine.steps_taken[env])
+    logged = not steps and not engine.simulator.scene_batch.slots.padded.touched[sim.slot[env], sim.frame[env]]
     plan = outputs["plan"][0] if plans is None else plans[env]
     return View(
         scene_panel(engine.simulator, env, plan, bool(engine.store.mapped[_scene_index(engine, env)])),
         decoded_panel(engine, outputs, engine.simulator, env),
         "logged" if logged else LATENTS.get(engine.source.name, "predicted"),
         f"{steps * c.FRAME_S:.1f} s · {abs(float(sim.ego[env, c.SPEED])):.1f} m/s",
-        ENDINGS.get(ENDS[end] or "", ""),
-        end in (COLLISION, OFF_ROAD),
+        ENDINGS.get(END_NAMES[end] or "", ""),
+        is_failure(end),
         anchor_photograph(engine, env, plan.float().cpu().numpy()),
     )
 
@@ -107,4 +102,4 @@ def decoded_panel(engine: Engine, outputs: Tensors, simulator: Simulator, env: i
 
 
 def _scene_index(engine: Engine, env: int) -> int:
-    return int(engine.pool.spans[int(engine.state.episode_specs[env, WINDOW]), 0])
+    return int(engine.dataset.spans[int(engine.specs.window[env]), 0])

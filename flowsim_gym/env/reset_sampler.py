@@ -1,85 +1,116 @@
-"""Draws episodes, and sees to it that their windows are in the pool."""
+"""Draws each new episode's anchor and horizon from its env's seed, and sees to it that its window is in the pool."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from flowsim_gym.env import anchors as a
+from flowsim_gym.env.failure_rates import FailureRates
 from flowsim_gym.env.settings import horizon_steps
+from flowsim_gym.env.state import EpisodeSpecs
 from flowsim_gym.errors import InputError, unknown
-from flowsim_gym.sim.kernels import launch
+from flowsim_gym.latent.anchors import Anchors
+from flowsim_gym.latent.pool import Pool
+from flowsim_gym.scenes.window import MAX_STEPS
+from flowsim_gym.sim.kernels import Array, brief, inlined, launch
+from flowsim_gym.sim.noise import mix, uniform
 
 RESET_OPTIONS = ("scene", "frame", "anchor", "horizon_s")
 
 
+class Choices(NamedTuple):
+    """Anchors to draw from, store by store. Each store's roomiest come first, so those that allow a horizon lead."""
+
+    window: Any  # (anchors,)
+    slot: Any
+    frame: Any
+    odds: Any  # (anchors,), summed from the first; or (0,) where all of a store's are equally likely
+    store_odds: Any  # (stores,), summed from the first
+    first: Any  # (stores,), where each one's anchors begin
+    allowing: Any  # (stores, MAX_STEPS + 1), how many of them allow each horizon
+    most_steps: Any  # (stores,)
+    fewest_steps: int
+
+
 class ResetSampler:
-    """Writes into the rows of `draws` (envs, 7) that a mask marks. An env with no seed goes on with its last.
+    """Writes new episodes into the rows of `EpisodeSpecs` that a mask marks. An env with no seed goes on with its last.
 
     With `resident`, windows stay on the device, so that `redraw` needs no host.
     """
 
-    def __init__(self, anchors: a.Anchors, horizon_s: Any, resident: bool) -> None:
-        self._anchors, self._pool, self._horizon = anchors, anchors.pool, horizon_steps(horizon_s)
-        self._resident, self._drawable = resident, None  # type: bool, a.Choices | None
+    def __init__(
+        self, anchors: Anchors, pool: Pool, rates: FailureRates, horizon: tuple[int, int], resident: bool
+    ) -> None:
+        self._anchors, self._pool, self._rates, self._horizon, self._resident = anchors, pool, rates, horizon, resident
+        self._in_pool: Choices | None = None
 
-    def draw(self, episode_specs: Tensor, seeds: Sequence[int | None], options: Any, mask: np.ndarray) -> Tensor:
-        """As a reset with these options does. It returns the mask as a tensor."""
+    def draw(self, specs: EpisodeSpecs, seeds: Sequence[int | None], options: Any, mask: np.ndarray) -> Tensor:
+        """Draw as a reset with these options does, and return the mask as a tensor."""
         steps, scene, frame = self._read({} if options is None else options)
         usual = steps == self._horizon and scene is None and frame is None
-        rows = self._usual_rows if usual else self._anchors.select(steps[0], scene, frame)
+        anchors = self._usual_anchors if usual else self._select(steps[0], scene, frame)
         if self._resident and seeds[0] is not None and mask.all():
-            windows = np.unique(self._usual_rows[:, a.WINDOW])
-            self._pool.stock(windows, seeds[0], self._pool.turn_steps_for(len(episode_specs)))
-            self._drawable = None
-        if self._resident and scene is None and len(resident := self._anchors.drawable(rows)):
-            rows, usual = resident, False
-        choices = self._usual if usual else self._anchors.choices(rows, steps)
-        return self._place(episode_specs, self._draw(episode_specs, seeds, mask, self._anchors.favouring(choices)))
+            self._pool.stock(np.unique(self._usual_anchors["window"]), seeds[0], self._pool.turn_steps_for(len(mask)))
+            self._in_pool = None
+        if self._resident and scene is None and len(resident := self._pool.resident_anchors(anchors)):
+            anchors, usual = resident, False
+        choices = self._usual if usual else self._choices(anchors, steps)
+        return self._place(specs, self._draw(specs, seeds, mask, self._favouring(choices)))
 
-    def draw_at(self, episode_specs: Tensor, seeds: Sequence[int], rows: np.ndarray, mask: np.ndarray) -> Tensor:
-        """The same, with each env at its row of the anchors' `rows`."""
-        chosen, wanted = (
-            self._draw(episode_specs, seeds, mask, self._usual),
-            torch.from_numpy(rows).to(episode_specs.device),
-        )
-        wanted = torch.cat(
-            [wanted[:, : a.HORIZON], wanted[:, a.ROOM, None].minimum(episode_specs[:, a.HORIZON, None])], 1
-        )
-        episode_specs[chosen, : a.KEY] = wanted[chosen]
-        return self._place(episode_specs, chosen)
+    def draw_at(self, specs: EpisodeSpecs, seeds: Sequence[int], anchors: np.ndarray, mask: np.ndarray) -> Tensor:
+        """Start each env of the mask at its own anchor, and return the mask as a tensor."""
+        chosen = self._draw(specs, seeds, mask, self._usual)
+        window, frame, room = (self._tensor(anchors[field][mask]) for field in ("window", "frame", "room"))
+        specs.window[chosen], specs.first_frame[chosen] = window, frame
+        specs.horizon[chosen] = specs.horizon[chosen].minimum(room)
+        return self._place(specs, chosen)
 
-    def redraw(self, episode_specs: Tensor, mask: Tensor) -> None:
-        """From the resident windows, without reading anything back from the device."""
-        if self._drawable is None:
-            self._drawable = self._anchors.choices(self._anchors.drawable(self._usual_rows), self._horizon)
-        launch(
-            a.draw_episode,
-            len(episode_specs),
-            episode_specs.device,
-            mask,
-            self._anchors.favouring(self._drawable),
-            episode_specs,
-        )
+    def redraw(self, specs: EpisodeSpecs, mask: Tensor) -> None:
+        """Draw from the windows that are in the pool, without reading anything back from the device."""
+        if self._in_pool is None:
+            self._in_pool = self._choices(self._pool.resident_anchors(self._usual_anchors), self._horizon)
+        launch(draw_episode, len(mask), mask.device, mask, self._favouring(self._in_pool), specs)
 
     def tick(self) -> None:
-        """Count a step."""
+        """Count a step, after which the pool may hold other windows."""
         if self._pool.tick():
-            self._drawable = None
+            self._in_pool = None
 
     @cached_property
-    def _usual_rows(self) -> np.ndarray:
-        return self._anchors.select(self._horizon[0])
+    def _usual_anchors(self) -> np.ndarray:
+        return self._select(self._horizon[0])
 
     @cached_property
-    def _usual(self) -> a.Choices:
-        return self._anchors.choices(self._usual_rows, self._horizon)
+    def _usual(self) -> Choices:
+        return self._choices(self._usual_anchors, self._horizon)
+
+    def _select(self, fewest_steps: int, scene: Any = None, frame: Any = None) -> np.ndarray:
+        """Refuse a horizon that would silently leave one of a mixture's stores out."""
+        dataset, anchors = self._pool.dataset, self._anchors
+        for number, store in enumerate(dataset.members if scene is None else ()):
+            anchors.allowing(anchors.all[dataset.member_of[anchors.all["scene"]] == number], fewest_steps, store.label)
+        return anchors.select(fewest_steps, scene, frame)
+
+    def _choices(self, anchors: np.ndarray, steps: tuple[int, int]) -> Choices:
+        member = self._pool.dataset.member_of[anchors["scene"]]
+        anchors = anchors[member.argsort(kind="stable")]
+        members, first = np.unique(np.sort(member), return_index=True)
+        counts = [np.bincount(rooms, minlength=MAX_STEPS + 1) for rooms in np.split(anchors["room"], first[1:])]
+        allowing, most_steps = np.cumsum(np.flip(counts, 1), 1)[:, ::-1], anchors["room"][first].clip(max=steps[1])
+        arrays = [anchors["window"], anchors["slot"], anchors["frame"], np.zeros(0)]
+        arrays += [self._pool.dataset.weights[members].cumsum(), first, allowing, most_steps]
+        return Choices._make([*map(self._tensor, arrays), steps[0]])
+
+    def _favouring(self, choices: Choices) -> Choices:
+        if not self._rates.favour:
+            return choices
+        return choices._replace(odds=self._rates.odds(choices.window, choices.frame).cumsum(0))
 
     def _read(self, options: Any) -> tuple[tuple[int, int], Any, Any]:
-        """The fewest and most steps, the scene and the frame that a reset's options ask for."""
+        """Return the fewest and most steps, the scene and the frame that a reset's options ask for."""
         if not isinstance(options, Mapping):
             raise InputError(f"options must be a dict with any of {', '.join(RESET_OPTIONS)}, not {options!r}.")
         for key in options:
@@ -90,21 +121,56 @@ class ResetSampler:
         if options.get("anchor") is not None:
             if scene is not None or frame is not None:
                 raise InputError("The reset option 'anchor' names a scene and a frame. Leave those options out.")
-            scene, frame = self._anchors.store.find_token(options["anchor"])
+            scene, frame = self._pool.dataset.store.find_token(options["anchor"])
         return steps, scene, frame
 
-    def _draw(self, episode_specs: Tensor, seeds: Sequence[int | None], mask: np.ndarray, choices: a.Choices) -> Tensor:
-        chosen = torch.tensor(mask, device=episode_specs.device)
-        if seeded := {env: (seed % 2**63, 0) for env, seed in enumerate(seeds) if seed is not None and mask[env]}:
-            episode_specs[list(seeded), a.SEED :] = episode_specs.new_tensor(list(seeded.values()))
-        launch(a.draw_episode, len(episode_specs), episode_specs.device, chosen, choices, episode_specs)
+    def _draw(self, specs: EpisodeSpecs, seeds: Sequence[int | None], mask: np.ndarray, choices: Choices) -> Tensor:
+        chosen = self._tensor(mask)
+        if seeded := {env: seed % 2**63 for env, seed in enumerate(seeds) if seed is not None and mask[env]}:
+            specs.seed[list(seeded)], specs.begun[list(seeded)] = specs.seed.new_tensor(list(seeded.values())), 0
+        launch(draw_episode, len(mask), chosen.device, chosen, choices, specs)
         return chosen
 
-    def _place(self, episode_specs: Tensor, mask: Tensor) -> Tensor:
-        """Give the new episodes their slots, reading any windows that are not resident."""
-        rows, new = episode_specs.cpu().numpy(), mask.cpu().numpy()
-        busy, hazard_key = set(rows[~new, a.SLOT].tolist()), int(rows[new, a.KEY].sum())
-        episode_specs[mask, a.SLOT] = episode_specs.new_tensor(
-            self._pool.require(rows[new, a.WINDOW].tolist(), busy, hazard_key)
-        )
+    def _place(self, specs: EpisodeSpecs, mask: Tensor) -> Tensor:
+        """Give the new episodes their slots, reading any windows that are not in the pool."""
+        new, window, slot, key = (each.cpu().numpy() for each in (mask, specs.window, specs.slot, specs.key))
+        slots = self._pool.require(window[new].tolist(), busy=set(slot[~new].tolist()), key=int(key[new].sum()))
+        specs.slot[mask] = specs.slot.new_tensor(slots)
         return mask
+
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array.copy()).to(self._pool.device)
+
+
+@brief
+def draw_episode(env: int, mask: Array, choices: Choices, specs: EpisodeSpecs) -> None:
+    """Draw a store by its weight, a horizon uniformly, and then an anchor that allows that horizon, by its odds."""
+    if not mask[env]:
+        return
+    key = mix(mix(mix(0, specs.seed[env] >> 32), specs.seed[env]), specs.begun[env])
+    store = _draw_by_odds(choices.store_odds, 0, len(choices.store_odds), uniform(key, 1))
+    horizon = choices.fewest_steps + mix(key, -1) % (choices.most_steps[store] - choices.fewest_steps + 1)
+    first, count = choices.first[store], choices.allowing[store, horizon]
+    row = (
+        _draw_by_odds(choices.odds, first, count, uniform(key, -2))
+        if len(choices.odds)
+        else first + mix(key, -2) % count
+    )
+    specs.window[env], specs.slot[env], specs.first_frame[env] = (
+        choices.window[row],
+        choices.slot[row],
+        choices.frame[row],
+    )
+    specs.horizon[env], specs.key[env] = horizon, key
+    specs.begun[env] += 1
+
+
+@inlined
+def _draw_by_odds(summed_odds: Array, first: int, count: int, chance: float) -> int:
+    """Return one of `count` rows from `first` on, given a `chance` from 0 to 1."""
+    low, high, before = first, first + count - 1, summed_odds[first - 1] if first else 0.0
+    drawn = before + chance * (summed_odds[high] - before)
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (middle + 1, high) if summed_odds[middle] <= drawn else (low, middle)
+    return low

@@ -1,10 +1,13 @@
 """Rewards. Each is a function of a batch of steps that returns named terms, which are summed."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from torch import Tensor
 
-from flowsim_gym.env.step import Step, off_road, strayed
+from flowsim_gym.env.ends import failed, strayed
+from flowsim_gym.env.step import Step
+from flowsim_gym.errors import InputError
 from flowsim_gym.scenes.columns import FRAME_S
 from flowsim_gym.sim import state as s
 from flowsim_gym.sim.kernels import Array, brief, launch, scalar
@@ -19,11 +22,26 @@ FAILURE, RED_LIGHT = 20.0, 16.0
 ATTACK, FOUL = 10.0, 3.0  # what the ego's failure pays an adversary, and what its own foul costs
 DENSE_TERMS = ("progress", "speeding", "comfort", "tailgating", "wrong_way", "red_light", "failure")
 
-type Reward = Callable[[Step], Tensor | dict[str, Tensor]]
+type RewardFunction = Callable[[Step], Tensor | dict[str, Tensor]]
+
+
+class Reward(NamedTuple):
+    function: RewardFunction
+    sub_scores: tuple[str, ...] = ()  # those of NAVSIM's that `info` reports; without any, plans are not scored
+
+    def terms(self, step: Step) -> dict[str, Tensor]:
+        """Return the function's result as named terms, under their keys in `info`."""
+        terms, envs = self.function(step), step.speed_mps.shape
+        terms = terms if isinstance(terms, dict) else {"custom": terms}
+        if not terms or not all(isinstance(term, Tensor) and term.shape == envs for term in terms.values()):
+            raise InputError(
+                "A reward function must return a tensor with one value per env, or a dict of such tensors."
+            )
+        return {f"reward_{name}": term for name, term in terms.items()}
 
 
 def dense(step: Step) -> dict[str, Tensor]:
-    """At most 1 a step, for lawful and smooth progress. Standing still earns 0, and every way of failing less."""
+    """Pay at most 1 a step, for lawful and smooth progress. Standing still earns 0, and every way of failing less."""
     terms = step.events.new_empty(len(step.events), len(DENSE_TERMS))
     launch(write_dense, len(terms), terms.device, step.events, step.speed_mps, terms)
     return dict(zip(DENSE_TERMS, terms.unbind(1), strict=True))
@@ -46,7 +64,7 @@ def write_dense(env: int, all_events: Array, speeds_mps: Array, terms: Array) ->
     terms[env, 4] = -2 * min(events[s.WRONG_WAY_M] / full_step_m, 1.0)
     terms[env, 5] = -RED_LIGHT if events[s.RAN_RED] else 0.0
     # Straying only truncates. It costs as much as a crash, or it would be a free way out of a bad spot.
-    terms[env, 6] = -FAILURE if events[s.COLLISION] or off_road(events) or strayed(events) else 0.0
+    terms[env, 6] = -FAILURE if failed(events) or strayed(events) else 0.0
 
 
 @scalar
@@ -63,22 +81,21 @@ def epdms(step: Step) -> dict[str, Tensor]:
 
 
 def adversary_terms(sim: s.SimState) -> dict[str, Tensor]:
-    """What each adversary earned in the last step. Any foul forfeits the pay for a failure. (envs, seats) each"""
-    step, adversary_slots = Step(sim), sim.adversaries.unbind(-1)
-    playing = (adversary_slots[s.AGENT] >= 0) & (adversary_slots[s.OUT] == 0)
+    """Return what each adversary earned in the last step (envs, slots). Any foul forfeits the pay for a failure."""
+    step, columns = Step(sim), sim.adversaries.unbind(-1)
+    playing = (columns[s.AGENT] >= 0) & (columns[s.OUT] == 0)
     return {
-        "failure": ATTACK * (playing & (step.collision | step.off_road)[:, None]),
-        "near_miss": 0.5 * adversary_slots[s.NEAR_MISS] * playing,
-        "ramming": -FOUL * adversary_slots[s.RAMMED],
-        "off_road": -FOUL * adversary_slots[s.LEFT_ROAD],
-        "hit_other": -FOUL * adversary_slots[s.HIT_OTHER],
-        "implausible": -(
-            0.1 * adversary_slots[s.STRAIN] + (adversary_slots[s.SPEED] / step.limit_mps[:, None] - 1.3).relu()
-        )
-        * playing,
+        "failure": ATTACK * (playing & step.failed[:, None]),
+        "near_miss": 0.5 * columns[s.NEAR_MISS] * playing,
+        "ramming": -FOUL * columns[s.RAMMED],
+        "off_road": -FOUL * columns[s.LEFT_ROAD],
+        "hit_other": -FOUL * columns[s.HIT_OTHER],
+        "implausible": -(0.1 * columns[s.STRAIN] + (columns[s.SPEED] / step.limit_mps[:, None] - 1.3).relu()) * playing,
     }
 
 
-REWARDS: dict[str, Reward] = {"dense": dense, "pdms": pdms, "epdms": epdms}
-# The rewards that score the plan, with the sub-scores that `info` then reports.
-PLAN_REWARDS = {name: [key for key in SCORES if key.startswith(v)] for name, v in [("pdms", "v1"), ("epdms", "v2")]}
+REWARDS = {
+    "dense": Reward(dense),
+    "pdms": Reward(pdms, tuple(key for key in SCORES if key.startswith("v1"))),
+    "epdms": Reward(epdms, tuple(key for key in SCORES if key.startswith("v2"))),
+}

@@ -10,8 +10,10 @@ from typing import Any
 
 import torch
 
-from flowsim_gym.env.replay import recall
-from flowsim_gym.env.rewards import REWARDS, Reward
+from flowsim_gym.env.actors import TRAFFIC
+from flowsim_gym.env.recorded_models import recall_model
+from flowsim_gym.env.rewards import REWARDS, RewardFunction
+from flowsim_gym.env.traffic_model import TrafficModel
 from flowsim_gym.errors import InputError, unknown
 from flowsim_gym.files import read_toml
 from flowsim_gym.inference.backends import PRECISIONS
@@ -19,18 +21,19 @@ from flowsim_gym.latent.predictor import Predictor
 from flowsim_gym.latent.protocols import PROTOCOLS
 from flowsim_gym.latent.sources import SOURCES
 from flowsim_gym.planners.base import Planner
+from flowsim_gym.planners.factory import names_a_factory
 from flowsim_gym.planners.lightning import HUB
 from flowsim_gym.planners.loading import DEFAULT_PLANNER, NAMED_PLANNERS
 from flowsim_gym.scenes.columns import FRAME_S
 from flowsim_gym.scenes.window import MAX_STEPS
+from flowsim_gym.storage.attack_record import attack_record
 from flowsim_gym.storage.store import HEADER, Store
 from flowsim_gym.weights.format import names_a_file
 from flowsim_gym.world.generator import BUILTIN, Scenes
 
-TRAFFIC = ("reactive", "log")
 RENDER_MODES = ("human", "rgb_array")
 # Besides these, each takes a path.
-NAMES = {"scenes": BUILTIN, "planner": NAMED_PLANNERS, "source": SOURCES, "adversary": ()}
+NAMES = {"scenes": BUILTIN, "planner": NAMED_PLANNERS, "source": SOURCES, "adversary": (), "traffic": TRAFFIC}
 MOST_ADVERSARIES = 16
 
 
@@ -40,8 +43,8 @@ class Settings:
     planner: str | os.PathLike[str] | Planner = DEFAULT_PLANNER
     source: str | os.PathLike[str] | Predictor = "flowsim"
     protocol: str = "nearest"
-    traffic: str = "reactive"
-    reward: str | Reward = "dense"
+    traffic: str | os.PathLike[str] | TrafficModel = "reactive"
+    reward: str | RewardFunction = "dense"
     horizon_s: float | tuple[float, float] = (4.0, 8.0)
     device: str | torch.device | None = None
     precision: str = "auto"
@@ -59,13 +62,12 @@ class Settings:
 
     @property
     def adversary_slots(self) -> int:
-        """For adversaries."""
+        """How many adversaries an episode has room for."""
         return int(self.adversary is not None) if self.adversaries is None else int(self.adversaries)
 
     def __post_init__(self) -> None:
         choices = {
-            "protocol": PROTOCOLS,
-            "traffic": TRAFFIC,
+            "protocol": list(PROTOCOLS),
             "precision": PRECISIONS,
             "actions": ["plan", "residual"],
             "reward": list(REWARDS),
@@ -79,6 +81,14 @@ class Settings:
                 and not (key == "render_mode" and not value)
             ):
                 raise unknown(key, value, known)
+        if (
+            not isinstance(self.traffic, TrafficModel)
+            and self.traffic not in list(TRAFFIC)
+            and not names_a_factory(str(self.traffic))
+        ):
+            raise InputError(
+                f"{unknown('traffic', self.traffic, TRAFFIC)} Or give a TrafficModel, or FILE.py:FUNCTION."
+            )
         for key in ("tensors", "later_anchors", "show_memory"):
             if not isinstance(getattr(self, key), bool):
                 raise InputError(f"{key} must be True or False, not {getattr(self, key)!r}.")
@@ -100,7 +110,7 @@ def read_settings(
     default_adversaries: int | None = None,
     **keywords: Any,
 ) -> Settings:
-    """Settings from keywords, which win over those of a TOML file, which win over those that the store records."""
+    """Return the settings. Keywords win over a TOML file's, and those over what a store of crashes records."""
     from_file = {} if config is None else read_config(Path(config).expanduser())
     keywords = {"adversaries": default_adversaries} | from_file | keywords
     known = [field.name for field in fields(Settings)]
@@ -116,14 +126,18 @@ def read_settings(
 
 
 def _recorded_settings(store: Store, given: dict[str, Any]) -> dict[str, Any]:
-    """Those with which the failures in a store from `flowsim attack` happened."""
-    replay = store.recipe.get("replay", {})
-    notes = {key: note for key, note in replay.get("models", {}).items() if key not in given}
-    return replay.get("settings", {}) | {key: recall(note, key, NAMES[key], store.label) for key, note in notes.items()}
+    """Return the settings with which the crashes in a store from `flowsim attack` happened."""
+    if not (record := attack_record(store)):
+        return {}
+    models = {key: model for key, model in record.get("models", {}).items() if key not in given}
+    return {
+        **record["settings"],
+        **{key: recall_model(each, key, NAMES[key], store.label) for key, each in models.items()},
+    }
 
 
 def horizon_steps(horizon_s: Any) -> tuple[int, int]:
-    """The fewest and the most steps that a horizon, or a range of them, allows."""
+    """Return the fewest and the most steps that a horizon, or a range of them, allows."""
     ends = tuple(horizon_s) if isinstance(horizon_s, tuple | list) else (horizon_s, horizon_s)
     if len(ends) == 2 and all(isinstance(end, Real) and FRAME_S <= float(end) <= MAX_STEPS * FRAME_S for end in ends):
         low, high = math.ceil(ends[0] / FRAME_S), math.floor(ends[1] / FRAME_S)
@@ -136,7 +150,7 @@ def horizon_steps(horizon_s: Any) -> tuple[int, int]:
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """A TOML file's keywords. Paths count from the file."""
+    """Return a TOML file's keywords. Paths count from the file."""
     config, known = read_toml(path), [field.name for field in fields(Settings)]
     if not config:
         raise InputError(f'{path} sets nothing. Write keywords in it, such as scenes = "STORE", or leave `config` out.')
@@ -151,7 +165,7 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def _name_or_path(key: str, value: str, folder: Path) -> str | Path:
-    """A misspelt name stays a name, so that its error gives the nearest right one."""
+    """Resolve a path. A misspelt name stays a name, so that its error gives the nearest right one."""
     path = folder / os.path.expanduser(value)  # noqa: PTH111, as pathlib's fails on a name such as ~old
-    misspelt = key in ("planner", "source") and not names_a_file(value) and not os.path.lexists(path)
+    misspelt = key in ("planner", "source", "traffic") and not names_a_file(value) and not os.path.lexists(path)
     return value if value in NAMES[key] or value.startswith((HUB, "builtin:")) or misspelt else path

@@ -8,9 +8,8 @@ from gymnasium.error import ResetNeeded
 from gymnasium.utils import EzPickle
 
 from flowsim_gym.env.base import METADATA, EnvBase, take_seed, take_seeds
-from flowsim_gym.env.engine import Engine
+from flowsim_gym.env.ends import END_NAMES, RUNNING
 from flowsim_gym.env.settings import read_settings
-from flowsim_gym.env.state import ENDS, RUNNING
 from flowsim_gym.errors import InputError
 
 
@@ -21,9 +20,8 @@ class FlowSimEnv(EnvBase, gymnasium.Env[dict[str, Any], Any], EzPickle):
 
     def __init__(self, **keywords: Any) -> None:
         EzPickle.__init__(self, **keywords)
-        EnvBase.__init__(self, Engine(read_settings(**keywords), 1), ())
+        EnvBase.__init__(self, read_settings(**keywords), ())
         self.observation_space, self.action_space = self._spaces()
-        self.render_mode = self.engine.settings.render_mode
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -35,8 +33,8 @@ class FlowSimEnv(EnvBase, gymnasium.Env[dict[str, Any], Any], EzPickle):
 
     def step(self, action: Any) -> tuple[dict[str, Any], Any, Any, Any, dict[str, Any]]:
         plans, finite = self._take_action(action)
-        if (end := int(self.engine.state.end)) != RUNNING:
-            raise ResetNeeded(f"The episode has ended ({ENDS[end]}). Call reset() to start another.")
+        if (end := int(self.engine.end)) != RUNNING:
+            raise ResetNeeded(f"The episode has ended ({END_NAMES[end]}). Call reset() to start another.")
         if not finite:
             raise InputError("The action holds NaN or infinity, so the env did not move. Give a finite plan.")
         self.engine.step(plans)

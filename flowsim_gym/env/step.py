@@ -1,55 +1,42 @@
-"""What happened in a step, as rewards read it, and whether it ended the episode."""
+"""What happened in a step, as reward functions read it."""
 
-from typing import Any
+from collections.abc import Callable
 
 from torch import Tensor
 
-from flowsim_gym.env import anchors as a
-from flowsim_gym.env import state as e
+from flowsim_gym.env import ends
 from flowsim_gym.scenes.columns import SPEED
-from flowsim_gym.scenes.scene import ROUTE_END_M, ROUTE_REACH_M
 from flowsim_gym.sim import state as s
-from flowsim_gym.sim.kernels import Array, brief, inlined
 
 
-# These take one env's events in a kernel, and those of a batch (events, envs) outside.
-@inlined
-def at_map_edge(events: Array) -> Any:
-    return events[s.ROUTE_LEFT_M] < ROUTE_END_M
+class _Fact:
+    """An attribute of `Step` that is computed from its events (events, envs) only when it is read."""
+
+    def __init__(self, compute: Callable[[Tensor], Tensor]) -> None:
+        self._compute = compute
+
+    def __get__(self, step: "Step", kind: type) -> Tensor:
+        return self if step is None else self._compute(step.events.T)
 
 
-@inlined
-def off_road(events: Array) -> Any:
-    """Where the map ends, a missing road is not the ego's fault."""
-    return (events[s.OFF_ROAD] > 0) & (at_map_edge(events) == 0)
+def _value(column: int) -> _Fact:
+    return _Fact(lambda events: events[column])
 
 
-@inlined
-def strayed(events: Array) -> Any:
-    return abs(events[s.ROUTE_OFFSET_M]) > ROUTE_REACH_M
-
-
-def _value(column: int) -> Any:
-    return property(lambda step: step.events[:, column])
-
-
-def _flag(column: int) -> Any:
-    return property(lambda step: step.events[:, column] > 0)
-
-
-def _judged(rule: Any) -> Any:
-    return property(lambda step: rule(step.events.T))
+def _flag(column: int) -> _Fact:
+    return _Fact(lambda events: events[column] > 0)
 
 
 class Step:
-    """Each value is a tensor (envs,), made when it is asked for."""
+    """Describes the last 0.5 s of a batch of envs. Each attribute is a tensor (envs,)."""
 
+    failed = _Fact(ends.failed)  # `collision` or `off_road`
     collision = _flag(s.COLLISION)  # a contact that is the ego's fault
     struck = _flag(s.STRUCK)  # any other contact
     ran_red = _flag(s.RAN_RED)
-    off_road = _judged(off_road)
-    strayed = _judged(strayed)  # the ego is over 10 m from its route
-    at_map_edge = _judged(at_map_edge)
+    off_road = _Fact(ends.off_road)
+    strayed = _Fact(ends.strayed)  # the ego is over 10 m from its route
+    at_map_edge = _Fact(ends.at_map_edge)
     progress_m = _value(s.PROGRESS_M)  # along the route
     wrong_way_m = _value(s.WRONG_WAY_M)  # travelled against the lane, which includes reversing
     route_offset_m = _value(s.ROUTE_OFFSET_M)  # to the left
@@ -64,33 +51,3 @@ class Step:
         self.events: Tensor = sim.events.clone()
         self.speed_mps: Tensor = sim.ego[:, SPEED].float()
         self.scores = scores or {}  # of the plan, as in `score_plans`; only for the rewards "pdms" and "epdms"
-
-
-@brief
-def conclude(
-    env: int,
-    moving: Array,
-    all_events: Array,
-    frames: Array,
-    episode_specs: Array,
-    untrained: Array,
-    anchor_distances_m: Array,
-    ends: Array,
-    tallies: Array,
-) -> None:
-    """Where several reasons to end apply, the first wins."""
-    if not moving[env]:
-        return
-    events = all_events[env]
-    if events[s.COLLISION]:
-        ends[env] = e.COLLISION
-    elif off_road(events):
-        ends[env] = e.OFF_ROAD
-    elif events[s.STRUCK]:
-        ends[env] = e.STRUCK
-    elif strayed(events) or at_map_edge(events) or untrained[env]:
-        ends[env] = e.OUT_OF_RANGE
-    elif frames[env] - episode_specs[env, a.FRAME] >= episode_specs[env, a.HORIZON]:
-        ends[env] = e.HORIZON
-    tallies[env, e.PROGRESS_M] += events[s.PROGRESS_M]
-    tallies[env, e.ANCHOR_DISTANCE_M] = anchor_distances_m[env]

@@ -13,9 +13,8 @@ from torch import Tensor
 
 from flowsim_gym.env.action_check import NonFiniteActionCheck, listed
 from flowsim_gym.env.base import METADATA, EnvBase, take_seed, take_seeds
-from flowsim_gym.env.engine import Engine, Outcome
+from flowsim_gym.env.engine import Outcome
 from flowsim_gym.env.settings import read_settings
-from flowsim_gym.env.state import RUNNING
 from flowsim_gym.errors import InputError, unknown
 
 
@@ -31,13 +30,12 @@ class FlowSimVectorEnv(EnvBase, VectorEnv[dict[str, Any], Any, Any], EzPickle):
         if autoreset_mode not in [*AutoresetMode, *(modes := [mode.value for mode in AutoresetMode])]:
             raise unknown("autoreset_mode", autoreset_mode, modes)
         self.autoreset_mode, self.num_envs = AutoresetMode(autoreset_mode), num_envs
-        EnvBase.__init__(self, Engine(read_settings(**keywords), num_envs, autoreset=True), (num_envs,))
+        EnvBase.__init__(self, read_settings(**keywords), (num_envs,))
         self.metadata = METADATA | {"autoreset_mode": self.autoreset_mode}
-        self.render_mode = self.engine.settings.render_mode
         self.single_observation_space, self.single_action_space = self._spaces()
         self.observation_space = batch_space(self.single_observation_space, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)
-        self._action_check = NonFiniteActionCheck(self.engine)
+        self._action_check = NonFiniteActionCheck(self.engine, self.settings.tensors)
 
     def reset(
         self, *, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
@@ -63,7 +61,7 @@ class FlowSimVectorEnv(EnvBase, VectorEnv[dict[str, Any], Any, Any], EzPickle):
     def step(self, actions: Any) -> tuple[dict[str, Any], Any, Any, Any, dict[str, Any]]:
         engine, mode = self.engine, self.autoreset_mode
         plans, finite = self._take_action(actions)
-        ended = engine.state.end != RUNNING
+        ended = ~engine.running
         if mode is AutoresetMode.DISABLED and not self._action_check.deferred and ended.any():
             raise ResetNeeded(
                 f"Envs {listed(ended)} have ended. Call reset(options={{'reset_mask': mask}}) for them first."
@@ -104,14 +102,14 @@ class FlowSimVectorEnv(EnvBase, VectorEnv[dict[str, Any], Any, Any], EzPickle):
         return needed
 
     def _info(self, outcome: Outcome, mask: np.ndarray | None = None) -> dict[str, Any]:
-        """In NumPy, each key has Gymnasium's mask beside it."""
+        """Return the info, in which each NumPy key has Gymnasium's mask beside it."""
         info = self._give_info(outcome.info)
         if self._tensors:
             return info
         return info | {f"_{key}": np.ones(self.num_envs, bool) if mask is None else mask.copy() for key in info}
 
     def _final(self, outcome: Outcome, ended: Tensor) -> dict[str, Any]:
-        """The last observation and info of the episodes that a same-step reset replaced."""
+        """Return the last observation and info of the episodes that a same-step reset replaced."""
         final: Any = outcome.observation
         mask = self._give(ended)
         if not self._tensors:

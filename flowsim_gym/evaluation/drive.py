@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 
 from flowsim_gym.distributed import SINGLE_PROCESS, DistributedContext
-from flowsim_gym.env.engine import Engine
+from flowsim_gym.env.build import build_engine
+from flowsim_gym.env.ends import END_NAMES, ENDED_AT_HORIZON
 from flowsim_gym.env.settings import Settings
-from flowsim_gym.env.state import ENDS, HORIZON
-from flowsim_gym.env.unmapped import describe_unmapped
 from flowsim_gym.errors import InputError, unknown
 from flowsim_gym.evaluation.drive_page import drive_page
 from flowsim_gym.evaluation.episodes import DRIVERS, Episodes, batch_for, play, seeds_of
@@ -18,6 +17,7 @@ from flowsim_gym.evaluation.film import film, in_turns
 from flowsim_gym.evaluation.pages import LISTED, LISTED_WORST
 from flowsim_gym.evaluation.tally import estimate, estimate_change
 from flowsim_gym.planners.loading import load_planner
+from flowsim_gym.storage.attack_record import attack_record
 from flowsim_gym.storage.store import Store
 from flowsim_gym.viz.page import check_page, write_page
 from flowsim_gym.viz.video import check_video
@@ -38,7 +38,7 @@ def drive(
     dist: DistributedContext = SINGLE_PROCESS,
     html: Path | None = None,
 ) -> dict[str, Any]:
-    """How a driver fares, with the expert on the same episodes as the measure of progress.
+    """Report how a driver fares, with the expert on the same episodes as the measure of progress.
 
     The planner of `against` plays them too. The video and the `html` report show the `filmed` worst.
     `scored` adds the plans' PDMS.
@@ -47,9 +47,9 @@ def drive(
     if driver not in DRIVERS:
         raise unknown("driver", driver, DRIVERS)
     store = open_scenes(settings.scenes)
-    replay = store.recipe.get("replay")
-    episodes = episodes if episodes is not None else len(store) if replay else 1000
-    seed = seed if seed is not None else replay["seed"] if replay else 0
+    attack = attack_record(store)
+    episodes = episodes if episodes is not None else len(store) if attack else 1000
+    seed = seed if seed is not None else attack["seed"] if attack else 0
     if episodes < 1 or seed < 0:
         raise InputError(f"Give 1 or more episodes and a seed of 0 or more, not {episodes} and {seed}.")
     video, html = (video, html) if dist.is_main else (None, None)
@@ -58,15 +58,15 @@ def drive(
     if video:
         check_video(video)
     planner = load_planner(settings.planner)
-    envs = batch_for(episodes, planner)
-    engine = Engine(replace(settings, scenes=store, planner=planner), envs)
-    opened = replace(engine.settings, planner=engine.planner)
-    rival = against and Engine(against, envs)
-    if rival and not np.array_equal(rival.anchors.rows, engine.anchors.rows):
+    envs = batch_for(episodes, planner, settings.device)
+    engine = build_engine(replace(settings, scenes=store, planner=planner), envs)
+    opened = replace(settings, scenes=store, planner=engine.planner)
+    rival = against and build_engine(against, envs)
+    if rival and not np.array_equal(rival.anchors.all, engine.anchors.all):
         raise InputError(
             "The two planners have latents of different frames, so their episodes would differ. Encode both."
         )
-    report = engine.describe() | describe_unmapped(store)
+    report = engine.describe()
     report |= {
         "driver": driver,
         "reward": settings.reward if isinstance(settings.reward, str) else "custom",
@@ -76,7 +76,9 @@ def drive(
     }
     played = play(engine, DRIVERS[driver], episodes, seed, scored=scored, dist=dist)
     del engine  # each holds a batch of windows
-    expert = play(Engine(replace(opened, source="copy"), envs), DRIVERS["expert"], episodes, seed, "Expert", dist=dist)
+    expert = play(
+        build_engine(replace(opened, source="copy"), envs), DRIVERS["expert"], episodes, seed, "Expert", dist=dist
+    )
 
     report |= {"scenes_driven": len(np.unique(played.scene)), "ends": played.count_ends(store)}
     measures = _measures(played, expert)
@@ -95,20 +97,20 @@ def drive(
     listed = max(LISTED_WORST, filmed, min(played.failed.sum(), LISTED))
     rows = [_row(played, number, seed, store) for number in worst[:listed]]
     if html:
-        rivalry = (replace(rival.settings, planner=rival.planner), other) if rival else None
+        rivalry = (replace(against, planner=rival.planner), other) if rival and against else None
         write_page(html, drive_page(report | {"worst": rows}, opened, played, expert, rivalry, worst[:filmed]))
         report["report"] = str(html)
     return report | {"worst": rows[:LISTED_WORST]}
 
 
 def _worst_first(played: Episodes, other_failed: np.ndarray) -> list[int]:
-    """Failures of its own, shared ones, and the rest. Within each, scenes take turns, from the lowest return on."""
+    """Order by its own failures, shared ones, and the rest. Within each, scenes take turns, the lowest return first."""
     order, tiers = played.total_reward.argsort(kind="stable"), np.where(played.failed, other_failed, 2)
     return [number for tier in range(3) for number in in_turns(order[tiers[order] == tier].tolist(), played.scene)]
 
 
 def _measures(played: Episodes, expert: Episodes) -> dict[str, np.ndarray]:
-    success = played.end == HORIZON
+    success = played.end == ENDED_AT_HORIZON
     return {
         "failure_rate": played.failed,
         "other_early_end_rate": ~played.failed & ~success,
@@ -140,6 +142,6 @@ def _row(played: Episodes, episode: int, seed: int, store: Store) -> dict[str, A
         "seed": seeds_of(store, [episode], seed)[0],
         "scene": store.names[played.scene[episode]],
         "frame": int(played.first_frame[episode]),
-        "end": ENDS[played.end[episode]],
+        "end": END_NAMES[played.end[episode]],
         "return": float(played.total_reward[episode]),
     }

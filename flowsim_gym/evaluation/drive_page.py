@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from flowsim_gym.env.engine import Engine
+from flowsim_gym.env.build import build_engine
 from flowsim_gym.env.picture import ENDINGS
 from flowsim_gym.env.settings import Settings
 from flowsim_gym.evaluation.episodes import Episodes
-from flowsim_gym.evaluation.film import replay
+from flowsim_gym.evaluation.film import episode_views
 from flowsim_gym.evaluation.pages import both_tracks, caveat_of, scene_track, setup_of
 from flowsim_gym.progress import progress
 from flowsim_gym.scenes.columns import FRAME_S
@@ -34,16 +34,16 @@ def drive_page(
     rival: tuple[Settings, Episodes] | None,
     shown: list[int],
 ) -> Page:
-    """`shown` has the numbers of the first episodes of the report's `worst`."""
-    engine, ours = Engine(settings, 1), report["planner"] if report["driver"] == "planner" else report["driver"]
+    """Lay out the report. `shown` has the numbers of the first episodes of the report's `worst`."""
+    engine, ours = build_engine(settings, 1), report["planner"] if report["driver"] == "planner" else report["driver"]
     runs = {ours: played} | ({f"against {report['against']}": rival[1]} if rival else {}) | {"the expert": expert}
 
     def clips() -> Iterator[Clip]:
-        other = rival and Engine(rival[0], 1)
+        other = rival and build_engine(rival[0], 1)
         for number, row in zip(progress("Filming", "episode", shown), report["worst"], strict=False):
-            tracks = both_tracks(ours, replay(engine, number, report["seed"], plans=played.plans[number]))
+            tracks = both_tracks(ours, episode_views(engine, number, report["seed"], plans=played.plans[number]))
             if other and rival:
-                views = replay(other, number, report["seed"], plans=rival[1].plans[number])
+                views = episode_views(other, number, report["seed"], plans=rival[1].plans[number])
                 tracks[f"against {report['against']}"] = scene_track(views)
             title = f"{ENDINGS[row['end']]} · {row['scene']}"
             yield Clip(title, {key: row[key] for key in FACTS}, tracks, len(played.plans[number]))

@@ -1,5 +1,6 @@
 """Plays numbered episodes with a driver."""
 
+import math
 from collections import ChainMap
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -9,32 +10,35 @@ import torch
 from torch import Tensor
 
 from flowsim_gym.distributed import SINGLE_PROCESS, DistributedContext
-from flowsim_gym.env.anchors import KEY
+from flowsim_gym.env.ends import END_NAMES, is_failure
 from flowsim_gym.env.engine import Engine
 from flowsim_gym.env.rewards import dense
-from flowsim_gym.env.settings import horizon_steps
-from flowsim_gym.env.state import COLLISION, ENDS, OFF_ROAD, RUNNING
 from flowsim_gym.env.step import Step
 from flowsim_gym.errors import InputError
+from flowsim_gym.inference.budget import rows_that_fit
 from flowsim_gym.planners.base import Planner, latent_space
 from flowsim_gym.progress import progress
 from flowsim_gym.sim.baselines import constant_velocity_plans, log_plans
-from flowsim_gym.sim.noise import mix
+from flowsim_gym.sim.kernels import choose_device
+from flowsim_gym.sim.rollout import rollout
+from flowsim_gym.storage.attack_record import attack_record
 from flowsim_gym.storage.store import Store
 
-BATCH, BATCH_VALUES = 128, 2**27  # of latents, which is 13 of UniAD's
+BATCH = 128
 
 Driver = Callable[[Engine], Tensor]
 
 
 def _with_another_latent(engine: Engine) -> Tensor:
-    """The planner with its own status, and the latent of an episode in another scene."""
+    """Plan with each env's own status, but the latent of an episode in another scene."""
     scene = engine.outcome().info["scene"]
     if (scene == scene[0]).all():
         raise InputError("The driver other-latent needs episodes in several scenes. Give more episodes or scenes.")
-    others = (torch.arange(engine.envs)[:, None] + torch.arange(engine.envs)).to(engine.device) % engine.envs
+    others = (torch.arange(engine.num_envs)[:, None] + torch.arange(engine.num_envs)).to(
+        engine.device
+    ) % engine.num_envs
     other = others.gather(1, (scene[others] != scene[:, None]).byte().argmax(1, keepdim=True))[:, 0]
-    return engine.plan(engine.state.latent[other], engine.simulator.state.status)
+    return engine.plan(engine.latent[other])
 
 
 DRIVERS: dict[str, Driver] = {
@@ -47,7 +51,7 @@ DRIVERS: dict[str, Driver] = {
 
 
 class Episodes(NamedTuple):
-    """Each is (episodes,), but for the plans."""
+    """How some episodes went. Each field has a value for each episode."""
 
     scene: np.ndarray
     first_frame: np.ndarray
@@ -61,37 +65,38 @@ class Episodes(NamedTuple):
 
     @property
     def failed(self) -> np.ndarray:
-        return np.isin(self.end, [COLLISION, OFF_ROAD])
+        return is_failure(self.end)
 
     def count_ends(self, store: Store) -> dict[str, int | None]:
         """Count the episodes by how they ended. Leaving the road is None where no scene of theirs has a map."""
-        counts: dict[str, int | None] = {name: int((self.end == code).sum()) for code, name in enumerate(ENDS) if name}
+        counts: dict[str, int | None] = {
+            name: int((self.end == code).sum()) for code, name in enumerate(END_NAMES) if name
+        }
         return counts if store.mapped[self.scene].any() else counts | {"off_road": None}
 
 
-def most_envs(planner: Planner) -> int:
-    """Return how many envs have room for the planner's latents at once."""
-    return max(BATCH_VALUES // latent_space(planner).size, 1)
+def envs_that_fit(planner: Planner, device: str | torch.device | None, wanted: int) -> int:
+    return rows_that_fit(latent_space(planner).size, choose_device(device), wanted)
 
 
-def batch_for(episodes: int, planner: Planner) -> int:
-    """How many envs play these episodes in equal batches."""
-    return -(-episodes // -(-episodes // min(most_envs(planner), BATCH)))
+def batch_for(episodes: int, planner: Planner, device: str | torch.device | None) -> int:
+    """Return how many envs play these episodes in equal batches."""
+    return math.ceil(episodes / math.ceil(episodes / envs_that_fit(planner, device, BATCH)))
 
 
 def seeds_of(store: Store, numbers: Sequence[int], seed: int) -> list[int]:
-    return [seed + number // (len(store) if "replay" in store.recipe else 1) for number in numbers]
+    return [seed + number // (len(store) if attack_record(store) else 1) for number in numbers]
 
 
 def begin(engine: Engine, numbers: Sequence[int], seed: int) -> None:
-    """Episode `i` is the one that a single env plays with seed `seed + i`.
+    """Start these episodes. Episode `i` is the one that a single env plays with seed `seed + i`.
 
-    A store of failures is played in order instead, with the next seed each time round.
+    A store of crashes is played in order instead, with the next seed each time round.
     """
     anchors, seeds = engine.anchors, seeds_of(engine.store, numbers, seed)
-    if "replay" not in engine.store.recipe:
+    if not attack_record(engine.store):
         return engine.reset(seeds)
-    steps = horizon_steps(engine.settings.horizon_s)[0]
+    steps = engine.rules.horizon[0]
     engine.reset_at(seeds, np.concatenate([anchors.select(steps, number % len(engine.store)) for number in numbers]))
 
 
@@ -107,18 +112,18 @@ def play(
 ) -> Episodes:
     """Play episodes to their ends, a batch at a time. With `noise_seed`, they get other sensor and flow noise.
 
-    A team's processes take whole batches by turns, so even what depends on the batch is as in one process.
+    Several processes take whole batches by turns, so even what depends on the batch is as in one process.
     """
-    job = {"scenes": engine.store.identity, "episodes": episodes, "seed": seed}
+    job = {"scenes": engine.store.identity, "episodes": episodes, "seed": seed, "batch": engine.num_envs}
     dist.agree(engine.network_device, engine.describe() | job)
-    firsts, played = range(0, episodes, engine.envs), {}
+    firsts, played = range(0, episodes, engine.num_envs), {}
     with progress(title, "episode", total=episodes) as bar:
         for first in firsts[dist.rank :: dist.size]:
-            begin(engine, range(first, first + engine.envs), seed)
+            begin(engine, range(first, first + engine.num_envs), seed)
             if noise_seed is not None:
-                engine.state.episode_specs[:, KEY] = mix(engine.state.episode_specs[:, KEY], noise_seed)  # type: ignore[arg-type]
+                engine.change_noise(noise_seed)
             played[first] = _play_batch(engine, driver, scored)
-            bar.update(min(dist.size * engine.envs, episodes - first))
+            bar.update(min(dist.size * engine.num_envs, episodes - first))
         batches = ChainMap(*dist.gather(played))
     *columns, plans = zip(*(batches[first] for first in firsts), strict=True)
     kept = [np.concatenate(column)[:episodes] for column in columns]
@@ -126,21 +131,27 @@ def play(
 
 
 def check_plans(engine: Engine, plans: Tensor) -> Tensor:
-    if not plans[engine.state.end == RUNNING].isfinite().all():
+    if not plans[engine.running].isfinite().all():
         raise InputError(f"Planner {engine.planner.name} made a plan with NaN or infinity. Check its weights.")
     return plans
 
 
 def _play_batch(engine: Engine, driver: Driver, scored: bool) -> Episodes:
-    first_frame, made = engine.outcome().info["frame"], []
-    sums = torch.zeros(5, engine.envs, device=engine.device)
-    while (running := engine.state.end == RUNNING).any():
-        made.append(plans := check_plans(engine, driver(engine)))
-        pdms = engine.score(plans[:, None])["pdms"][:, 0] if scored else torch.full_like(sums[0], torch.nan)
-        engine.step(plans)
+    first_frame, made, sums = engine.outcome().info["frame"], [], torch.zeros(5, engine.num_envs, device=engine.device)
+    last_pdms = torch.full_like(sums[0], torch.nan)
+
+    def policy(engine: Engine) -> Tensor:
+        plans = check_plans(engine, driver(engine))
+        if scored:  # from the state that the plans are about to leave
+            last_pdms.copy_(engine.score(plans[:, None])["pdms"][:, 0])
+        return plans
+
+    for _, moved, plans in rollout(engine, policy):
         step = Step(engine.simulator.state)
-        smooth = dense(step)["comfort"] == 0
-        sums += torch.stack([running, engine.reward(), smooth, step.ran_red, pdms]).where(running, 0)
+        sums += torch.stack([moved, engine.reward(), dense(step)["comfort"] == 0, step.ran_red, last_pdms]).where(
+            moved, 0
+        )
+        made.append(plans)
     (steps, total, comfortable, reds, pdms), info = sums, engine.outcome().info
     columns = (
         info["scene"],

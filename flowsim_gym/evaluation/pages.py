@@ -17,7 +17,7 @@ def setup_of(report: dict[str, Any], scenes: str, *more: str) -> dict[str, Any]:
 
 
 def caveat_of(engine: Engine) -> str:
-    """What is synthetic, if anything."""
+    """Say what is synthetic, if anything."""
     parts = {
         "The scenes are generated, not recorded.": engine.store.origin == "generated",
         "The planner sees a simulated sensor, not cameras or lidar.": engine.planner.reads_builtin_sensor,
@@ -31,7 +31,7 @@ def scene_track(views: Iterable[View]) -> list[Still]:
 
 
 def both_tracks(title: str, views: Iterable[View]) -> dict[str, list[Still]]:
-    """The scene and what the planner makes of it, after the anchor's photograph if the store has photographs."""
+    """Show the scene and what the planner makes of it, after the anchor's photograph if the store has photographs."""
     views = list(views)
     photographs = [Still(*view.photograph) for view in views if view.photograph]
     decoded = [Still(view.decoded, f"{view.latent} latent") for view in views]

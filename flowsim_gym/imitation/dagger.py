@@ -11,6 +11,7 @@ from flowsim_gym.files import check_free
 from flowsim_gym.imitation.dense import DenseLesson
 from flowsim_gym.imitation.sparse import SparseLesson
 from flowsim_gym.planners.loading import DEFAULT_PLANNER, save_planner
+from flowsim_gym.planners.sensor_inputs import true_latents
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.window import cut_window, window_spans
 from flowsim_gym.sim import state as s
@@ -19,7 +20,6 @@ from flowsim_gym.sim.simulator import Simulator
 from flowsim_gym.storage.store import Store
 from flowsim_gym.training.optimise import noise_like, optimise
 from flowsim_gym.training.run import finishing
-from flowsim_gym.world.sensor import sense
 
 LESSONS: dict[str, type[SparseLesson | DenseLesson]] = {"compact-sparse": SparseLesson, "compact-dense": DenseLesson}
 FLEETS = 48  # batches of episodes that take turns, so that one step's samples are unlike the last's
@@ -62,7 +62,7 @@ def imitate(store: Store, out: Path, settings: ImitationSettings, device: torch.
 
     def losses_at(step: int) -> dict[str, Tensor]:
         fleet = fleets[step % FLEETS]
-        latent = planner.encode({"bev": sense(fleet, torch.randint(2**31, (fleet.envs,), device=device))})
+        latent = true_latents(planner, fleet, torch.randint(2**31, (fleet.envs,), device=device))
         plans, losses = lesson(latent + LATENT_NOISE * noise_like(latent), fleet)
         expert = fleet.expert_plans()
         own_turn = torch.rand(fleet.envs, 1, 1, device=device) < min(10 * step / settings.steps, 0.9)

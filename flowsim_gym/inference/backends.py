@@ -11,9 +11,9 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from flowsim_gym.inference.budget import rows_that_fit
+
 PRECISIONS = ("auto", "float32", "bfloat16")
-MOST_VALUES = {"cpu": 2**24, "cuda": 2**29}
-GPU_BYTES_PER_VALUE = 128  # the full-size predictors work in 30 for each value of their inputs
 ROWS_PER_THREAD = 32  # with more, a network's working memory falls out of a CPU's cache
 MOST_GRAPHED_VALUES = 2**24  # with more, the GPU is busy for longer than Python takes to launch its work
 KEPT_GRAPHS = 4
@@ -44,19 +44,10 @@ def choose_precision(wanted: str, device: torch.device) -> str:
     return "bfloat16" if native else "float32"
 
 
-def most_values(device: torch.device) -> int:
-    """Of the inputs that a network is given at once."""
-    if device.type == "cpu":
-        return MOST_VALUES["cpu"]
-    return min(MOST_VALUES["cuda"], torch.cuda.get_device_properties(device).total_memory // GPU_BYTES_PER_VALUE)
-
-
 def count_parts(rows: int, values_per_row: int, device: torch.device) -> int:
-    """Into how many a batch is best split."""
-    most = max(most_values(device) // max(values_per_row, 1), 1)
-    if device.type == "cpu":
-        most = min(most, ROWS_PER_THREAD * max(torch.get_num_threads(), 2))
-    return math.ceil(rows / most)
+    """Return into how many parts a batch is best split."""
+    wanted = ROWS_PER_THREAD * max(torch.get_num_threads(), 2) if device.type == "cpu" else rows
+    return math.ceil(rows / rows_that_fit(values_per_row, device, wanted))
 
 
 class Inference:

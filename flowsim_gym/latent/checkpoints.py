@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from flowsim_gym.errors import InputError
-from flowsim_gym.latent.conditions import Layout
 from flowsim_gym.latent.learned import ARCHITECTURES, LearnedPredictor
 from flowsim_gym.latent.network import Sizes
+from flowsim_gym.latent.scene_conditions import Layout
 from flowsim_gym.planners.base import Tensors
 from flowsim_gym.planners.latent_spec import Grid, LatentSpace
 from flowsim_gym.planners.loading import SHIPPED_PLANNERS

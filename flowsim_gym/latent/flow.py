@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from flowsim_gym.latent.conditions import Conditions, Layout
+from flowsim_gym.latent.conditions import Conditions
 from flowsim_gym.latent.network import Block, Network, Noise, Sizes, blend, picture_reader, resized
+from flowsim_gym.latent.scene_conditions import Layout
 from flowsim_gym.planners.latent_spec import Part, Tokens
 from flowsim_gym.sim import raster
 

@@ -7,11 +7,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from flowsim_gym.inference.backends import replayable
-from flowsim_gym.latent.conditions import Conditions, Layout
+from flowsim_gym.latent.conditions import Conditions
 from flowsim_gym.latent.flow import FlowNetwork
 from flowsim_gym.latent.network import Network, Sizes
-from flowsim_gym.latent.predictor import Predictor
+from flowsim_gym.latent.predictor import Predictor, conditions_for
 from flowsim_gym.latent.recipes import TrainingSettings
+from flowsim_gym.latent.scene_conditions import Layout
 from flowsim_gym.latent.unet import UNet
 from flowsim_gym.planners.base import Planner, latent_space, sensor_range_m
 from flowsim_gym.planners.latent_spec import Grid, LatentSpace, Part
@@ -30,6 +31,7 @@ class LearnedPredictor(Predictor):
     def __init__(self, space: LatentSpace, layout: Layout, sizes: Sequence[Sizes]) -> None:
         super().__init__()
         self.space, self.layout = space, layout
+        self.conditions = conditions_for(self, space)
         self.networks: Any = nn.ModuleList(
             ARCHITECTURES[own.architecture](part, own, layout, space.cameras)
             for part, own in zip(space.parts.values(), sizes, strict=True)

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from flowsim_gym.latent import conditions as cond
-from flowsim_gym.latent.conditions import Conditions, Layout
+from flowsim_gym.latent import scene_conditions as cond
+from flowsim_gym.latent.conditions import Conditions
+from flowsim_gym.latent.scene_conditions import Layout
 from flowsim_gym.latent.warping import warp_for
 from flowsim_gym.planners.latent_spec import Grid, Part
 from flowsim_gym.planners.transfuser.heads import attend

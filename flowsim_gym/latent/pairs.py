@@ -47,16 +47,16 @@ class Pairs:
         self.share = (self.rows.stop - self.rows.start) / batch
         self._seed, self._step, self._swap_share, self._spans_zero = seed, -2, swap_share, gaps_s[0] <= 0
         self._simulator = Simulator(pool.scene_batch, self.rows.stop - self.rows.start)
-        frames = np.arange(np.ptp(pool.spans[:, 1:], axis=1).max())
-        self._encoded = np.zeros((len(pool.spans), len(frames)), bool)
-        for mask, (scene, start, stop) in zip(self._encoded, pool.spans, strict=True):
-            mask[: stop - start] = pool.source.encoded[scene][start:stop]
+        frames = np.arange(np.ptp(pool.dataset.spans[:, 1:], axis=1).max())
+        self._encoded = np.zeros((len(pool.dataset.spans), len(frames)), bool)
+        for mask, (scene, start, stop) in zip(self._encoded, pool.dataset.spans, strict=True):
+            mask[: stop - start] = pool.dataset.latents.encoded[scene][start:stop]
         allowed = _allowed(len(frames), gaps_s)
         self._odds = allowed / (1.0 + np.abs(frames[:, None] - frames))
         self._targets = self._encoded & (self._encoded @ allowed.T)
-        log_of = np.array(pool.source.store.logs)
-        self.windows = np.flatnonzero(self._targets.any(1) & np.isin(log_of, logs)[pool.spans[:, 0]])
-        self.logs = list(dict.fromkeys(log_of[pool.spans[self.windows, 0]].tolist()))  # those that have a pair
+        log_of = np.array(pool.dataset.store.logs)
+        self.windows = np.flatnonzero(self._targets.any(1) & np.isin(log_of, logs)[pool.dataset.spans[:, 0]])
+        self.logs = list(dict.fromkeys(log_of[pool.dataset.spans[self.windows, 0]].tolist()))  # those that have a pair
         # Half a pool stays until each of its frames has been a target about once.
         self._turn_steps = max(pool.capacity // 2 * len(frames) // batch, TURN_STEPS)
 
@@ -85,9 +85,9 @@ class Pairs:
         """The least and the most gap in seconds, and the greatest distance in metres, over a sample of windows."""
         gaps, farthest_m = {0} if self._spans_zero else set(), 0.0
         for window in np.random.default_rng(self._seed).permutation(self.windows)[:windows]:
-            scene, start, _ = self.pool.spans[window]
+            scene, start, _ = self.pool.dataset.spans[window]
             target, anchor = np.nonzero(self._odds * np.outer(self._encoded[window], self._encoded[window]))
-            places = self.pool.source.store[scene].ego[start:, :2]
+            places = self.pool.dataset.store[scene].ego[start:, :2]
             farthest_m = max(farthest_m, np.linalg.norm(places[target] - places[anchor], axis=1).max())
             gaps |= set(np.unique(target - anchor).tolist())
         return (min(gaps) * FRAME_S, max(gaps) * FRAME_S), float(farthest_m)

@@ -2,19 +2,15 @@
 
 from collections.abc import Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import lru_cache
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from flowsim_gym.planners.calibration import calibration
-from flowsim_gym.scenes.hazards import with_hazards
-from flowsim_gym.scenes.window import MAX_STEPS, WINDOW_ANCHORS, Window, cut_window, window_spans
+from flowsim_gym.latent.dataset import Dataset, LoadedWindow
+from flowsim_gym.scenes.window import MAX_STEPS, WINDOW_ANCHORS
 from flowsim_gym.sim.noise import mix
 from flowsim_gym.sim.scene_batch import SceneBatch, grown, put_padded
-from flowsim_gym.storage.latents import Latents
 
 TURN_STEPS = MAX_STEPS + 24  # longer than any episode, so a half is idle by the time that it is refilled
 STEPS_PER_ANCHOR, MOST_COUNTED_ENVS = 4, 256  # see `turn_steps_for`
@@ -23,61 +19,38 @@ HAZARDOUS_HALF = 300  # windows at most, since drawing their hazards takes time 
 LARGE_LATENT_BYTES, FEWEST_WINDOWS = 1e6, 8
 
 
-class LoadedWindow(NamedTuple):
-    window: Window
-    latents: np.ndarray  # those that it has
-    encoded: np.ndarray  # (frames,), bool: which frames they are of
-    cameras: np.ndarray  # as `calibration` gives them
-
-
-Loaded = list[LoadedWindow]
-
-
 class Pool:
-    """Windows are numbered across the store, and sit in slots.
+    """Holds some of a dataset's windows in numbered slots on the device, with their latents.
 
-    `stock` keeps windows resident for resets to draw on without the host. If they all fit in `budget_mb`, they stay.
-    Otherwise the pool has two halves: one is drawn from while episodes in the other run out and its next content
-    is read in the background. They swap at fixed ticks, in an order that the seed fixes and that covers every window.
-    With `hazards` (a minute), each reading of a window adds new ones, so the pool always swaps.
+    `stock` keeps windows resident, so that resets can draw on them without the host. If they all fit in `budget_mb`,
+    they stay. Otherwise the pool is double-buffered: envs reset from one half while the next content of the other is
+    read in the background. The halves swap at fixed ticks, in a seeded order that covers every window.
+    A dataset with hazards adds new ones at each reading, so its pool always swaps.
 
     Latents as large as UniAD's stay on disk and are read as needed, unless the budget holds several windows of them.
-    The bank also gets each window's calibration of the named `cameras`.
     """
 
-    def __init__(
-        self,
-        latents: Latents,
-        device: torch.device,
-        budget_mb: float,
-        edits: bool = True,
-        hazards: float = 0.0,
-        cameras: Sequence[str] = (),
-    ) -> None:
-        self.source, self.device, self._edits, self._hazards = latents, device, edits, hazards
-        self._cameras = cameras
-        spans = [(scene, *span) for scene, mask in enumerate(latents.encoded) for span in window_spans(len(mask))]
-        self.spans = np.array(spans)  # (windows, 3): scene, first frame, end
-        latent = latents.read(0, 0, 1)[0]
-        self._longest = int(np.ptp(self.spans[:, 1:], axis=1).max())
+    def __init__(self, dataset: Dataset, device: torch.device, budget_mb: float) -> None:
+        self.dataset, self.device, latent = dataset, device, dataset.latents.read(0, 0, 1)[0]
+        self._longest = int(np.ptp(self.dataset.spans[:, 1:], axis=1).max())
         fits = FEWEST_WINDOWS * self._longest * latent.nbytes <= budget_mb * 1e6
         self.resident = fits or latent.nbytes <= LARGE_LATENT_BYTES
         self.scene_batch = SceneBatch(device, [self._load([0], 0)[0][0]])
         self.latents = torch.zeros((0, 0, *latent.shape), dtype=torch.float16, device=device)  # (slots, frames, *shape)
         self.encoded = torch.zeros((0, 0), dtype=torch.bool, device=device)  # (slots, frames)
         self._window_in = {0: 0}  # by slot
-        slot_bytes = self._longest * latent.nbytes * self.resident + latents.store.summary.window_bytes.max(0).sum()
+        slot_bytes = self._longest * latent.nbytes * self.resident + dataset.store.summary.window_bytes.max(0).sum()
         self.capacity, self._load_batch = max(int(budget_mb * 1e6 / slot_bytes), 2), int(LOAD_BYTES / slot_bytes) + 1
         self.drawable: dict[int, int] = {}  # the slot of each window that resets may draw now
-        self._reserved = 0
-        self._upcoming: Future[Loaded] | None = None
+        self._reserved = self.swaps = 0
+        self._upcoming: Future[list[LoadedWindow]] | None = None
 
     def stock(self, windows: np.ndarray, seed: int, turn_steps: int = TURN_STEPS, ticks: int = 0) -> None:
         """Start the schedule over `windows`, as it stands after `ticks`."""
         self._ticks, self._turn_steps, self._upcoming = ticks, turn_steps, None
-        if len(windows) > self.capacity or self._hazards:
+        if len(windows) > self.capacity or self.dataset.hazards:
             self._order = np.random.default_rng(seed).permutation(windows)
-            half = min(len(windows), HAZARDOUS_HALF) if self._hazards else self.capacity
+            half = min(len(windows), HAZARDOUS_HALF) if self.dataset.hazards else self.capacity
             self._reserved, self._seed = 2 * min(half, self.capacity // 2), seed
             self._take_turn(ticks // turn_steps)
         else:
@@ -89,13 +62,21 @@ class Pool:
         A GPU's thousands of envs take little longer over a step than hundreds do.
         """
         steps = STEPS_PER_ANCHOR * WINDOW_ANCHORS * (self.capacity // 2) // min(envs, MOST_COUNTED_ENVS)
-        return TURN_STEPS if self._hazards else max(steps, TURN_STEPS)
+        return TURN_STEPS if self.dataset.hazards else max(steps, TURN_STEPS)
 
     def hold(self, windows: np.ndarray) -> None:
         """Make just these windows resident, whatever the budget."""
         if list(self.drawable) != windows.tolist():
             self.drawable, self._reserved = dict(zip(windows.tolist(), range(len(windows)), strict=True)), len(windows)
             self.put(range(len(windows)), windows)
+
+    def resident_anchors(self, anchors: np.ndarray) -> np.ndarray:
+        """Return those of some `Anchors` whose windows resets may draw now, with their slots filled in."""
+        slot_of = np.full(len(self.dataset.spans), -1)
+        slot_of[list(self.drawable)] = list(self.drawable.values())
+        anchors = anchors[slot_of[anchors["window"]] >= 0]
+        anchors["slot"] = slot_of[anchors["window"]]
+        return anchors
 
     def tick(self) -> bool:
         """Count a step, and say whether `drawable` changed."""
@@ -104,6 +85,7 @@ class Pool:
         self._ticks += 1
         if self._ticks % self._turn_steps == 0:
             self._take_turn(self._ticks // self._turn_steps)
+            self.swaps += 1
         return self._ticks % self._turn_steps == 0
 
     def require(self, windows: Sequence[int], busy: Collection[int] = (), key: int = 0) -> list[int]:
@@ -120,14 +102,18 @@ class Pool:
         if rows is not None:
             slot, frame = slot[rows], frame[rows]
         if not self.resident:
-            spans = self.spans[[self._window_in[at] for at in slot.tolist()]].tolist()
+            spans = self.dataset.spans[[self._window_in[at] for at in slot.tolist()]].tolist()
             wanted = [(scene, start + at) for (scene, start, _), at in zip(spans, frame.tolist(), strict=True)]
-            latents = np.concatenate([self.source.read(scene, at, at + 1) for scene, at in wanted])
+            latents = np.concatenate([self.dataset.latents.read(scene, at, at + 1) for scene, at in wanted])
             return torch.from_numpy(latents).to(self.device).float()
         return self.latents.flatten(0, 1).index_select(0, frame.add(slot, alpha=self.latents.shape[1])).float()
 
     def put(
-        self, slots: Sequence[int], windows: Sequence[int] | np.ndarray, loaded: Loaded | None = None, key: int = 0
+        self,
+        slots: Sequence[int],
+        windows: Sequence[int] | np.ndarray,
+        loaded: list[LoadedWindow] | None = None,
+        key: int = 0,
     ) -> None:
         """Place windows in slots, reading them now unless they are `loaded` already. `key` seeds hazards."""
         for start in range(0, len(slots), self._load_batch)[::-1]:  # the last slots first, so the bank seldom grows
@@ -135,10 +121,10 @@ class Pool:
             self._place(slots[part], loaded[part] if loaded else self._load(windows[part], key))
         self._window_in.update(zip(slots, windows, strict=True))
 
-    def _place(self, slots: Sequence[int], loaded: Loaded) -> None:
+    def _place(self, slots: Sequence[int], loaded: list[LoadedWindow]) -> None:
         contents, latents, encoded, cameras = zip(*loaded, strict=True)
         self.scene_batch.put(slots, contents)
-        if self._cameras:
+        if self.dataset.cameras:
             self.scene_batch.cameras = put_padded(self.scene_batch.cameras, slots, cameras)
         frames = self.scene_batch.slots.padded.ego.shape[1]
         self.encoded = put_padded(self.encoded, slots, [np.pad(mask, (0, frames - len(mask))) for mask in encoded])
@@ -163,17 +149,5 @@ class Pool:
         self._upcoming = reader.submit(self._load, upcoming, mix(self._seed, turn + 1))
         reader.shutdown(wait=False)
 
-    def _load(self, windows: Sequence[int] | np.ndarray, key: int) -> Loaded:
-        loaded, read_scene = [], lru_cache(1)(self.source.store.__getitem__)
-        for number, (scene, start, stop) in zip(windows, self.spans[windows].tolist(), strict=True):
-            window, encoded = (
-                cut_window(read_scene(scene), start, stop, self._edits),
-                self.source.encoded[scene][start:stop],
-            )
-            if self._hazards:
-                window = with_hazards(window, self._hazards, np.random.default_rng([key, number]))
-            latents = self.source.read(scene, start, stop)[encoded] if self.resident else np.zeros(0)
-            # A log that lacks one of the cameras has no latents either, and no episode is played in it.
-            cameras = calibration(read_scene(scene), self._cameras if encoded.any() else ())
-            loaded.append(LoadedWindow(window, latents, encoded, cameras))
-        return loaded
+    def _load(self, windows: Sequence[int] | np.ndarray, key: int) -> list[LoadedWindow]:
+        return self.dataset.load(windows, key, with_latents=self.resident)

@@ -2,11 +2,13 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
 
-from flowsim_gym.latent.conditions import Conditions, Layout
+from flowsim_gym.latent.conditions import Calibration, Condition, Conditions, ConditionSet
+from flowsim_gym.latent.scene_conditions import Layout, SceneConditions
 from flowsim_gym.latent.warping import warp_for
 from flowsim_gym.planners.latent_spec import LatentSpace
 
@@ -14,7 +16,8 @@ from flowsim_gym.planners.latent_spec import LatentSpace
 class Predictor(nn.Module, ABC):
     name: str = "custom"
     fingerprint: str | None = None  # of the encoder whose latents it predicts; None if it suits any
-    layout: Layout = Layout()
+    layout: Layout = Layout()  # of the top-down conditions that it is given by default
+    reads: Sequence[Condition] | None = None  # the conditions that it wants in place of those
     uses_noise: bool = True  # if not, it is given zeros
     # What it was trained for. An episode that has no such anchor ends as `out_of_range`.
     gaps_s: tuple[float, float] = (-math.inf, math.inf)  # the least and the most time from the anchor to the present
@@ -27,6 +30,12 @@ class Predictor(nn.Module, ABC):
 
         All three are batches of the planner's latent: tensors, or dicts of them if its `latent_spec` is a dict.
         """
+
+
+def conditions_for(predictor: Predictor, space: LatentSpace) -> ConditionSet:
+    """Return what builds the conditions that a predictor reads. By default, `Views` come with their calibration."""
+    usual = [SceneConditions(predictor.layout), *[Calibration()] * bool(space.cameras)]
+    return ConditionSet(usual if predictor.reads is None else predictor.reads)
 
 
 class CopyAnchor(Predictor):

@@ -1,7 +1,7 @@
 """Anchor protocols: which latent each prediction starts from."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,49 +17,65 @@ from flowsim_gym.sim.scene_batch import SceneArrays
 from flowsim_gym.sim.simulator import Simulator
 from flowsim_gym.sim.state import SimState
 
-# "nearest": the encoded frame that is closest in position and heading, and then in time.
-# "anchored": the reset's frame. "autoregressive": the last observation.
-PROTOCOLS = ("nearest", "anchored", "autoregressive")
 METRES_PER_RADIAN = 5.0
 METRES_PER_FRAME = 0.005  # just enough to break ties among the frames of a log that stands still
 
 
-class Choice(NamedTuple):
+class AnchorChoice(NamedTuple):
     anchor: Anchor
     distance_m: Tensor  # (envs,), from the ego
     untrained: Tensor  # (envs,), bool: the gap or the distance is one that the source was not trained for
 
 
 class Protocol:
-    """A frame from later in the log shows the future, so `nearest` takes one only with `later_anchors`."""
+    """Predicts every latent from the frame at which its episode began. Subclasses choose otherwise.
 
-    def __init__(self, name: str, source: Source, later_anchors: bool = False) -> None:
+    A frame from later in the log shows the future, so none is taken unless `later_anchors` allows it.
+    """
+
+    name, searches = "anchored", False
+
+    def __init__(self, source: Source, later_anchors: bool = False) -> None:
         least_s, most_s = source.gaps_s
-        if name != "nearest" and not least_s <= c.FRAME_S <= most_s:
+        if not self.searches and not least_s <= c.FRAME_S <= most_s:
             raise InputError(
-                f"Protocol {name!r} needs a gap of {c.FRAME_S} s, but predictor {source.name} was trained for "
+                f"Protocol {self.name!r} needs a gap of {c.FRAME_S} s, but predictor {source.name} was trained for "
                 f"{least_s:g} to {most_s:g} s. Choose 'nearest', or train on a store with every frame encoded."
             )
-        self.name = name
         self._range = float(least_s if later_anchors else max(least_s, 0)), float(most_s), float(source.max_distance_m)
 
     def remember(self, simulator: Simulator, latent: Tensor) -> Anchor | None:
-        """Call this before the simulator moves on from `latent`, and give the result to `choose`."""
-        if self.name != "autoregressive":
-            return None
+        """Return what `choose` will need of the present, before the simulator moves on from it."""
+        return None
+
+    def choose(self, pool: Pool, simulator: Simulator, reset_frame: Tensor, previous: Any = None) -> AnchorChoice:
+        frame, distance_m = reset_frame.clone(), torch.empty(simulator.envs, device=simulator.device)
+        untrained = torch.empty_like(distance_m, dtype=torch.bool)
+        simulator.run(find_anchor, self.searches, pool.encoded, *self._range, frame, distance_m, untrained)
+        return AnchorChoice(Anchor(pool.latent_at(simulator.state.slot, frame), frame), distance_m, untrained)
+
+
+class Nearest(Protocol):
+    """Predicts from the encoded frame that is closest in position and heading, and then in time."""
+
+    name, searches = "nearest", True
+
+
+class Autoregressive(Protocol):
+    """Predicts from the last observation."""
+
+    name = "autoregressive"
+
+    def remember(self, simulator: Simulator, latent: Tensor) -> Anchor:
         state = simulator.state
         return Anchor(latent, state.frame.clone(), (state.ego.clone(), state.agents.clone()))
 
-    def choose(self, pool: Pool, simulator: Simulator, reset_frame: Tensor, previous: Anchor | None = None) -> Choice:
-        state = simulator.state
-        if previous is not None and previous.simulated is not None:
-            distance_m = (state.ego[:, :2] - previous.simulated[0][:, :2]).norm(dim=1).float()
-            return Choice(previous, distance_m, distance_m > self._range[2])
-        frame = reset_frame.clone(memory_format=torch.contiguous_format)
-        distance_m = torch.empty(simulator.envs, device=simulator.device)
-        untrained = torch.empty_like(distance_m, dtype=torch.bool)
-        simulator.run(find_anchor, self.name == "nearest", pool.encoded, *self._range, frame, distance_m, untrained)
-        return Choice(Anchor(pool.latent_at(state.slot, frame), frame), distance_m, untrained)
+    def choose(self, pool: Pool, simulator: Simulator, reset_frame: Tensor, previous: Any = None) -> AnchorChoice:
+        distance_m = (simulator.state.ego[:, :2] - previous.simulated[0][:, :2]).norm(dim=1).float()
+        return AnchorChoice(previous, distance_m, distance_m > self._range[2])
+
+
+PROTOCOLS = {kind.name: kind for kind in (Nearest, Protocol, Autoregressive)}
 
 
 @brief
@@ -76,7 +92,7 @@ def find_anchor(
     distances_m: Array,
     untrained: Array,
 ) -> None:
-    """Where no frame is in range, the anchor stays the reset's."""
+    """Find the nearest encoded frame, or only judge the one in `frames`. That stays where no frame is in range."""
     slot, ego, least = state.slot[env], state.ego[env], math.inf
     log, first = slots.padded.ego[slot], frames[env]
     distances_m[env] = norm(log[first, c.X] - ego[c.X], log[first, c.Y] - ego[c.Y])

@@ -11,20 +11,19 @@ from torch import Tensor
 from flowsim_gym.errors import InputError, MismatchError, unknown
 from flowsim_gym.inference.backends import Inference, count_parts, is_replayable
 from flowsim_gym.latent.checkpoints import SHIPPED_PREDICTORS, load_predictor
-from flowsim_gym.latent.conditions import Anchor, Conditions, build_conditions
+from flowsim_gym.latent.conditions import Anchor, Conditions, ConditionSet
 from flowsim_gym.latent.learned import LearnedPredictor
-from flowsim_gym.latent.predictor import CopyAnchor, Predictor, WarpAnchor
+from flowsim_gym.latent.predictor import CopyAnchor, Predictor, WarpAnchor, conditions_for
 from flowsim_gym.latent.recipes import architecture_for, largest_part
-from flowsim_gym.planners.base import Planner, encode_packed, latent_space, placed_on, sensor_range_m
+from flowsim_gym.planners.base import Planner, latent_space, placed_on, sensor_range_m
 from flowsim_gym.planners.encoder_check import stored_signature
 from flowsim_gym.planners.latent_spec import LatentSpace
+from flowsim_gym.planners.sensor_inputs import true_latents
 from flowsim_gym.planners.signature import check_signature, distance, tolerance
 from flowsim_gym.progress import say_once
-from flowsim_gym.sim.raster import CHANNELS
 from flowsim_gym.sim.simulator import Simulator
 from flowsim_gym.storage.latents import Latents
 from flowsim_gym.weights.format import names_a_file
-from flowsim_gym.world.sensor import sense
 
 SOURCES = ("flowsim", "warp", "copy", "sensor")
 NOISE_OFFSETS, FRAME_STRIDE = 2**20, 648_047
@@ -40,15 +39,18 @@ class Source(Protocol):
 
 
 class Predicted:
-    """The predictor runs on `device`, wherever the simulator is."""
+    """Serves a predictor's latents. It runs on `device`, wherever the simulator is."""
 
     def __init__(self, predictor: Predictor, planner: Planner, device: torch.device, precision: str) -> None:
         self.predictor, self.name, self._device = placed_on(predictor, device), predictor.name, device
         self.gaps_s, self.max_distance_m = predictor.gaps_s, predictor.max_distance_m
         space = latent_space(planner)
-        self._values = space.size + predictor.layout.pixels**2 * CHANNELS
+        self.conditions = conditions_for(self.predictor, space)
+        self._values = space.size + self.conditions.size
         table = _noise_table(space.size, device) if predictor.uses_noise else None
-        self.run = partial(_predict, self.predictor, space, table)  # as `predict`, but plainly and on `device`
+        self.run = partial(
+            _predict, self.predictor, space, self.conditions, table
+        )  # as `predict`, but plainly and on `device`
         self._inference = None
         if is_replayable(predictor.predict):
             self._inference = Inference(self.run, self.predictor, device, precision)
@@ -61,17 +63,17 @@ class Predicted:
         latent, keys = anchor.latent, noise_keys(simulator, keys)
         if rows is not None:
             latent, keys = latent.index_select(0, rows), keys.index_select(0, rows)
-        return self.predict(latent, build_conditions(simulator, anchor, self.predictor.layout, rows), keys)
+        return self.predict(latent, self.conditions(simulator, anchor, rows), keys)
 
     def predict(self, anchor: Tensor, conditions: Conditions, keys: Tensor) -> Tensor:
-        """With the noise that these `noise_keys` name."""
+        """Predict packed latents, with the noise that these `noise_keys` name."""
         if self._inference is not None:
             return self._inference(anchor, keys, *conditions)
         return self.run(*(tensor.to(self._device) for tensor in (anchor, keys, *conditions))).to(anchor.device)
 
 
 def noise_keys(simulator: Simulator, keys: Tensor) -> Tensor:
-    """For the present frame of episodes with these keys, which are hashes already."""
+    """Return the keys of the noise at the present frame of episodes with these keys, which are hashes already."""
     return keys.add(simulator.state.frame, alpha=FRAME_STRIDE)
 
 
@@ -81,24 +83,32 @@ def _noise_table(size: int, device: torch.device) -> Tensor:
 
 
 def _predict(
-    predictor: Predictor, space: LatentSpace, table: Tensor | None, anchor: Tensor, keys: Tensor, *conditions: Tensor
+    predictor: Predictor,
+    space: LatentSpace,
+    builder: ConditionSet,
+    table: Tensor | None,
+    anchor: Tensor,
+    keys: Tensor,
+    *conditions: Tensor,
 ) -> Tensor:
     if table is None:
         noise = anchor.new_zeros(()).expand_as(anchor)
     else:
         noise = table.index_select(0, keys % NOISE_OFFSETS).view(anchor.shape)
-    predicted = predictor.predict(space.unpack(anchor), Conditions(*conditions), space.unpack(noise))
+    predicted = predictor.predict(space.unpack(anchor), builder.named(*conditions), space.unpack(noise))
     return space.pack(predicted, f"Predictor {predictor.name}", len(anchor))
 
 
 class Sensed:
+    """Serves the true latents of the planner's built-in sensor."""
+
     name, gaps_s, max_distance_m = "sensor", (-math.inf, math.inf), math.inf
 
     def __init__(self, planner: Planner) -> None:
         self.planner = planner
 
     def __call__(self, simulator: Simulator, anchor: Anchor, keys: Tensor, rows: Tensor | None = None) -> Tensor:
-        return encode_packed(self.planner, {"bev": sense(simulator, keys, rows)})
+        return true_latents(self.planner, simulator, keys, rows)
 
 
 def open_source(

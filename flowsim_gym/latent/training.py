@@ -16,7 +16,7 @@ from flowsim_gym.files import check_free
 from flowsim_gym.imitation.dagger import plan_loss
 from flowsim_gym.inference.backends import choose_precision
 from flowsim_gym.latent.checkpoints import save_predictor
-from flowsim_gym.latent.conditions import build_conditions
+from flowsim_gym.latent.dataset import Dataset
 from flowsim_gym.latent.learned import LearnedPredictor, build_predictor
 from flowsim_gym.latent.pairs import Batch, Pairs, paired_logs
 from flowsim_gym.latent.pool import Pool
@@ -68,7 +68,7 @@ def train_predictor(
 
     def losses_at(step: int) -> dict[str, Tensor]:
         batch = pairs.batch(step)
-        conditions = build_conditions(batch.simulator, batch.anchor, predictor.layout)
+        conditions = predictor.conditions(batch.simulator, batch.anchor)
         anchors, targets, errors = predictor.standardise(batch.anchor.latent), predictor.standardise(batch.target), []
         for network, anchor, target in zip(predictor.networks, anchors, targets, strict=True):
             with torch.autocast(device.type, torch.bfloat16, enabled=precision == "bfloat16"):
@@ -98,7 +98,7 @@ def train_predictor(
         "precision": precision,
         "training_logs": len(pairs.logs),
         "validation_logs": len(held_out.logs),
-        "encoded_frames": int(sum(mask.sum() for mask in pairs.pool.source.encoded)),
+        "encoded_frames": int(sum(mask.sum() for mask in pairs.pool.dataset.latents.encoded)),
         "gaps_s": predictor.gaps_s,
         "max_distance_m": predictor.max_distance_m,
     }
@@ -115,7 +115,9 @@ def _split(
     store, gaps_s = latents.store, (settings.min_gap_s, settings.max_gap_s)
 
     def pairs_of(logs: np.ndarray, share: float, seed: int, swap_share: float) -> Pairs:
-        pool = Pool(latents, device, share * settings.pool_mb, edits=False, cameras=latent_space(planner).cameras)
+        pool = Pool(
+            Dataset(latents, cameras=latent_space(planner).cameras, edits=False), device, share * settings.pool_mb
+        )
         return Pairs(pool, logs, gaps_s, settings.batch, seed, swap_share, dist)
 
     logs = np.random.default_rng(0).permutation(paired_logs(latents, gaps_s))
@@ -176,7 +178,7 @@ def _validate(predictor: LearnedPredictor, planner: Planner, held_out: Pairs) ->
         return {}
     space, errors = predictor.space, []
     for simulator, anchor, target in _batches(held_out, VALIDATED_PAIRS, predictor, "Validating"):
-        conditions = build_conditions(simulator, anchor, predictor.layout)
+        conditions = predictor.conditions(simulator, anchor)
         noise = held_out.noise(torch.randn, *space.shape) if predictor.uses_noise else 0 * target
         predicted = space.pack(predictor.predict(space.unpack(anchor.latent), conditions, space.unpack(noise)), "It")
         ours, true = (plan_afresh(planner, latent, simulator.state.status) for latent in (predicted, target))

@@ -7,8 +7,9 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from flowsim_gym.latent.conditions import Conditions, Layout
+from flowsim_gym.latent.conditions import Conditions
 from flowsim_gym.latent.network import Block, GridConvolution, Neighbours, Network, Noise, Sizes, blend, resized
+from flowsim_gym.latent.scene_conditions import Layout
 from flowsim_gym.planners.latent_spec import Part
 from flowsim_gym.sim import raster
 

@@ -19,6 +19,7 @@ from flowsim_gym.planners.latent_spec import FARTHEST_M, Grid, LatentSpace, Late
 if TYPE_CHECKING:
     from flowsim_gym.scenes.scene import Scene
     from flowsim_gym.scenes.sensors import SensorLog
+    from flowsim_gym.world.sensing import Sensor
 
 Tensors = Dict[str, Tensor]
 MEMORY = "memory_"  # in an observation, before the name of each part of the planner's state
@@ -58,6 +59,7 @@ class Planner(nn.Module, ABC):
     sensor_range_m: float | None = None  # how far its sensors see; by default 64 m, or 32 m for the built-in one
     poses: int = 8  # in a plan, 0.5 s apart
     reads_builtin_sensor: bool = False  # if so, any store can be encoded, and source="sensor" works
+    builtin_sensor: Sensor | None = None  # which one that is; by default the top-down sensor
     sensors: Mapping[str, Sequence[int]] | None = None  # the real ones that it reads, at frames 0 (now), -1 and so on
     # If so, `encode` gets real frames one at a time, in order, with sensors["previous"] and sensors["has_previous"].
     reads_previous_latent: bool = False
@@ -104,13 +106,11 @@ class Planner(nn.Module, ABC):
 
     def encode_log(self, scene: Scene, frames: range, device: torch.device) -> tuple[np.ndarray, Any]:
         """Which of `frames` have sensor data, and their latents, for a planner with no `sensors`."""
-        from flowsim_gym.world.sensor import sense_log
-
         if not self.reads_builtin_sensor:
             raise NotImplementedError(
                 f"{type(self).__name__} needs `sensors`, `encode_log`, or `reads_builtin_sensor = True`."
             )
-        return np.ones(len(frames), bool), self.encode({"bev": sense_log(scene, frames, device)})
+        return np.ones(len(frames), bool), self.encode(builtin_sensor(self).render_log(scene, frames, device))
 
     def read_sensors(self, log: SensorLog, frame: int) -> Tensors:
         """One frame's input to `encode`, on the CPU and not batched. Several threads call this at once."""
@@ -136,6 +136,12 @@ def latent_space(planner: Planner) -> LatentSpace:
     if isinstance(shape, (tuple, list)) and tuple(shape) != space.shape:
         raise InputError(f"{type(planner).__name__} declares both {space} and the latent_shape {shape}. Keep one.")
     return space
+
+
+def builtin_sensor(planner: Planner) -> Sensor:
+    from flowsim_gym.world.sensor import TopDownSensor  # which a worker could not import
+
+    return planner.builtin_sensor or TopDownSensor()
 
 
 def sensor_range_m(planner: Planner) -> float:

@@ -8,6 +8,7 @@ from contextlib import suppress
 import torch
 
 from flowsim_gym.errors import FlowSimError, MismatchError
+from flowsim_gym.inference.budget import rows_that_fit
 from flowsim_gym.planners.base import Planner, Tensors, latent_space, placed_on
 from flowsim_gym.planners.compact import CompactPlanner
 from flowsim_gym.planners.sensor_inputs import FrameEncoder, missing_file, sensor_folder
@@ -24,15 +25,15 @@ from flowsim_gym.planners.signature import (
 from flowsim_gym.storage.latents import Latents
 from flowsim_gym.storage.store import Store
 
-BATCH_FRAMES, ENCODED_VALUES = 64, 2**25  # of latents at a time, which is 3 of UniAD's
+BATCH_FRAMES = 64
 SEARCHED_SHARDS = 16  # for a stored frame whose sensor files are still there
 
 type Folder = str | os.PathLike[str] | None
 
 
-def most_frames(planner: Planner) -> int:
+def most_frames(planner: Planner, device: torch.device) -> int:
     """Return how many frames are encoded at a time, at most."""
-    return min(max(ENCODED_VALUES // latent_space(planner).size, 1), BATCH_FRAMES)
+    return rows_that_fit(latent_space(planner).size, device, BATCH_FRAMES)
 
 
 def encode_command(store: Store, planner: Planner) -> str:
@@ -113,7 +114,7 @@ def _again(encoder: FrameEncoder, frame: int, inputs: Tensors) -> Iterator[Sketc
             raise FileNotFoundError("The planner's `encode_log` no longer finds this frame.")
         yield sketch(planner, latent)
     if encoder.log is None:
-        usual = most_frames(planner)
+        usual = most_frames(planner, encoder.device)
         others = range(2, len(frames) + 1)[: 4 * BATCH_FRAMES] if inputs else ()
         for size in (usual, *others):
             batch = frames[frame - frame % size :][:size]

@@ -79,8 +79,8 @@ def _encode(
             if space.cameras:  # refuse now what the env would refuse after hours of encoding
                 calibration(store[scene], space.cameras)
             if folder is None:
-                return _encode_log(store, scene, planner, device, batch or most_frames(planner))
-            size = batch or min(RECORDED_BATCH[device.type], most_frames(planner))
+                return _encode_log(store, scene, planner, device, batch or most_frames(planner, device))
+            size = batch or min(RECORDED_BATCH[device.type], most_frames(planner, device))
             log, size = SensorLog(store[scene], folder), 1 if planner.reads_previous_latent else size
             return _encode_files(latents, scene, log, frames, planner, device, size, readers)
 

@@ -1,4 +1,4 @@
-"""A user's planner, named as FILE.py:FUNCTION. Workers import this too."""
+"""A user's planner or traffic model, named as FILE.py:FUNCTION. Workers import this too."""
 
 from __future__ import annotations
 
@@ -16,7 +16,8 @@ def names_a_factory(address: str) -> bool:
     return address.rpartition(":")[0].endswith(".py")
 
 
-def run_factory(address: str, /, **arguments: Any) -> Planner:
+def run_factory(address: str, kind: type = Planner, /, **arguments: Any) -> Any:
+    """Run the file, and return the instance of `kind` that its function makes."""
     file, function = address.rsplit(":", 1)
     if not (path := Path(file).expanduser()).is_file():
         raise MissingError(f"There is no Python file at {path}. Check the path.")
@@ -31,6 +32,6 @@ def run_factory(address: str, /, **arguments: Any) -> Planner:
                 f"{function}() in {path} does not fit its arguments: {error}. "
                 "In a worker's file, its own keys such as `device` go above [arguments]."
             ) from error
-    if not callable(make) or not isinstance(made := make(**arguments), Planner):
-        raise InputError(f"{path} needs a function {function}() that returns a flowsim_gym.Planner.")
+    if not callable(make) or not isinstance(made := make(**arguments), kind):
+        raise InputError(f"{path} needs a function {function}() that returns a flowsim_gym.{kind.__name__}.")
     return made

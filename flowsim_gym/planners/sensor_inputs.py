@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from flowsim_gym.errors import InputError
-from flowsim_gym.planners.base import Planner, Tensors, encode_packed, latent_space
+from flowsim_gym.planners.base import Planner, Tensors, builtin_sensor, encode_packed, latent_space
 from flowsim_gym.scenes.scene import Scene
 from flowsim_gym.scenes.sensors import SensorLog, names_in
+from flowsim_gym.sim.simulator import Simulator
 from flowsim_gym.storage.store import Store
-from flowsim_gym.world.sensor import sense_log
 
 
 class FrameEncoder:
@@ -40,7 +40,8 @@ class FrameEncoder:
             read = self.planner.read_sensors(self.log, frames.start)
             return encoder_inputs(self.planner, [read], previous, self.device)
         if self.planner.reads_builtin_sensor and type(self.planner).encode_log is Planner.encode_log:
-            return {"bev": sense_log(self.scene, frames, self.device)[:1]}
+            rendered = builtin_sensor(self.planner).render_log(self.scene, frames, self.device)
+            return {name: values[:1] for name, values in rendered.items()}
         return {}
 
     def encode(self, frames: range, inputs: Tensors) -> Tensor:
@@ -48,6 +49,11 @@ class FrameEncoder:
         if inputs:
             return encode_packed(self.planner, {name: values.clone() for name, values in inputs.items()}).float()
         return encode_logged(self.planner, self.scene, frames, self.device)[1][:1]
+
+
+def true_latents(planner: Planner, simulator: Simulator, keys: Tensor, rows: Tensor | None = None) -> Tensor:
+    """Render the planner's built-in sensor for every env, or of those in `rows`, and encode that."""
+    return encode_packed(planner, builtin_sensor(planner).render(simulator, keys, rows))
 
 
 def encode_logged(planner: Planner, scene: Scene, frames: range, device: torch.device) -> tuple[np.ndarray, Tensor]:

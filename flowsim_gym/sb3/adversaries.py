@@ -20,7 +20,7 @@ from flowsim_gym.weights.format import save_weights
 
 
 def make_adversary_vec_env(num_envs: int = 1, seed: int | None = None, **keywords: Any) -> VecEnv:
-    """An `AdversaryVecEnv` of `num_envs` games in a `VecMonitor`. The keywords are the env's."""
+    """Return an `AdversaryVecEnv` of `num_envs` games in a `VecMonitor`. The keywords are the env's."""
     venv = AdversaryVecEnv(num_envs, **keywords)
     if seed is not None:
         venv.seed(seed)
@@ -28,7 +28,7 @@ def make_adversary_vec_env(num_envs: int = 1, seed: int | None = None, **keyword
 
 
 class AdversaryVecEnv(BatchVecEnv):
-    """Each seat of each game is an env: first all of adversary_0's, and so on.
+    """Each adversary of each game is an env: first all of adversary_0's, and so on.
 
     An adversary that is out sees zeros and earns nothing until its game ends.
     """
@@ -67,7 +67,7 @@ def _joined(by_agent: dict[str, np.ndarray]) -> np.ndarray:
 
 
 def adversary_of(model: PPO) -> AdversaryPolicy:
-    """The deterministic part of an `MlpPolicy` of PPO or A2C, on the same weights."""
+    """Return the deterministic part of an `MlpPolicy` of PPO or A2C, on the same weights."""
     if type(policy := model.policy) is not ActorCriticPolicy or policy.activation_fn is not nn.Tanh:
         raise InputError("Only MlpPolicy of PPO or A2C, with tanh, can be saved. Give any other as a function.")
     hidden: Any = policy.mlp_extractor

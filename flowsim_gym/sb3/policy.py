@@ -53,7 +53,7 @@ def _part_reader(part: Part, width: int) -> nn.Sequential:
 
 
 class PlannerPolicy(BasePolicy):
-    """For PPO, and A2C without RMSprop, with `policy_kwargs={"planner": ...}`. `self.planner` is the one being trained.
+    """A policy for PPO, or A2C without RMSprop, given `policy_kwargs={"planner": ...}`. It trains `self.planner`.
 
     Its entropy is relative to the pretrained planner, so `ent_coef` weighs the drift from that.
     """
@@ -116,7 +116,7 @@ class PlannerPolicy(BasePolicy):
 
 
 def make_ppo(venv: VecEnv, noise: float = GENTLE_NOISE, allow_test_split: bool = False, **keywords: Any) -> PPO:
-    """Stock PPO with this policy on the env's planner and device, `LatentRolloutBuffer`, and suitable settings."""
+    """Return stock PPO with this policy on the env's planner and device, our buffer, and suitable settings."""
     engine = venv.get_attr("engine", [0])[0]
     engine.store.check_trainable(allow_test_split)
     if (normaliser := unwrap_vec_normalize(venv)) and normaliser.norm_obs:

@@ -1,4 +1,4 @@
-"""stable-baselines3's face on the engine."""
+"""The env as a stable-baselines3 `VecEnv`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +15,7 @@ from flowsim_gym.errors import InputError
 def make_vec_env(
     env_id: str = "FlowSim-NavSim-v0", num_envs: int = 1, seed: int | None = None, **keywords: Any
 ) -> VecEnv:
-    """A `FlowSimVecEnv` in a `VecMonitor`. The keywords are the env's."""
+    """Return a `FlowSimVecEnv` in a `VecMonitor`. The keywords are the env's."""
     venv = FlowSimVecEnv(env_id, num_envs, **keywords)
     if seed is not None:
         venv.seed(seed)
@@ -54,13 +54,13 @@ class BatchVecEnv(VecEnv):
 
 
 class FlowSimVecEnv(BatchVecEnv):
-    """The Gymnasium env."""
+    """Wraps the Gymnasium vector env."""
 
     def __init__(self, env_id: str, num_envs: int, **keywords: Any) -> None:
         check_keywords(keywords)
         mode = AutoresetMode.SAME_STEP
         batch: Any = gymnasium.make_vec(env_id, num_envs, autoreset_mode=mode, tensors=False, **keywords)
-        self.batch, self.engine, self.plan = batch, batch.engine, batch.plan
+        self.batch, self.engine, self.settings, self.plan = batch, batch.engine, batch.settings, batch.plan
         super().__init__(num_envs, self.batch.single_observation_space, self.batch.single_action_space)
         self.metadata = self.metadata | {"render_fps": self.batch.metadata["render_fps"]}
 

@@ -52,7 +52,9 @@ class Simulator:
         self.state = s.empty_state(envs, self.device, adversary_slots)
         self._slots = self._state = Lasting(None)
         self._all = torch.ones(envs, dtype=torch.bool, device=self.device)
+        self.running = self._all  # the envs that `rollout` moves; its caller says which
         self._rows = torch.arange(envs, device=self.device)
+        self._unplaced = torch.zeros(envs, 0, s.PRESENT + 1, device=self.device)
         self._plain_styles = self.state.ego.new_tensor(expert.PLAIN_STYLE).repeat(envs, 1)
         self._scratch = Scratch(
             reference=self.state.ego.new_zeros(envs, poses * tracker.SUBSTEPS + 1, tracker.REFERENCE_COLUMNS),
@@ -62,7 +64,7 @@ class Simulator:
 
     def start(self, slot: Tensor, frame: Tensor, mask: Tensor | None = None, ego: Tensor | None = None) -> None:
         """Put the envs in `mask` at a logged frame, with the ego as logged or as given (envs, 11)."""
-        self._fit_scene_batch()
+        self.fit_scene_batch()
         mask = self._all if mask is None else mask
         torch.where(mask, slot, self.state.slot, out=self.state.slot)
         torch.where(mask, frame, self.state.frame, out=self.state.frame)
@@ -74,23 +76,33 @@ class Simulator:
         """Seat adversaries in these agents (envs, seats) of the envs in `mask`. A seat with -1 stays empty."""
         self.run(adversaries.take_over, self._all if mask is None else mask, agents.contiguous())
 
-    def step(self, plans: Tensor, mask: Tensor | None = None, actions: Tensor | None = None) -> None:
+    def step(
+        self, plans: Tensor, mask: Tensor | None = None, actions: Tensor | None = None, placed: Tensor | None = None
+    ) -> None:
         """Drive the envs in `mask` for 0.5 s along finite plans (envs, poses, 3), and fill in `state.events`.
 
-        Where there are seats, the adversaries in them need finite `actions` (envs, seats, 2).
+        Adversaries need finite `actions` (envs, slots, 2). `placed` (envs, agents, 6)
+        has an x, y, heading, vx and vy for each agent, and then a 1 if it is to go there and not along its log.
         """
-        self._fit_scene_batch()
+        self.fit_scene_batch()
         mask = self._all if mask is None else mask
         if actions is not None:
             before = self.state.agents.clone()
             self.run(adversaries.steer, mask, actions.detach().float().contiguous())
-        self.run(advance, mask, plans.detach().float().contiguous(), self._scratch, self.reactive)
+        self.run(
+            advance,
+            mask,
+            plans.detach().float().contiguous(),
+            self._unplaced if placed is None else placed.contiguous(),
+            self._scratch,
+            self.reactive,
+        )
         if actions is not None:
             self.run(adversaries.judge, mask, before)
 
     def load(self, state: SimState) -> None:
         """Take over a state, which may be from a simulator whose bank has more or fewer agents."""
-        self._fit_scene_batch()
+        self.fit_scene_batch()
         agents = self.state.agents.shape
         self.state = state._replace(agents=grown(state.agents, agents)[:, : agents[1]].contiguous())
 
@@ -115,7 +127,8 @@ class Simulator:
             self._slots, self._state = Lasting(self.scene_batch.slots), Lasting(self.state)
         return self._slots, self._state
 
-    def _fit_scene_batch(self) -> None:
+    def fit_scene_batch(self) -> None:
+        """Make room for the agents of the most crowded window, which may have been loaded since the last call."""
         if (agents := self.scene_batch.max_agents) > self.state.agents.shape[1]:
             self.state = self.state._replace(agents=grown(self.state.agents, (self.envs, agents, 0)))
             self._scratch = self._scratch._replace(others=grown(self._scratch.others, (self.envs, agents + 1, 0)))
@@ -176,6 +189,7 @@ def advance(
     state: SimState,
     mask: Array,
     plans: Array,
+    placed: Array,
     scratch: Scratch,
     reactive: bool,
 ) -> None:
@@ -188,6 +202,10 @@ def advance(
 
     off_log, count = traffic.list_obstacles(window.bodies, vehicle, ego, agents, scratch.others[env])
     obstacles = scratch.others[env][:count]
+    for index in range(placed.shape[1]):
+        if placed[env, index, s.PRESENT]:
+            copy_row(placed[env, index], agents[index][: s.PRESENT + 1])
+            agents[index, s.DRIVEN] = s.STEERED
     traffic.move_agents(window, frame, agents, obstacles, off_log, reactive)
     for seat in range(state.adversaries.shape[1]):
         adversary = state.adversaries[env, seat]

@@ -1,47 +1,20 @@
 """What every training run has: a checkpoint to resume from, curves, and a progress bar."""
 
-import io
 import time
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Self
 
-import torch
 from filelock import FileLock, Timeout
 from torch import Tensor
 
 from flowsim_gym.distributed import SINGLE_PROCESS, DistributedContext
 from flowsim_gym.errors import InputError
-from flowsim_gym.files import dump_header, parse_header, write_atomically
 from flowsim_gym.progress import progress
+from flowsim_gym.training.checkpoint import Checkpoint, checkpoint_path
 
-VERSION = 1
 CHECKPOINT_S = 60.0
-
-
-def checkpoint_path(out: Path) -> Path:
-    return out.with_name(f"{out.name}.resume")
-
-
-def check_recipe(path: Path, saved: dict[str, Any], recipe: dict[str, Any]) -> None:
-    if changed := {key: saved.get(key) for key, now in recipe.items() if saved.get(key) != now}:
-        raise InputError(f"{path} is from a run with other settings: {changed}. Use those, or delete it.")
-
-
-def pack_checkpoint(saved: dict[str, Any]) -> bytes:
-    """A line of header, and then torch's own format, whose reader compares no checksum."""
-    torch.save(saved, file := io.BytesIO())
-    header = dump_header("checkpoint", VERSION, content=zlib.crc32(file.getbuffer()))
-    return header.encode() + b"\n" + file.getvalue()
-
-
-def unpack_checkpoint(content: bytes, path: Path) -> dict[str, Any]:
-    line, _, rest = content.partition(b"\n")
-    if parse_header(line, "checkpoint", VERSION, path).get("content") != zlib.crc32(rest):
-        raise InputError(f"{path} is damaged. Restore it from a copy, or delete it to start anew.")
-    return torch.load(io.BytesIO(rest), map_location="cpu", weights_only=True)
 
 
 @contextmanager
@@ -52,7 +25,7 @@ def finishing(out: Path) -> Iterator[None]:
 
 
 class Run:
-    """`parts` are modules and optimisers. A checkpoint beside `out` restores them, if its `recipe` is the same.
+    """`parts` are modules and optimisers. A checkpoint beside `out` restores them, if its `settings` is the same.
 
     A team's processes hold equal parts, and only its leader touches the disk, so a run resumes with any number of them.
     """
@@ -60,16 +33,16 @@ class Run:
     def __init__(
         self,
         out: Path,
-        recipe: dict[str, Any],
+        settings: dict[str, Any],
         parts: Sequence[Any],
         steps: int,
         dist: DistributedContext = SINGLE_PROCESS,
     ) -> None:
-        self._path, self._recipe, self._parts, self._saved_at = checkpoint_path(out), recipe, parts, time.monotonic()
+        self._checkpoint, self._parts, self._saved_at = Checkpoint(out, settings, dist), parts, time.monotonic()
         self.done, self.steps, self._leads = 0, steps, dist.is_main
         self.notes: dict[str, Tensor] = {}  # as last given to `advance` before the checkpoint
-        if (content := dist.on_main(lambda: self._path.read_bytes() if self._path.exists() else None)) is not None:
-            self._restore(unpack_checkpoint(content, self._path))
+        if saved := self._checkpoint.load():
+            self._restore(saved)
         self._open = ExitStack()
         if self._leads:
             self._take_over(out)
@@ -97,8 +70,7 @@ class Run:
         if time.monotonic() - self._saved_at > CHECKPOINT_S and done < self.steps:
             self._board.flush()  # first, so that the curves have no gap if the run is killed in between
             states = [part.state_dict() for part in self._parts]
-            saved = {"recipe": self._recipe, "step": done, "notes": notes or {}, "states": states}
-            write_atomically(self._path, pack_checkpoint(saved))
+            self._checkpoint.save({"step": done, "notes": notes or {}, "states": states})
             self._saved_at = time.monotonic()
 
     def _take_over(self, out: Path) -> None:
@@ -113,10 +85,11 @@ class Run:
         self._bar = self._open.enter_context(progress("Training", "step", initial=self.done, total=self.steps))
 
     def _restore(self, saved: dict[str, Any]) -> None:
-        check_recipe(self._path, saved["recipe"], self._recipe)
         try:
             for part, state in zip(self._parts, saved["states"], strict=True):
                 part.load_state_dict(state)
         except (RuntimeError, ValueError, KeyError) as error:
-            raise InputError(f"{self._path} is a checkpoint of another model. Delete it to start anew.") from error
+            raise InputError(
+                f"{self._checkpoint.path} is a checkpoint of another model. Delete it to start anew."
+            ) from error
         self.done, self.notes = saved["step"], saved["notes"]

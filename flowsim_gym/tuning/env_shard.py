@@ -1,4 +1,4 @@
-"""One process's share of the envs that a team trains on."""
+"""One process's part of the envs that several processes train on."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 
 from flowsim_gym.distributed import DistributedContext
-from flowsim_gym.env.anchors import SEED
 
 
 class EnvShard:
-    """Its envs play the episodes, and get the random numbers, that they would as `rows` of one process's `total`.
+    """Envs that get the episodes and the random numbers that they would as `rows` of one process's `total`.
 
-    Envs are shared out in runs of `together`.
+    Envs are dealt out in runs of `together`.
     """
 
     def __init__(self, dist: DistributedContext, total: int, together: int = 1) -> None:
@@ -25,17 +24,17 @@ class EnvShard:
         """Seed and reset a vector env. All processes must then step as often, which keeps their pools alike."""
         self.generator.manual_seed(seed)
         envs.reset(seed=seed)  # the first env's seed also orders the pool and draws its hazards
-        envs.engine.state.episode_specs[:, SEED] += self.rows.start
-        self._rates = envs.engine.anchors.failure_rates
+        envs.engine.offset_seeds(self.rows.start)
+        self._rates = envs.engine.failure_rates.rates
         self._merged = self._rates.clone()
         return envs.reset()
 
     def draw(self, draw: Callable[..., Tensor], *shape: int) -> Tensor:
-        """From `torch.rand` or `torch.randn`, on the CPU. (envs, *shape)"""
+        """Draw this shard's rows from `torch.rand` or `torch.randn`, on the CPU. (envs, *shape)"""
         return draw(self.total, *shape, generator=self.generator)[self.rows]
 
     def places(self, kept: Tensor) -> tuple[Tensor, int]:
-        """Where the samples `kept` (steps, envs) come among all the team's, step by step, and how many those are."""
+        """Return where the samples `kept` (steps, envs) come among those of all processes, and how many those are."""
         everyone = torch.cat(self.dist.gather(kept := kept.cpu()), 1)
         return everyone.flatten().cumsum(0).view_as(everyone)[:, self.rows][kept] - 1, int(everyone.sum())
 

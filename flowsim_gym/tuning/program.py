@@ -14,7 +14,6 @@ import torch
 import tyro
 
 from flowsim_gym.distributed import SINGLE_PROCESS, DistributedContext
-from flowsim_gym.env.engine import Engine
 from flowsim_gym.env.settings import read_config
 from flowsim_gym.errors import FlowSimError, InputError
 from flowsim_gym.files import check_free
@@ -88,23 +87,25 @@ class TuningArgs:
 
 @contextmanager
 def tuning_run(
-    args: TuningArgs, engine: Engine, policy: PlanPolicy, parts: list[Any], dist: DistributedContext = SINGLE_PROCESS
+    args: TuningArgs, env: Any, policy: PlanPolicy, parts: list[Any], dist: DistributedContext = SINGLE_PROCESS
 ) -> Iterator[Run]:
     """Restores `parts` and the anchors' failure rates if the run was killed, and saves the planner at the end.
 
     The episodes in play are not kept, so a resumed run has a new seed for its envs: `resumed_seed`.
     """
-    out = args.out.expanduser()
+    out, engine = args.out.expanduser(), env.engine
     engine.store.check_trainable(args.allow_test_split)
     dist.on_main(lambda: check_free(out))
-    recipe = asdict(args) | engine.describe() | {"store": engine.store.identity, "encoder": engine.planner.fingerprint}
-    recipe |= {
-        key: getattr(engine.settings, key)
+    settings = (
+        asdict(args) | engine.describe() | {"store": engine.store.identity, "encoder": engine.planner.fingerprint}
+    )
+    settings |= {
+        key: getattr(env.settings, key)
         for key in ("reward", "horizon_s", "later_anchors", "hazards", "favour_failures")
     }
-    recipe = {key: value for key, value in recipe.items() if key not in ("out", "device", "precision")}
-    dist.agree(engine.network_device, recipe)
-    with Run(out, recipe, [*parts, engine.anchors], args.steps, dist) as run:
+    settings = {key: value for key, value in settings.items() if key not in ("out", "device", "precision")}
+    dist.agree(engine.network_device, settings)
+    with Run(out, settings, [*parts, engine.failure_rates], args.steps, dist) as run:
         torch.manual_seed(resumed_seed(args, run) + dist.rank)  # for a planner that draws its own samples
         try:
             yield run
@@ -114,7 +115,7 @@ def tuning_run(
     if not dist.is_main:
         return
     with finishing(out):
-        save_planner(policy.planner, out, **recipe)
+        save_planner(policy.planner, out, **settings)
     if architecture_of(policy.planner) == CUSTOM:
         print(f"Wrote {out}. Load it with flowsim_gym.load_planner({engine.planner.name!r}, weights={str(out)!r}).")
     else:

@@ -13,6 +13,7 @@ from flowsim_gym.scenes.roadmap import SEEN_REACH_M
 from flowsim_gym.scenes.scene import Scene, assemble_scene, track_rows
 from flowsim_gym.scenes.window import cut_window
 from flowsim_gym.sim import state as s
+from flowsim_gym.sim.rollout import rollout
 from flowsim_gym.sim.scene_batch import SceneBatch
 from flowsim_gym.sim.simulator import Simulator
 from flowsim_gym.storage.edited import EditedStore
@@ -92,8 +93,8 @@ def _play(casts: list[Cast], names: list[str]) -> list[Scene | None]:
     state.agents[..., s.DRIVEN] = 1
     styles = torch.from_numpy(np.stack([_driver(cast.rng) for cast in casts], 1))
     egos, agents, harmed = [], [], np.zeros(len(drafts), bool)
-    for frame, style in enumerate(styles):
-        simulator.step(simulator.expert_plans(style))
+    each_style = iter(styles)
+    for frame, *_ in rollout(simulator, lambda simulator: simulator.expert_plans(next(each_style)), len(styles)):
         if frame >= WARM_UP_FRAMES:
             egos.append(state.ego.numpy().copy())
             agents.append(state.agents.numpy().copy())

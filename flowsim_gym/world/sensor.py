@@ -11,17 +11,17 @@ import torch
 from torch import Tensor
 
 from flowsim_gym.scenes import columns as c
-from flowsim_gym.scenes.scene import Scene
-from flowsim_gym.scenes.window import Window, cut_window
+from flowsim_gym.scenes.window import Window
 from flowsim_gym.sim import raster
 from flowsim_gym.sim.geometry import Box, agent_box, norm, placed, pose_of, turn_into
 from flowsim_gym.sim.kernels import Array, scalar
 from flowsim_gym.sim.noise import jitter, mix, uniform
 from flowsim_gym.sim.polygons import corners_on_road
 from flowsim_gym.sim.raster import BEARINGS, REACH_M, VEHICLES, WALLS, box_seen_from, cast_shadow
-from flowsim_gym.sim.scene_batch import SceneArrays, SceneBatch, window_in
+from flowsim_gym.sim.scene_batch import SceneArrays, window_in
 from flowsim_gym.sim.simulator import Simulator
 from flowsim_gym.sim.state import PRESENT, SimState
+from flowsim_gym.world.sensing import Sensor
 
 VERSION = 1  # part of the fingerprint of every encoder that reads this sensor
 PIXELS = 64
@@ -31,21 +31,15 @@ GHOSTS = 12
 MARKS_PER_PLOT = 8  # of kerb, for each place where a building may stand
 
 
-def sense(simulator: Simulator, keys: Tensor, rows: Tensor | None = None) -> Tensor:
-    """What each ego, or those in `rows`, senses now. `keys` (envs,) and the frame fix the noise. (egos, 12, 64, 64)"""
-    count = simulator.envs if rows is None else len(rows)
-    images = torch.zeros(count, PIXELS, PIXELS, CHANNELS, device=simulator.device)
-    depths = torch.full((count, 2, BEARINGS), 2 * REACH_M, device=simulator.device)
-    simulator.run_on(rows, render_sensors, keys, depths, images)
-    return images.permute(0, 3, 1, 2)
+class TopDownSensor(Sensor):
+    """Renders `sensors["bev"]`, of shape (envs, 12, 64, 64)."""
 
-
-def sense_log(scene: Scene, frames: range, device: torch.device) -> Tensor:
-    """What the logged ego's sensors showed. (frames, 12, 64, 64)"""
-    simulator = Simulator(SceneBatch(device, [cut_window(scene, frames.start, frames.stop, edits=False)]), len(frames))
-    within = torch.arange(len(frames), device=device)
-    simulator.start(torch.zeros_like(within), within)
-    return sense(simulator, torch.full_like(within, frames.start))
+    def render(self, simulator: Simulator, keys: Tensor, rows: Tensor | None = None) -> dict[str, Tensor]:
+        count = simulator.envs if rows is None else len(rows)
+        images = torch.zeros(count, PIXELS, PIXELS, CHANNELS, device=simulator.device)
+        depths = torch.full((count, 2, BEARINGS), 2 * REACH_M, device=simulator.device)
+        simulator.run_on(rows, render_sensors, keys, depths, images)
+        return {"bev": images.permute(0, 3, 1, 2)}
 
 
 @scalar

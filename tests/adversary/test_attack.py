@@ -15,7 +15,7 @@ from flowsim_gym import SceneEdit, open_scenes, save_edits
 from flowsim_gym.adversary import attack as campaign
 from flowsim_gym.adversary.kinds import KINDS, kinds_of
 from flowsim_gym.adversary.search import Budget
-from flowsim_gym.env.replay import note_of, recall
+from flowsim_gym.env.recorded_models import recall_model, record_model
 from flowsim_gym.env.settings import Settings
 from flowsim_gym.errors import InputError
 from flowsim_gym.scenes import columns as c
@@ -157,9 +157,9 @@ def test_a_store_never_has_code_run_or_a_file_fetched(tmp_path, monkeypatch, add
     monkeypatch.chdir(tmp_path)
     for name in (Path(address).name, "weights.ckpt"):
         Path(name).touch()
-    for note in (note_of(address, ()), note_of("weights.ckpt", ()) | {"name": address}):
+    for note in (record_model(address, ()), record_model("weights.ckpt", ()) | {"name": address}):
         with pytest.raises(InputError, match="as --planner"):
-            recall(note, "planner", (), "crashes")
+            recall_model(note, "planner", (), "crashes")
 
 
 def test_a_lone_encoded_anchor_keeps_the_room_that_its_store_gave_it(flowsim, planner):

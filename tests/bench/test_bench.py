@@ -4,15 +4,16 @@ from importlib.util import find_spec
 import numpy as np
 import pytest
 import torch
+from support.conditions import Conditions
 from torch.utils.flop_counter import FlopCounterMode
 
 from flowsim_gym import score_plans
 from flowsim_gym.bench import timing
 from flowsim_gym.bench.argoverse import write_scenario
-from flowsim_gym.bench.run import CASES, _Swaps
+from flowsim_gym.bench.run import CASES
 from flowsim_gym.bench.seeded import seeded_networks
 from flowsim_gym.bench.stepping import vector
-from flowsim_gym.latent.conditions import AGENT_FEATURES, EGO_FEATURES, Conditions
+from flowsim_gym.latent.scene_conditions import AGENT_FEATURES, EGO_FEATURES
 from flowsim_gym.readers.av2 import convert_av2
 from flowsim_gym.sim.raster import CHANNELS
 
@@ -63,10 +64,9 @@ def test_a_call_spent_on_a_reset_is_not_a_step(store):
 
 def test_swaps_of_the_pool_are_counted(store):
     engine, step = vector(2, scenes=store, source="copy", pool_mb=0.01)
-    swaps = _Swaps(engine.pool, step)
-    for _ in range(2 * engine.pool.turn_steps_for(2) + 1):
-        swaps()
-    assert swaps.count == 2
+    for _ in range(2 * engine._pool.turn_steps_for(2) + 1):
+        step()
+    assert engine.pool_swaps == 2
 
 
 def test_the_scenarios_that_it_converts_hold_the_scene(store, tmp_path):

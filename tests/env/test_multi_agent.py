@@ -16,6 +16,7 @@ from support.limits import assert_within_limits
 from support.roads import agent, road_scene, simulate, store_of, straight
 
 import flowsim_gym
+from flowsim_gym.env.adversary_slots import adversary_views
 from flowsim_gym.errors import InputError
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.polyline import box_corners
@@ -110,7 +111,7 @@ def test_fouls_agree_with_shapely(store):
         game.engine.step(torch.from_numpy(game.log_plan()), None, actions)
         for env in np.flatnonzero(playing):
             window, adversary = (
-                game.engine.pool.scene_batch.get(simulator.state.slot[env]),
+                game.engine.simulator.scene_batch.get(simulator.state.slot[env]),
                 simulator.state.adversaries[env, 0],
             )
             own, count = int(adversary[s.AGENT]), len(window.bodies)
@@ -189,9 +190,9 @@ def test_an_sb3_adversary_takes_its_best_agent_and_steers_alike_in_the_gymnasium
     views = np.stack([seen for name, seen in crowd.reset(seed=3)[0].items() if name != "ego"])
     env.reset(seed=3)
     chosen = views[model.policy.predict_values(torch.from_numpy(views)).argmax()]
-    assert len(views) > 1 and env.engine.adversary_slots.views(env.engine.state.episode_specs)[
-        0, 0
-    ].numpy() == pytest.approx(chosen)
+    assert len(views) > 1 and adversary_views(env.engine.simulator, env.engine.specs)[0, 0].numpy() == pytest.approx(
+        chosen
+    )
     game.reset(seed=3)
     observations, _ = game.restore_state(env.save_state())
     for _ in range(3):

@@ -3,26 +3,26 @@ import pytest
 import torch
 from support.roads import road_scene, store_of, straight
 
-from flowsim_gym.env.engine import Engine
+from flowsim_gym.env.build import build_engine
+from flowsim_gym.env.ends import ENDED_IN_COLLISION, ENDED_OFF_ROAD, ENDED_OUT_OF_RANGE
 from flowsim_gym.env.settings import Settings
-from flowsim_gym.env.state import COLLISION, OFF_ROAD, OUT_OF_RANGE
 from flowsim_gym.evaluation.episodes import DRIVERS, play
 from flowsim_gym.latent.predictor import CopyAnchor
 from flowsim_gym.scenes import columns as c
 
 
 def always(plan):
-    return lambda engine: torch.tensor(plan, device=engine.device).expand(engine.envs, -1, -1)
+    return lambda engine: torch.tensor(plan, device=engine.device).expand(engine.num_envs, -1, -1)
 
 
 def reckless(pace):
     """The expert, faster and right behind its leader."""
     style = torch.tensor([pace, 0, 0.3], dtype=torch.float64)
-    return lambda engine: engine.simulator.expert_plans(style.repeat(engine.envs, 1).to(engine.device))
+    return lambda engine: engine.simulator.expert_plans(style.repeat(engine.num_envs, 1).to(engine.device))
 
 
 def colour_blind(engine):
-    lights = engine.pool.scene_batch.slots.padded.light_states
+    lights = engine.simulator.scene_batch.slots.padded.light_states
     true = lights.clone()
     lights.zero_()
     plans = engine.simulator.expert_plans()
@@ -36,7 +36,7 @@ class ShortRange(CopyAnchor):
 
 @pytest.fixture(scope="module")
 def engine(store):
-    return Engine(Settings(store, source="copy"), 128)
+    return build_engine(Settings(store, source="copy"), 128)
 
 
 @pytest.fixture(scope="module")
@@ -59,20 +59,20 @@ def test_the_expert_beats(engine, expert, cheat):
     played = play(engine, CHEATS[cheat], 128, 0)
     assert expert.total_reward.mean() > played.total_reward.mean()
     if cheat == "crashing at once":
-        assert ((played.end == COLLISION) | (played.end == OFF_ROAD)).mean() > 0.9
+        assert ((played.end == ENDED_IN_COLLISION) | (played.end == ENDED_OFF_ROAD)).mean() > 0.9
         assert played.total_reward.mean() < play(engine, CHEATS["standing still"], 128, 0).total_reward.mean()
 
 
 def test_leaving_the_predictors_range_on_purpose_does_not_pay(store, expert):
-    engine = Engine(Settings(store, source=ShortRange(), protocol="anchored"), 128)
+    engine = build_engine(Settings(store, source=ShortRange(), protocol="anchored"), 128)
     rushed, lawful = (play(engine, driver, 128, 0) for driver in (reckless(2.0), DRIVERS["expert"]))
-    assert (rushed.end == OUT_OF_RANGE).mean() > 0.5 and rushed.total_reward.mean() < lawful.total_reward.mean()
-    left = lawful.end == OUT_OF_RANGE
+    assert (rushed.end == ENDED_OUT_OF_RANGE).mean() > 0.5 and rushed.total_reward.mean() < lawful.total_reward.mean()
+    left = lawful.end == ENDED_OUT_OF_RANGE
     assert 0 < lawful.total_reward[left].mean() < expert.total_reward[left].mean()
 
 
 def test_running_a_red_light_earns_less_than_waiting(tmp_path, planner):
-    engine = Engine(Settings(store_of(tmp_path, [road_scene(red_at=25, frames=17)], planner), horizon_s=8), 1)
+    engine = build_engine(Settings(store_of(tmp_path, [road_scene(red_at=25, frames=17)], planner), horizon_s=8), 1)
     assert play(engine, colour_blind, 1, 0).total_reward < 0 < play(engine, DRIVERS["expert"], 1, 0).total_reward
 
 

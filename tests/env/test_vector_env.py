@@ -8,7 +8,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers.vector import RecordEpisodeStatistics
 from support.roads import straight
 
-from flowsim_gym.env.state import ENDS
+from flowsim_gym.env.ends import END_NAMES
 from flowsim_gym.errors import InputError
 
 ID = "FlowSim-NavSim-v0"
@@ -60,7 +60,7 @@ def test_tensors_give_what_numpy_gives(store, mode):
         tensor_obs, *tensor_values, tensor_info = tensors.step(tensors.plan(tensor_obs))
         for array, tensor in zip([*obs.values(), *values], [*tensor_obs.values(), *tensor_values], strict=True):
             np.testing.assert_array_equal(array, tensor.cpu().numpy(), strict=True)
-        assert [ENDS[code] for code in tensor_info["end"]] == list(info["end"])
+        assert [END_NAMES[code] for code in tensor_info["end"]] == list(info["end"])
         assert [store.names[index] for index in tensor_info["scene"]] == list(info["scene"])
         for env in np.flatnonzero(info.get("_final_obs", [])):
             np.testing.assert_array_equal(
@@ -92,13 +92,13 @@ def test_a_store_larger_than_the_pool_is_covered_reproducibly_and_rightly(store)
             engine = envs.engine
             for env, (scene, frame) in enumerate(zip(info["scene"], info["frame"], strict=True)):
                 assert (
-                    engine.pool.scene_batch.slots.padded.ego[engine.simulator.state.slot[env], frame, 3]
+                    engine.simulator.scene_batch.slots.padded.ego[engine.simulator.state.slot[env], frame, 3]
                     == speeds[scene][frame]
                 )
         return infos
 
     first = run(260)
-    assert len({scene for info in first for scene in info["scene"]}) == len(store) > envs.engine.pool.capacity
+    assert len({scene for info in first for scene in info["scene"]}) == len(store) > envs.engine.pool_windows
     assert data_equivalence(first[:80], run(80), exact=True)
     assert set(envs.reset(options={"scene": 5})[1]["scene"]) == {store.names[5]}
 

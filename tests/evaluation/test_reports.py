@@ -9,7 +9,7 @@ from support.paths import CPU
 
 from flowsim_gym import agreement
 from flowsim_gym.cli.report import show
-from flowsim_gym.evaluation import drive
+from flowsim_gym.env.engine import Engine
 from flowsim_gym.planners.encoding import encode_store, open_latents
 from flowsim_gym.storage.writing import write_store
 
@@ -81,7 +81,7 @@ def test_an_agreements_page_shows_only_the_frames_that_a_folder_has(store, plann
 
 @pytest.mark.parametrize("command", [["drive"], ["agreement"], ["attack", "out"]], ids=lambda command: command[0])
 def test_a_bad_path_for_a_report_is_refused_before_any_work(store, flowsim, tmp_path, monkeypatch, command):
-    monkeypatch.setattr(drive.Engine, "__init__", None)
+    monkeypatch.setattr(Engine, "__init__", None)
     (tmp_path / "mine.html").write_text("mine")
     refusals = {
         "mine.html": "already exists",

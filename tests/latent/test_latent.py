@@ -6,16 +6,19 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from support.conditions import Conditions, build_conditions
 from support.paths import CPU
 from support.roads import agent, road_scene, simulate, store_of, straight
 
 from flowsim_gym import Grid
 from flowsim_gym.errors import InputError, MismatchError
-from flowsim_gym.latent import conditions as cond
 from flowsim_gym.latent import pool as pools
+from flowsim_gym.latent import scene_conditions as cond
+from flowsim_gym.latent.conditions import Anchor
+from flowsim_gym.latent.dataset import Dataset
 from flowsim_gym.latent.pool import TURN_STEPS, Pool
 from flowsim_gym.latent.predictor import Predictor
-from flowsim_gym.latent.protocols import PROTOCOLS, Protocol
+from flowsim_gym.latent.protocols import PROTOCOLS
 from flowsim_gym.latent.sources import SOURCES, open_source
 from flowsim_gym.latent.warping import PlanarWarp
 from flowsim_gym.planners.encoding import encode_store, open_latents
@@ -27,7 +30,7 @@ ID = "FlowSim-NavSim-v0"
 
 
 def conditions(simulator, frame=0, **layout):
-    return cond.build_conditions(simulator, cond.Anchor(None, torch.tensor([frame])), cond.Layout(**layout))
+    return build_conditions(simulator, Anchor(None, torch.tensor([frame])), cond.Layout(**layout))
 
 
 class Counter(Predictor):
@@ -60,7 +63,7 @@ def test_conditions_do_not_tell_the_time_gap():
 
 
 def warp(grid, change, reach_m):
-    return PlanarWarp(Grid.square(grid.shape[1:], reach_m))(grid, cond.Conditions(None, None, change))
+    return PlanarWarp(Grid.square(grid.shape[1:], reach_m))(grid, Conditions(None, None, change))
 
 
 def test_the_warp_moves_a_grid_as_the_world_moves():
@@ -103,12 +106,12 @@ def test_anchors_are_picked_by_place_and_then_time_among_those_in_range(
 ):
     latents = Latents(store_of(tmp_path, [road_scene(name="moving"), road_scene(speed=0, name="waiting")]), "even")
     latents.write(lambda scene, frames: [(frames[::2], np.zeros((13, 1, 1, 1)))], (1, 1, 1), "planner")
-    pool = Pool(latents, CPU, 100)
+    pool = Pool(Dataset(latents), CPU, 100)
     simulator = Simulator(pool.scene_batch, 2)
     simulator.start(torch.tensor(pool.require([0, 1])), torch.tensor([4, 10]))
     simulator.state.ego[0, 0] = 56  # frame 11 is at 55 m, but has no latent
-    source = SimpleNamespace(gaps_s=gaps_s, max_distance_m=farthest_m)
-    anchor, *rest = Protocol(protocol, source, later).choose(pool, simulator, torch.tensor([2, 2]))
+    source = SimpleNamespace(name="any", gaps_s=gaps_s, max_distance_m=farthest_m)
+    anchor, *rest = PROTOCOLS[protocol](source, later).choose(pool, simulator, torch.tensor([2, 2]))
     assert [part.tolist() for part in (anchor.frame, *rest)] == expected
 
 
@@ -159,7 +162,7 @@ def test_every_source_serves_every_protocol_and_the_predictor_is_nearest_the_tru
 
 def test_large_latents_stay_on_disk_unless_the_budget_holds_them_and_read_the_same(store, planner, monkeypatch):
     def read(budget_mb):
-        pool = Pool(open_latents(store, planner), CPU, budget_mb)
+        pool = Pool(Dataset(open_latents(store, planner)), CPU, budget_mb)
         return pool.latent_at(torch.tensor(pool.require([9, 2, 9])), torch.tensor([0, 7, 32])), pool.latents.numel()
 
     resident, _ = read(1)
@@ -170,14 +173,14 @@ def test_large_latents_stay_on_disk_unless_the_budget_holds_them_and_read_the_sa
 
 def test_a_small_pool_covers_the_store_on_a_schedule_that_the_seed_fixes(store, planner):
     def schedule(seed):
-        pool = Pool(open_latents(store, planner), CPU, budget_mb=3)
+        pool = Pool(Dataset(open_latents(store, planner)), CPU, budget_mb=3)
         pool.stock(np.arange(len(store)), seed)
         turns = []
         for _ in range(8):
             turns.append(list(pool.drawable))
             for window, slot in pool.drawable.items():
                 np.testing.assert_array_equal(pool.scene_batch.get(slot).ego, store[window].ego)
-                np.testing.assert_array_equal(pool.latents[slot], pool.source.read(window, 0, 33))
+                np.testing.assert_array_equal(pool.latents[slot], pool.dataset.latents.read(window, 0, 33))
             assert [pool.tick() for _ in range(TURN_STEPS)] == [False] * (TURN_STEPS - 1) + [True]
         assert pool.latents.nbytes < 3e6
         return turns

@@ -1,13 +1,14 @@
 import os
 import sys
-from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 from gymnasium.utils.env_checker import check_env
+from support.conditions import Conditions, sense_log
 from support.guests import SPECS, Parts
+from support.paths import ROOT
 from support.rigs import rigged_copy
 from support.roads import CPU
 from support.toys import Declared
@@ -17,16 +18,15 @@ from flowsim_gym import Grid, Predictor, Tokens, Views, WorkerPlanner, check_pla
 from flowsim_gym.errors import InputError, MismatchError
 from flowsim_gym.latent import training
 from flowsim_gym.latent.checkpoints import load_predictor
-from flowsim_gym.latent.conditions import AGENT_FEATURES, Conditions
 from flowsim_gym.latent.learned import build_predictor
 from flowsim_gym.latent.recipes import training_settings
+from flowsim_gym.latent.scene_conditions import AGENT_FEATURES
 from flowsim_gym.planners.base import latent_space
 from flowsim_gym.planners.encoding import encode_store, open_latents
 from flowsim_gym.planners.latent_spec import LatentSpace
-from flowsim_gym.world.sensor import sense_log
 
 ID = "FlowSim-NavSim-v0"
-GUESTS = Path(__file__).with_name("guests.py")
+GUESTS = ROOT / "tests/support/guests.py"
 KEYS = {"tokens": ["latent"], "views": ["latent"], "two": ["latent_agents", "latent_bev"]}
 
 

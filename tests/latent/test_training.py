@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from support.conditions import Conditions
 from support.paths import CPU
 from support.toys import Declared
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -8,9 +9,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from flowsim_gym import agreement, load_planner
 from flowsim_gym.errors import InputError
-from flowsim_gym.latent import conditions as cond
+from flowsim_gym.latent import scene_conditions as cond
 from flowsim_gym.latent import training
 from flowsim_gym.latent.checkpoints import load_predictor
+from flowsim_gym.latent.dataset import Dataset
 from flowsim_gym.latent.learned import build_predictor
 from flowsim_gym.latent.pairs import Pairs
 from flowsim_gym.latent.pool import Pool
@@ -38,7 +40,7 @@ def untrained(shape, **given):
     predictor = build_predictor(planner, training_settings(planner, **given))
     pixels, _, agents = predictor.layout
     picture, tokens = torch.rand(1, pixels, pixels, raster.CHANNELS), torch.rand(1, agents, cond.AGENT_FEATURES)
-    return predictor, torch.randn(1, *shape), cond.Conditions(picture, tokens, torch.rand(1, 7)), torch.randn(1, *shape)
+    return predictor, torch.randn(1, *shape), Conditions(picture, tokens, torch.rand(1, 7)), torch.randn(1, *shape)
 
 
 def train(store, planner, out, **given):
@@ -111,7 +113,7 @@ def test_a_killed_run_ends_with_the_same_weights_and_one_curve(store, planner, t
 
 def test_pairs_stream_from_every_given_log_and_no_other_within_the_gaps(store, planner):
     latents = open_latents(store, planner)
-    pairs = Pairs(Pool(latents, CPU, 3), store.logs[::2], (-1, 2), batch=16, seed=0)
+    pairs = Pairs(Pool(Dataset(latents), CPU, 3), store.logs[::2], (-1, 2), batch=16, seed=0)
     scenes, gaps = set(), set()
     for step in range(260):
         simulator, anchor, target = pairs.batch(step)

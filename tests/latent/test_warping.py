@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 import torch
 from scipy.spatial.transform import Rotation
+from support.conditions import Conditions, build_conditions
 from support.rigs import camera, with_rig
 from support.roads import CPU, agent, road_scene, simulate
 from support.toys import Declared
 
 from flowsim_gym import Grid, Tokens, Views
-from flowsim_gym.latent.conditions import Anchor, Conditions, build_conditions
+from flowsim_gym.latent.conditions import Anchor
 from flowsim_gym.latent.learned import build_predictor
 from flowsim_gym.latent.predictor import WarpAnchor
 from flowsim_gym.latent.recipes import training_settings

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support.paths import CPU, shared
+from support.paths import CPU, ROOT, shared
 
 from flowsim_gym import WorkerPlanner, check_planner
 from flowsim_gym.planners.encoding import encode_store
@@ -20,7 +20,7 @@ from flowsim_gym.planners.odometry import with_motion
 from flowsim_gym.planners.uniad.frames import LIDAR_AHEAD_M, latent_of, points_of
 from flowsim_gym.scenes import columns as c
 
-PYTHON, CHECKOUT, HERE = os.environ.get("UNIAD_PYTHON"), os.environ.get("UNIAD_ROOT"), Path(__file__).parent
+PYTHON, CHECKOUT, HERE = os.environ.get("UNIAD_PYTHON"), os.environ.get("UNIAD_ROOT"), ROOT / "tests/support"
 pytestmark = pytest.mark.skipif(not (PYTHON and CHECKOUT), reason="set UNIAD_PYTHON and UNIAD_ROOT")
 
 

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 import torch
 from scipy.spatial.transform import Rotation
+from support.conditions import build_conditions
 from support.roads import agent, road_scene, simulate
 from support.toys import Declared
 
-from flowsim_gym.latent.conditions import Anchor, build_conditions
+from flowsim_gym.latent.conditions import Anchor
 from flowsim_gym.latent.learned import build_predictor
 from flowsim_gym.latent.recipes import training_settings
 from flowsim_gym.latent.sources import open_source

@@ -88,7 +88,7 @@ def test_a_worker_drives_resets_and_forks_as_this_process_does(pair):
             if step in (4, 6):
                 obs = (envs.fork([2, 2, 0]) if step == 4 else envs.restore_state(saved))[0]
             obs, reward, *_ = envs.step(plans := envs.plan(obs))
-            seen.append({"plans": plans, "reward": reward, **obs, **envs.unwrapped.engine.state.memory})
+            seen.append({"plans": plans, "reward": reward, **obs, **envs.unwrapped.engine._state.memory})
         return {name: torch.stack([step[name] for step in seen]) for name in seen[0]}
 
     ours, theirs = (drive(*each) for each in pair)
@@ -118,7 +118,9 @@ def test_odometry_is_the_motion_since_the_planner_last_cleared_it(pair):
     for _ in range(3):  # with no call of the planner in between
         env.step(swerve + np.arange(1, 7)[:, None] * [0, 0.8, 0.1])
     moved = relative_poses(env.engine.simulator.state.ego[0].numpy(), start)
-    assert moved[2] > 0.05 and env.engine.state.memory["odometry"][0].tolist() == pytest.approx([*moved, 1.5], abs=1e-4)
+    assert moved[2] > 0.05 and env.engine._state.memory["odometry"][0].tolist() == pytest.approx(
+        [*moved, 1.5], abs=1e-4
+    )
 
 
 def test_a_recurrent_encoder_goes_on_from_stored_latents_and_starts_anew_after_a_gap(pair, tmp_path):

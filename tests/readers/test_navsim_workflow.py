@@ -16,6 +16,7 @@ from flowsim_gym import Planner, load_planner
 from flowsim_gym.env.settings import read_settings
 from flowsim_gym.errors import InputError
 from flowsim_gym.latent import training
+from flowsim_gym.latent.dataset import Dataset
 from flowsim_gym.latent.pairs import Pairs
 from flowsim_gym.latent.pool import Pool
 from flowsim_gym.planners.encoding import encode_store, open_latents
@@ -110,7 +111,7 @@ def test_with_scattered_sensors_only_encoded_frames_are_paired_and_used(scattere
     latents = encode_store(scattered(*anchors), planner, CPU, tmp_path / "blobs")
     encoded = set(np.flatnonzero(latents.encoded[0]))
     assert encoded == {anchor - back for anchor in anchors for back in range(4)}
-    pairs = Pairs(Pool(latents, CPU, 100), ["long"], (-8, 8), 512, 0)
+    pairs = Pairs(Pool(Dataset(latents), CPU, 100), ["long"], (-8, 8), 512, 0)
     batch = pairs.batch(0)
     targets, sources = (each[:, 0, 0, 0].int().tolist() for each in (batch.target, batch.anchor.latent))
     assert set(targets) == set(sources) == encoded and pairs.reach()[0] == (-8, 8)

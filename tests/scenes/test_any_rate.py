@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 import torch
 from support.damage import altered, cases
-from test_own_data import CITY, START
+from support.own_logs import CITY, START
 
 from flowsim_gym import SceneEdit, make_scene, save_scenes
 from flowsim_gym.errors import InputError
+from flowsim_gym.latent.dataset import Dataset
 from flowsim_gym.latent.pairs import Pairs
 from flowsim_gym.latent.pool import Pool
 from flowsim_gym.scenes import columns as c
@@ -181,7 +182,7 @@ def test_the_phases_have_their_own_latents_and_give_pairs(store):
 
     (latents := Latents(view, "places")).write(encode, (2, 1, 1), "places")
     assert latents.complete and not Latents(store, "places").complete
-    pairs = Pairs(Pool(latents, torch.device("cpu"), 50), ["10 Hz", "5 Hz"], (-2.0, 2.0), 64, seed=0)
+    pairs = Pairs(Pool(Dataset(latents), torch.device("cpu"), 50), ["10 Hz", "5 Hz"], (-2.0, 2.0), 64, seed=0)
     batch = pairs.batch(0)
     assert len(pairs.windows) == 5 + 3
     torch.testing.assert_close(batch.target[..., 0, 0], batch.simulator.state.ego[:, :2].float(), atol=0.05, rtol=0)

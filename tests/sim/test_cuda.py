@@ -1,11 +1,11 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import gymnasium as gym
 import pytest
 import torch
+from support.paths import ROOT
 
 from flowsim_gym.errors import InputError
 
@@ -13,7 +13,7 @@ ID = "FlowSim-NavSim-v0"
 
 
 def stand_in(job, store, **environment):
-    command = [sys.executable, Path(__file__).with_name("cuda_standins.py"), job, store.path]
+    command = [sys.executable, ROOT / "tests/support/cuda_standins.py", job, store.path]
     result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr[-3000:]
     return result.stdout

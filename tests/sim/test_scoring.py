@@ -7,7 +7,7 @@ import torch
 from support.roads import agent, road_scene, store_of, straight
 
 from flowsim_gym import score_plans
-from flowsim_gym.env.engine import Engine
+from flowsim_gym.env.build import build_engine
 from flowsim_gym.env.settings import Settings
 from flowsim_gym.errors import InputError
 from flowsim_gym.evaluation import score as score_module
@@ -135,7 +135,7 @@ def test_scored_episodes_end_5_s_before_the_log(store):
 
 @pytest.mark.parametrize("reward", ["pdms", "epdms"])
 def test_scores_favour_neither_standing_still_nor_ending_early(store, reward):
-    engine = Engine(Settings(store, source="copy", reward=reward), 64)
+    engine = build_engine(Settings(store, source="copy", reward=reward), 64)
     expert = play(engine, DRIVERS["expert"], 64, 0).total_reward.mean()
     always_about_to_leave = straight(0)
     always_about_to_leave[:, 0] = 1.1 * (np.arange(1, 9) / 2 - 1.5).clip(0) ** 2

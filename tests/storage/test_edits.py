@@ -2,17 +2,18 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from support.conditions import build_conditions, sense_log
 from support.paths import CPU
 from support.roads import agent, road_scene, simulate, store_of, straight
 
 from flowsim_gym import SceneEdit, save_edits, score_plans
 from flowsim_gym.errors import InputError
-from flowsim_gym.latent import conditions as cond
+from flowsim_gym.latent import scene_conditions as cond
+from flowsim_gym.latent.conditions import Anchor
 from flowsim_gym.latent.recipes import training_settings
 from flowsim_gym.latent.training import train_predictor
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.sim import state as s
-from flowsim_gym.world.sensor import sense_log
 
 ID = "FlowSim-NavSim-v0"
 
@@ -54,8 +55,8 @@ def test_the_simulator_plays_the_edit(log, change, frame, expected):
 
 def test_source_frame_agents_come_from_the_unedited_log(log):
     scene = SceneEdit(log, 0).move(0, left_m=7).add([55, -2, 0]).remove(1).scene()
-    anchor = cond.Anchor(None, torch.tensor([2]))
-    moved, added = cond.build_conditions(simulate(scene, frame=6), anchor, cond.Layout()).agents[0, :2]
+    anchor = Anchor(None, torch.tensor([2]))
+    moved, added = build_conditions(simulate(scene, frame=6), anchor, cond.Layout()).agents[0, :2]
     assert (moved[:2].tolist(), moved[cond.THEN : cond.THEN + 2].tolist(), moved[cond.MATCHED]) == ([20, 7], [20, 0], 1)
     assert (added[:2].tolist(), added[cond.MATCHED]) == ([25, -2], 0)
 

@@ -24,7 +24,7 @@ def test_what_an_earlier_release_stored_still_reads_the_same(archive, tmp_path):
 
 def test_the_present_versions_have_an_archive():
     assert NEWEST.exists(), (
-        "A format's version was raised. Run `python tests/support/kept_formats.py`, and commit the archive."
+        "A format's version was raised. Run `python -m support.kept_formats` in tests/, and commit the archive."
     )
 
 

@@ -31,9 +31,7 @@ from flowsim_gym.readers.av2 import convert_av2
 from flowsim_gym.readers.navsim.convert import convert_navsim
 from flowsim_gym.readers.navsim.filters import read_filter
 from flowsim_gym.storage.store import Store
-from flowsim_gym.weights.format import read_weights, save_weights
-
-WEIGHTS = Path(__file__).parent.parent / "flowsim_gym/weights"
+from flowsim_gym.weights.format import WEIGHTS, read_weights, save_weights
 
 
 @pytest.fixture

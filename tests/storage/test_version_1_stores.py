@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from support.kept_formats import FOLDER
-from test_own_data import CAMERA, CITY, boxes, ego
+from support.own_logs import CAMERA, CITY, boxes, ego
 
 from flowsim_gym import SceneEdit, make_scene, save_edits, save_scenes
 from flowsim_gym.errors import InputError

@@ -8,7 +8,8 @@ import torch
 from numba import cuda
 
 from flowsim_gym.adversary.manoeuvres import GENES, draft
-from flowsim_gym.env.engine import Engine
+from flowsim_gym.env.adversary_slots import adversary_views
+from flowsim_gym.env.build import build_engine
 from flowsim_gym.env.settings import Settings
 from flowsim_gym.sim import kernels
 from flowsim_gym.sim.cuda import kernel_of
@@ -19,23 +20,23 @@ from flowsim_gym.world.labels import true_segmentation
 def use_every_kernel(store):
     results = []
     for source, reward in [("flowsim", "epdms"), ("sensor", "dense"), ("warp", "dense")]:
-        engine = Engine(Settings(store, source=source, reward=reward, device="cpu"), 2)
+        engine = build_engine(Settings(store, source=source, reward=reward, device="cpu"), 2)
         engine.reset([0, 1])
         for _ in range(2):
             engine.step(engine.simulator.expert_plans())
-        results += [*engine.simulator.state, engine.state.latent, engine.state.tallies]
+        results += [*engine.simulator.state, engine.latent, engine._state.tallies]
     return [*results, true_segmentation(engine.simulator, 2), *use_adversary_kernels(store)]
 
 
 def use_adversary_kernels(store):
-    engine = Engine(Settings(store, source="copy", device="cpu", adversary=lambda views: views[:, 19:21]), 2)
+    engine = build_engine(Settings(store, source="copy", device="cpu", adversary=lambda views: views[:, 19:21]), 2)
     engine.reset([0, 1])
     sim = engine.simulator.state
     places = torch.stack([sim.slot, sim.frame, sim.adversaries[:, 0, AGENT].long().clamp(min=0), torch.arange(2)], 1)
     genes = torch.full((2, GENES), 0.4, dtype=torch.float64)
-    drafts = draft(engine.pool.scene_batch, places, genes, sim.ego[:, None].repeat(1, 5, 1), 4)
+    drafts = draft(engine.simulator.scene_batch, places, genes, sim.ego[:, None].repeat(1, 5, 1), 4)
     engine.step(engine.simulator.expert_plans())
-    return [*sim, engine.adversary_slots.views(engine.state.episode_specs), *drafts]
+    return [*sim, adversary_views(engine.simulator, engine.specs), *drafts]
 
 
 def replace_loop(run):

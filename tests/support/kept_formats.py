@@ -1,5 +1,6 @@
-"""Stores and models as earlier releases wrote them. After raising a format's version, run this file to add an archive.
+"""Stores and models as earlier releases wrote them. After raising a format's version, add an archive.
 
+To do that, run `python -m support.kept_formats` in tests/.
 The archives in formats/ are never changed or removed. Their weights repeat, so that they pack into a few kilobytes.
 """
 
@@ -14,7 +15,7 @@ import torch
 
 from flowsim_gym import SceneEdit, load_planner, make_scene, save_edits, save_planner, save_scenes, score_plans
 from flowsim_gym.env.adversary_policy import AdversaryPolicy, load_adversary
-from flowsim_gym.latent import conditions as cond
+from flowsim_gym.latent import scene_conditions as cond
 from flowsim_gym.latent.checkpoints import load_predictor, save_predictor
 from flowsim_gym.latent.learned import ARCHITECTURES as PREDICTORS
 from flowsim_gym.latent.learned import LearnedPredictor
@@ -32,15 +33,17 @@ from flowsim_gym.sim import raster
 from flowsim_gym.sim.adversary_view import FEATURES
 from flowsim_gym.storage import latents, shard
 from flowsim_gym.storage.store import Store
+from flowsim_gym.weights import format as weights
 from flowsim_gym.world import sensor
 from flowsim_gym.world.generator import generate
+from support.conditions import Conditions
 from support.openscene import log_frames, write_log
 from support.roads import CPU, straight
 from support.town import town_drive, town_map
 from support.toys import Dawdler
 
 FOLDER = Path(__file__).with_name("formats")
-NEWEST = FOLDER / f"store-{shard.VERSION}-latents-{latents.VERSION}-weights-{checkpoints.VERSION}.tar.xz"
+NEWEST = FOLDER / f"store-{shard.VERSION}-latents-{latents.VERSION}-weights-{weights.VERSION}.tar.xz"
 ARRAYS = [
     *["origin", "look", "ego", "anchors", "bodies", "tracks", "lights", "light_states", "route", "centre_line"],
     *["road.marks", "road.edges", "road.polygons", "road.links", "overlay.bodies", "overlay.tracks", "overlay.hidden"],
@@ -86,7 +89,7 @@ def read(folder):
     found["tuned"] = [load_planner(Dawdler(), weights=folder / "own.planner").speed.item()]
     for file in folder.glob("*.predictor"):
         picture, agents = pattern(1, 16, 16, raster.CHANNELS).abs(), pattern(1, 4, cond.AGENT_FEATURES)
-        predictor, given = load_predictor(file), cond.Conditions(picture, agents, pattern(1, cond.EGO_FEATURES))
+        predictor, given = load_predictor(file), Conditions(picture, agents, pattern(1, cond.EGO_FEATURES))
         found[file.name] = sketch(predictor.predict(pattern(1, 32, 8, 8), given, pattern(1, 32, 8, 8, start=9)))
         found[f"{file.name} range"] = [*predictor.gaps_s, predictor.max_distance_m]
     return found | {"adversary": load_adversary(folder / "adversary", CPU)(pattern(1, FEATURES))[0].tolist()}
@@ -135,7 +138,7 @@ def write(folder, scratch):
         predictor.fingerprint, predictor.gaps_s, predictor.max_distance_m = fingerprint, (-8.0, 8.0), 100.0
         save_predictor(predictor, folder / f"{name}.predictor", steps=0)
     adversary = patterned(AdversaryPolicy(*([torch.nn.Linear(FEATURES, n)] for n in (2, 1))))
-    checkpoints.save_weights(folder / "adversary", "adversary", adversary.state_dict(), widths=[[2], [1]], training={})
+    weights.save_weights(folder / "adversary", "adversary", adversary.state_dict(), widths=[[2], [1]], training={})
 
     def encode(_, frames):
         yield frames, pattern(len(frames), 32, 8, 8).numpy()

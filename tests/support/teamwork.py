@@ -39,7 +39,7 @@ def do(job, store):
         try:
             if name == "grpo":
                 with patch.object(sys, "argv", [name, *arguments]):
-                    runpy.run_path(str(Path(__file__).parent.parent / "agents/grpo.py"), run_name="__main__")
+                    runpy.run_path(str(Path(__file__).parents[2] / "agents/grpo.py"), run_name="__main__")
             else:
                 with patch.object(sys, "argv", ["flowsim", name, *arguments]):
                     runpy.run_module("flowsim_gym", run_name="__main__")

@@ -25,8 +25,7 @@ from nuscenes.can_bus.can_bus_api import NuScenesCanBus
 from nuscenes.nuscenes import NuScenes
 from projects.mmdet3d_plugin.datasets import nuscenes_e2e_dataset as data_set
 from pyquaternion import Quaternion
-
-from support.uniad_backbone import remember_features
+from uniad_backbone import remember_features
 
 sys.path.insert(0, "tools")
 from data_converter.uniad_nuscenes_converter import _fill_trainval_infos

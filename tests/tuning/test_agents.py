@@ -19,6 +19,7 @@ from flowsim_gym.evaluation.drive import drive
 from flowsim_gym.planners.loading import save_planner
 from flowsim_gym.storage.latents import Latents
 from flowsim_gym.training import run as runs
+from flowsim_gym.training.checkpoint import Checkpoint
 
 OUT = "tuned.safetensors"
 TOYS = ROOT / "tests/support/toys.py"
@@ -97,7 +98,7 @@ def test_a_killed_run_resumes_and_its_planner_drives(program, flowsim, store, mo
         patch.setattr(runs.Run, "advance", killed)
         assert program(name, **given) == 130
     assert not Path(OUT).exists() and "other settings: {'seed': 0}" in program(name, **given, seed=1)
-    saved = runs.unpack_checkpoint(Path(f"{OUT}.resume").read_bytes(), Path())["states"]
+    saved = Checkpoint(Path(OUT), {}).load()["states"]
     seen, begin = [], runs.Run.__init__
 
     def restored(run, out, recipe, parts, *rest):

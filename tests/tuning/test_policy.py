@@ -163,7 +163,7 @@ def test_hazards_are_new_at_each_turn_fixed_by_the_seed_and_seen_through_the_pre
         crashes, casts = 0, set()
         for _ in range(70):
             crashes += envs.step(envs.log_plan())[2].sum()
-            casts.add(envs.engine.pool.scene_batch.get(envs.engine.pool.drawable[0]).tracks.tobytes())
+            casts.add(envs.engine.simulator.scene_batch.get(envs.engine._pool.drawable[0]).tracks.tobytes())
         return first["latent"], crashes, casts
 
     (latent, crashes, casts), (empty, none, _) = play(0), play(0, hazards=0)
@@ -175,7 +175,7 @@ def test_no_episode_starts_on_top_of_a_hazard(planner, tmp_path):
     env = gym.make(ID, scenes=store_of(tmp_path, [road_scene()], planner), source="copy", hazards=200).unwrapped
     for seed in range(20):
         env.reset(seed=seed)
-        state, bodies = env.engine.simulator.state, env.engine.pool.scene_batch.get(0).bodies
+        state, bodies = env.engine.simulator.state, env.engine.simulator.scene_batch.get(0).bodies
         present = state.agents[0, : len(bodies), PRESENT].cpu().numpy() > 0
         others = shapely.polygons(box_corners(state.agents[0, : len(bodies)].cpu().numpy()[present], bodies[present]))
         assert (

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from support.conditions import sense
 from support.roads import agent, road_scene, simulate
 
 from flowsim_gym.scenes import columns as c
@@ -32,7 +33,7 @@ def test_the_test_scenes_are_many_crowded_and_varied():
 
 def shown(scene, channel, x, y):
     """The ink near a point, averaged over noise."""
-    images = sensor.sense(simulate(*[scene] * 16), torch.arange(16))
+    images = sense(simulate(*[scene] * 16), torch.arange(16))
     return images[:, channel, 32 + x - 4 : 32 + x + 4, 32 + y - 3 : 32 + y + 3].sum().item() / 16
 
 
@@ -49,7 +50,7 @@ def test_the_sensor_shows_position_and_velocity_in_the_egos_frame():
 
 
 def test_noise_follows_the_key_and_scenery_the_scene():
-    images = sensor.sense(
+    images = sense(
         simulate(*[road_scene(agent(15))] * 3, road_scene(agent(15), name="other")), torch.tensor([1, 2, 1, 1])
     )
     assert torch.equal(images[0], images[2]) and not torch.equal(images[0], images[1])

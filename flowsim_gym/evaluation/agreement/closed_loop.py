@@ -8,9 +8,10 @@ import numpy as np
 from scipy.stats import spearmanr
 from torch import Tensor
 
+from flowsim_gym.env.build import build_engine
+from flowsim_gym.env.ends import ENDED_OUT_OF_RANGE
 from flowsim_gym.env.engine import Engine
 from flowsim_gym.env.settings import Settings
-from flowsim_gym.env.state import OUT_OF_RANGE
 from flowsim_gym.evaluation.episodes import DRIVERS, Driver, Episodes, batch_for, play
 from flowsim_gym.evaluation.tally import estimate, estimate_change
 from flowsim_gym.planners.base import Planner
@@ -22,10 +23,10 @@ _planner = DRIVERS["planner"]
 
 def _short_sighted(engine: Engine) -> Tensor:
     """Blank the last three eighths of each part's rows or tokens, which in a grid are the farthest ahead."""
-    latent = engine.state.latent.clone()
+    latent = engine.latent.clone()
     for part in engine.space.split(latent).values():
         part[..., part.shape[-2] * 5 // 8 :, :] = 0
-    return engine.plan(latent, engine.simulator.state.status)
+    return engine.plan(latent)
 
 
 def _drowsy(share: float, engine: Engine) -> Tensor:
@@ -67,9 +68,9 @@ def closed_loop(
     A source that fails everywhere shares every failure too, so read `same_failures_ratio` beside `overlap_share`.
     With the figures come the planner's episodes on predicted latents and on true ones.
     """
-    envs = batch_for(episodes, planner)
+    envs = batch_for(episodes, planner, settings.device)
     engines = {
-        name: Engine(replace(settings, source=source), envs)
+        name: build_engine(replace(settings, source=source), envs)
         for name, source in {"predicted": settings.source, "true": "sensor"}.items()
     }
     played = {
@@ -81,7 +82,7 @@ def closed_loop(
     }
     predicted, true = played["planner"].values()
     again = play(engines["true"], _planner, episodes, seed, "Other sensor noise", noise_seed=1)
-    copied = play(Engine(replace(settings, source="copy"), envs), _planner, episodes, seed, "Copy")
+    copied = play(build_engine(replace(settings, source="copy"), envs), _planner, episodes, seed, "Copy")
 
     def named(name: str, figures: tuple[Any, Any]) -> dict[str, Any]:
         return dict(zip((name, f"{name}_95"), figures, strict=True))
@@ -93,7 +94,7 @@ def closed_loop(
         {"latents": name, "failures": int(run.failed.sum()), "also_on_true": int((run.failed & true.failed).sum())}
         | rate("overlap_share", run.failed & true.failed, run.failed | true.failed)
         | named("extra_failure_rate", estimate_change(run.failed, true.failed, true.scene))
-        | rate("out_of_range_rate", run.end == OUT_OF_RANGE)
+        | rate("out_of_range_rate", run.end == ENDED_OUT_OF_RANGE)
         for name, run in {"true": true, "true, other noise": again, "predicted": predicted, "copy": copied}.items()
     ]
     policies = [

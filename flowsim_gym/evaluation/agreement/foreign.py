@@ -45,11 +45,11 @@ class ForeignLatents:
             raise InputError(f"The folder {folder} has no latents. Save each as {layout}.")
 
     def has(self, scenes: np.ndarray, anchors: np.ndarray, steps: int) -> np.ndarray:
-        """Whether there is a latent `steps` after each anchor, a frame of its scene's log."""
+        """Return whether there is a latent `steps` after each anchor, a frame of its scene's log."""
         return np.array([path is not None for path in self._find(scenes, anchors, steps)])
 
     def read(self, scenes: np.ndarray, anchors: np.ndarray, steps: int) -> np.ndarray:
-        """Zero where there is none. They are packed."""
+        """Return the packed latents `steps` after each anchor, with zeros where there is none."""
         latents = np.zeros((len(scenes), *self._space.shape), np.float32)
         for latent, path in zip(latents, self._find(scenes, anchors, steps), strict=True):
             if path is not None:

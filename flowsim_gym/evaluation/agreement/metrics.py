@@ -13,12 +13,12 @@ Metrics = dict[str, np.ndarray]  # (samples,) each, NaN where a sample has nothi
 
 
 def plan_distances(plan: Tensor, other: Tensor) -> np.ndarray:
-    """In metres. (samples, poses)"""
+    """Return how far apart two batches of plans are, in metres. (samples, poses)"""
     return (plan - other)[..., :2].norm(dim=-1).float().cpu().numpy()
 
 
 def compare(outputs: Tensors, reference: Tensors) -> Metrics:
-    """Every metric for which the planner has a head."""
+    """Return every metric for which the planner has a head."""
     apart_m = plan_distances(outputs["plan"], reference["plan"])
     metrics = {"plan_ade_m": apart_m.mean(1), "plan_fde_m": apart_m[:, -1]}
     if "segmentation" in outputs:

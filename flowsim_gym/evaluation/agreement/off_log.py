@@ -10,11 +10,10 @@ import shapely
 import torch
 from torch import Tensor
 
-from flowsim_gym.env.engine import Engine
-from flowsim_gym.evaluation.agreement.batch import EvalBatch, eval_batches
+from flowsim_gym.evaluation.agreement.batch import EvalBatch, EvalSet
 from flowsim_gym.evaluation.agreement.metrics import Metrics, plan_distances
 from flowsim_gym.evaluation.tally import Tally
-from flowsim_gym.latent.protocols import Choice, Protocol
+from flowsim_gym.latent.protocols import AnchorChoice, Nearest
 from flowsim_gym.planners.base import Tensors
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.polyline import box_corners, relative_poses
@@ -34,11 +33,11 @@ AHEAD_M, DETECTED_M = (10, 26), 2.0
 Finding = tuple[str, str, Metrics, np.ndarray]  # table, case, metrics, and which samples count
 
 
-def off_log(engine: Engine, anchors: int, seed: int) -> dict[str, list[dict[str, Any]]]:
-    """Tables of rows, by name. States in which the ego touches an agent, which end an episode, are left out."""
+def off_log(within: EvalSet, anchors: int) -> dict[str, list[dict[str, Any]]]:
+    """Return tables of rows, by name. States in which the ego touches an agent, which end an episode, are left out."""
     tables: dict[str, dict[str, Tally]] = defaultdict(lambda: defaultdict(Tally))
-    rng = np.random.default_rng([seed, 1])
-    for batch in eval_batches(engine, engine.anchors.select(2 * SHIFT_STEPS), anchors, seed, "Off the log"):
+    rng = np.random.default_rng([within.seed, 1])
+    for batch in within.batches(within.engine.anchors.select(2 * SHIFT_STEPS), anchors, "Off the log"):
         probe = _Probe(batch, rng)
         probes = [probe.displaced, probe.other_speeds, probe.switched_lights, probe.changed_future]
         if "boxes" in batch.decode(batch.pool.latent_at(batch.slot, batch.frame)):
@@ -153,7 +152,7 @@ class _Probe:
         return metrics | {"nearer_true_share": error_m < to_copy_m}, counted
 
     def _noise_m(self, true: Tensor) -> np.ndarray:
-        """The plan ADE between two true latents."""
+        """Return the plan ADE between two true latents."""
         return plan_distances(true, self._true_plan(draw=1)).mean(1)
 
     def _detections(self, case: str, place: Tensor, counted: np.ndarray) -> Finding:
@@ -162,26 +161,26 @@ class _Probe:
         metrics = {f"{name}_share": _detects(batch.decode(latent), place) for name, latent in latents.items()}
         return "detected", case, metrics, counted & ~choice.untrained.cpu().numpy()
 
-    def _plan_from_sensed_anchor(self, choice: Choice) -> Tensor:
-        """With the anchor encoded anew from the log as it now stands."""
+    def _plan_from_sensed_anchor(self, choice: AnchorChoice) -> Tensor:
+        """Plan with the anchor encoded anew from the log as it now stands."""
         batch, then = self.batch, Simulator(self.batch.pool.scene_batch, len(self.now))
         then.start(batch.slot, choice.anchor.frame)
         anchor = choice.anchor._replace(latent=batch.sensed(simulator=then))
         return batch.plan(self.source(self.simulator, anchor, batch.keys))
 
-    def _choose(self, later_anchors: bool = False) -> Choice:
-        return Protocol("nearest", self.source, later_anchors).choose(self.batch.pool, self.simulator, self.batch.frame)
+    def _choose(self, later_anchors: bool = False) -> AnchorChoice:
+        return Nearest(self.source, later_anchors).choose(self.batch.pool, self.simulator, self.batch.frame)
 
     def _logged_ego(self, steps_early: Tensor | int) -> Tensor:
         return self.windows.ego[self.batch.slot, self.now + steps_early]
 
     def _start(self, ego: Tensor) -> Tensor:
-        """Returns the simulator's agents, to be changed in place."""
+        """Start there, and return the simulator's agents, to be changed in place."""
         self.simulator.start(self.batch.slot, self.now, ego=ego)
         return self.simulator.state.agents
 
     def _some(self, agents: Tensor) -> Tensor:
-        """Agents at random and the one that is most nearly in the ego's way. (envs, agents)"""
+        """Choose agents at random and the one that is most nearly in the ego's way. (envs, agents)"""
         chosen, (ahead_m, left_m) = (
             self._spread(1, agents).abs() < CHANGED_SHARE,
             self._seen(agents[..., :3]).unbind(-1),
@@ -198,16 +197,16 @@ class _Probe:
         states[:] = torch.where(frames[:, None], c.RED * (states == c.GREEN), states)
 
     def _spread(self, most: float, like: Tensor) -> Tensor:
-        """Uniform within ±`most`, one for each row of `like`."""
+        """Draw uniformly within ±`most`, one for each row of `like`."""
         return like.new_tensor(self.rng.uniform(-most, most, like.shape[:-1]))
 
     def _seen(self, poses: Tensor) -> Tensor:
-        """Where poses (envs, n, 3) are in the ego's frame. (envs, n, 2)"""
+        """Return where poses (envs, n, 3) are in the ego's frame. (envs, n, 2)"""
         ego = self.simulator.state.ego[:, None, :3].cpu().numpy()
         return poses.new_tensor(relative_poses(poses.cpu().numpy(), ego)[..., :2])
 
     def _clear(self, agents: Tensor, corners: np.ndarray | None = None) -> np.ndarray:
-        """Whether a box for each env, by default the ego's, touches no agent."""
+        """Return whether a box for each env, by default the ego's, touches no agent."""
         if corners is None:
             egos, vehicles = self.simulator.state.ego.cpu().numpy(), self.windows.vehicle[self.batch.slot].cpu().numpy()
             corners = np.stack(list(map(ego_boxes, egos, vehicles)))

@@ -13,14 +13,14 @@ from torch import Tensor
 
 from flowsim_gym.env.engine import Engine
 from flowsim_gym.errors import InputError
-from flowsim_gym.evaluation.agreement.batch import EvalBatch, eval_batches
+from flowsim_gym.evaluation.agreement.batch import EvalBatch, EvalSet
 from flowsim_gym.evaluation.agreement.foreign import ForeignLatents
 from flowsim_gym.evaluation.agreement.metrics import Metrics, compare
 from flowsim_gym.evaluation.clock import now
 from flowsim_gym.evaluation.pages import LISTED_WORST
 from flowsim_gym.evaluation.tally import Tally
-from flowsim_gym.latent.conditions import Anchor, Conditions, build_conditions
-from flowsim_gym.latent.protocols import Protocol
+from flowsim_gym.latent.conditions import Anchor
+from flowsim_gym.latent.protocols import Autoregressive
 from flowsim_gym.latent.sources import Predicted, Source, noise_keys, open_source
 from flowsim_gym.planners.base import Tensors
 from flowsim_gym.scenes.columns import FRAME_S
@@ -31,7 +31,7 @@ Case = tuple[str, str, int]  # source, protocol, and steps since the anchor
 
 
 class Moment(NamedTuple):
-    """Of one log, as a batch of one."""
+    """One moment of one log, as a batch of one."""
 
     steps: int  # since the anchor
     simulator: Simulator
@@ -40,21 +40,21 @@ class Moment(NamedTuple):
 
 
 def on_log(
-    engine: Engine,
+    within: EvalSet,
     name: str,
     sources: Sequence[Source],
     foreign: Sequence[ForeignLatents],
     horizons: Sequence[int],
     anchors: int,
-    seed: int,
 ) -> dict[str, Any]:
-    """A row for each source, protocol and horizon; at one horizon, every row is of the same frames.
+    """Return a row for each source, protocol and horizon; at one horizon, every row is of the same frames.
 
     What shuffling does is also given sample by sample over all horizons, which tells smaller effects.
     The source called `name` also gets a list of its largest errors.
     """
+    engine = within.engine
     rows = engine.anchors.select(max(horizons))
-    scenes, frames = engine.anchors.locate(rows)
+    scenes, frames = rows["scene"], rows["log_frame"]
     rows = rows[np.any([_comparable(engine, foreign, scenes, frames, steps) for steps in horizons], 0)]
     if not len(rows):
         raise InputError(
@@ -64,7 +64,7 @@ def on_log(
     tallies: dict[Case, Tally] = defaultdict(Tally)
     changes: dict[str, dict[str, Tally]] = defaultdict(lambda: defaultdict(Tally))
     errors: list[tuple[float, int, int, int]] = []  # plan ADE, steps, scene and anchor
-    for batch in eval_batches(engine, rows, anchors, seed, "On the log"):
+    for batch in within.batches(rows, anchors, "On the log"):
         walk = _Walk(batch, sources, foreign)
         if not tallies:  # first calls compile, which is not to be timed
             walk.go_to(0)
@@ -74,7 +74,7 @@ def on_log(
             if steps and steps not in horizons:
                 continue
             counted = _comparable(engine, foreign if steps else [], batch.scenes, batch.log_frames, steps)
-            real = engine.pool.latent_at(batch.slot, batch.frame + steps)
+            real = batch.pool.latent_at(batch.slot, batch.frame + steps)
             reference = batch.decode(real)
             measured: dict[tuple[str, str], Metrics] = {}
             for source, protocol, latent, seconds in walk.latents(steps):
@@ -105,22 +105,22 @@ def on_log(
 
 @torch.no_grad()
 def revisit(
-    engine: Engine,
+    within: EvalSet,
     name: str,
     sources: Sequence[Source],
     foreign: Sequence[ForeignLatents],
     horizons: Sequence[int],
-    seed: int,
     scene: str,
     frame: int,
 ) -> Iterator[Moment]:
-    """Each horizon at which `on_log` measured the source called `name` from one anchor."""
-    batch = EvalBatch(engine, engine.anchors.select(max(horizons), scene, frame)[:1], seed)
+    """Yield each horizon at which `on_log` measured the source called `name` from one anchor."""
+    engine = within.engine
+    batch = EvalBatch(within, engine.anchors.select(max(horizons), scene, frame)[:1])
     walk = _Walk(batch, sources, foreign)
     for steps in range(max(horizons) + 1):
         walk.go_to(steps)
         if steps in horizons and _comparable(engine, foreign, batch.scenes, batch.log_frames, steps).all():
-            real = engine.pool.latent_at(batch.slot, batch.frame + steps)
+            real = batch.pool.latent_at(batch.slot, batch.frame + steps)
             for latent in islice((latent for source, _, latent, _ in walk.latents(steps) if source == name), 1):
                 yield Moment(steps, batch.simulator, batch.decode(real), batch.decode(latent))
 
@@ -142,7 +142,9 @@ def _table(tallies: dict[Case, Tally]) -> list[dict[str, Any]]:
 def _comparable(
     engine: Engine, foreign: Sequence[ForeignLatents], scenes: np.ndarray, frames: np.ndarray, steps: int
 ) -> np.ndarray:
-    encoded = [engine.pool.source.encoded[scene][frame + steps] for scene, frame in zip(scenes, frames, strict=True)]
+    encoded = [
+        engine.dataset.latents.encoded[scene][frame + steps] for scene, frame in zip(scenes, frames, strict=True)
+    ]
     return np.all([np.array(encoded), *(latents.has(scenes, frames, steps) for latents in foreign)], 0)
 
 
@@ -158,14 +160,14 @@ class _Walk:
     def go_to(self, steps: int) -> None:
         batch, before = self._batch, {}
         for source, (latent, _) in self._chains.items() if steps else ():
-            before[source] = Protocol("autoregressive", source).remember(batch.simulator, latent)
+            before[source] = Autoregressive(source).remember(batch.simulator, latent)
         batch.simulator.start(batch.slot, batch.frame + steps)
         for source, anchor in before.items():
-            latent, seconds = self._timed(partial(source, batch.simulator, anchor, batch.keys))  # type: ignore[arg-type]
+            latent, seconds = self._timed(partial(source, batch.simulator, anchor, batch.keys))
             self._chains[source] = latent, self._chains[source][1] + seconds
 
     def latents(self, steps: int) -> Iterator[tuple[str, str, Tensor, float]]:
-        """Each source's name and protocol, its latents now, and the seconds that it took to reach them."""
+        """Yield each source's name and protocol, its latents now, and the seconds that it took to reach them."""
         batch = self._batch
         for source in [*self._sources, *(self._baselines if steps else ())]:
             if _trained_for(source, steps):
@@ -187,13 +189,13 @@ class _Walk:
             yield "sensor", "other noise", *self._timed(batch.sensed)
 
     def _shuffled(self, source: Predicted) -> dict[str, Tensor]:
-        """Predictions from the next sample's anchor, and from its conditions."""
+        """Predict from the next sample's anchor, and from its conditions."""
         anchor, simulator, predict = self._anchor.latent, self._batch.simulator, source.predict
-        conditions = build_conditions(simulator, self._anchor, source.predictor.layout)
+        conditions = source.conditions(simulator, self._anchor)
         noise = noise_keys(simulator, self._batch.keys)
         return {
             "anchor": predict(anchor.roll(1, 0), conditions, noise),
-            "conditions": predict(anchor, Conditions(*(part.roll(1, 0) for part in conditions)), noise),
+            "conditions": predict(anchor, conditions._make(part.roll(1, 0) for part in conditions), noise),
         }
 
     def _timed(self, make: Callable[[], Tensor]) -> tuple[Tensor, float]:

@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from flowsim_gym.env.build import build_engine
 from flowsim_gym.env.engine import Engine
 from flowsim_gym.env.picture import decoded_panel, scene_panel
 from flowsim_gym.env.settings import Settings
 from flowsim_gym.evaluation.agreement.on_log import Moment
 from flowsim_gym.evaluation.episodes import Episodes
-from flowsim_gym.evaluation.film import replay
+from flowsim_gym.evaluation.film import episode_views
 from flowsim_gym.evaluation.pages import both_tracks, caveat_of, setup_of
 from flowsim_gym.progress import progress
 from flowsim_gym.scenes import columns as c
@@ -36,11 +37,12 @@ NOTES = {
 def agreement_page(
     report: dict[str, Any],
     engine: Engine,
+    settings: Settings,
     revisit: Callable[[str, int], Iterator[Moment]],
     pair: tuple[Episodes, Episodes] | None,
     filmed: int,
 ) -> Page:
-    """`revisit` follows a scene's log from a frame. `pair` has the episodes on predicted latents and on true ones."""
+    """Lay out the report. `revisit` follows a log from a frame; `pair` has episodes on predicted and true latents."""
     reels = [
         Reel(
             "The largest errors on the log",
@@ -50,7 +52,6 @@ def agreement_page(
     ]
     if pair:
         about = "The planner fails on only one of predicted and true latents. Each plays at twice real time."
-        settings = replace(engine.settings, scenes=engine.store, planner=engine.planner)
         reels.insert(
             0, Reel("Episodes that end differently", about, _differing(settings, *pair, report["seed"], filmed))
         )
@@ -97,12 +98,12 @@ def _differing(settings: Settings, predicted: Episodes, true: Episodes, seed: in
     if not len(numbers := (predicted.failed != true.failed).nonzero()[0][:most]):
         return
     runs = {
-        "On predicted latents": (engine := Engine(settings, 1), predicted),
-        "On true latents": (Engine(replace(settings, source="sensor"), 1), true),
+        "On predicted latents": (engine := build_engine(settings, 1), predicted),
+        "On true latents": (build_engine(replace(settings, source="sensor"), 1), true),
     }
     for number in progress("Filming", "episode", numbers.tolist()):
         tracks: dict[str, list[Still]] = {}
         for title, (own, run) in runs.items():
-            tracks |= both_tracks(title, replay(own, number, seed, plans=run.plans[number]))
+            tracks |= both_tracks(title, episode_views(own, number, seed, plans=run.plans[number]))
         facts = {"seed": seed + number, "frame": int(true.first_frame[number])}
         yield Clip(engine.store.names[true.scene[number]], facts, tracks, min(map(len, tracks.values())) - 1)

@@ -10,16 +10,16 @@ from typing import Any
 
 import torch
 
-from flowsim_gym.env.anchors import ROOM
-from flowsim_gym.env.engine import Engine
+from flowsim_gym.env.build import build_engine
 from flowsim_gym.env.settings import Settings, horizon_steps
 from flowsim_gym.errors import InputError, MissingError, unknown
+from flowsim_gym.evaluation.agreement.batch import EvalSet
 from flowsim_gym.evaluation.agreement.closed_loop import closed_loop
 from flowsim_gym.evaluation.agreement.foreign import ForeignLatents
 from flowsim_gym.evaluation.agreement.off_log import SHIFT_STEPS, off_log
 from flowsim_gym.evaluation.agreement.on_log import BASELINES, on_log, revisit
 from flowsim_gym.evaluation.agreement.page import agreement_page
-from flowsim_gym.evaluation.episodes import most_envs
+from flowsim_gym.evaluation.episodes import envs_that_fit
 from flowsim_gym.latent.predictor import Predictor
 from flowsim_gym.latent.sources import SOURCES, Predicted, check_same_latents, open_source
 from flowsim_gym.planners.base import Planner
@@ -52,7 +52,7 @@ def agreement(
     html: str | os.PathLike[str] | None = None,
     filmed: int = 6,
 ) -> dict[str, Any]:
-    """How well the frozen heads agree on each source's latents and on the real ones.
+    """Measure how well the frozen heads agree on each source's latents and on the real ones.
 
     A source is any of the env's, or a folder of latents. Where the built-in sensor serves the planner, the first
     that is not a folder is also measured off the log, and in `episodes` closed-loop episodes. `html` names a page
@@ -68,20 +68,21 @@ def agreement(
     live = [name for name in names if name not in folders]
     settings = Settings(scenes, planner, live[0] if live else "copy", device=device, precision=precision)
     settings = settings if episode_s is None else replace(settings, horizon_s=episode_s)
-    engine = Engine(settings, min(max(most_envs(planner) // 4, 4), LARGEST_BATCH))
+    engine = build_engine(settings, max(envs_that_fit(planner, device, LARGEST_BATCH), 4))
+    settings, within = replace(settings, scenes=engine.store, planner=engine.planner), EvalSet(engine, seed)
     if engine.store.edited:
         raise InputError(
             f"{engine.store.label} has edited scenes, of which no real latents exist. Give the store of their logs."
         )
     predictors = [name for name in live if name not in (*BASELINES, "sensor")]
-    opened = [open_source(name, planner, engine.network_device, engine.precision) for name in predictors]
+    opened = [open_source(name, planner, engine.network_device, engine.heads.precision) for name in predictors]
     if len({source.name for source in opened}) < len(opened):
         raise InputError("Two predictors have the same name. Give each its own `name`.")
     for source in opened:
-        check_same_latents(source, engine.pool.source, planner)
+        check_same_latents(source, engine.dataset.latents, planner)
     foreign = [ForeignLatents(folder, engine.store, engine.space) for folder in folders]
     sensed = bool(live) and planner.reads_builtin_sensor and not only_on_log
-    if sensed and (room := engine.anchors.rows[:, ROOM].max(initial=0)) < 2 * SHIFT_STEPS:
+    if sensed and (room := engine.anchors.all["room"].max(initial=0)) < 2 * SHIFT_STEPS:
         raise InputError(
             f"Leaving the log needs {2 * SHIFT_STEPS * FRAME_S:g} s of it, but {engine.store.label} has at most "
             f"{room * FRAME_S:g} s. Add --only-on-log."
@@ -100,19 +101,19 @@ def agreement(
     ] or None
     if on_gpu := engine.network_device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(engine.network_device)
-    report |= {"batch": engine.envs} | on_log(engine, report["source"], opened, foreign, horizons, anchors, seed)
+    report |= {"batch": engine.num_envs} | on_log(within, report["source"], opened, foreign, horizons, anchors)
     report["gpu_memory_gb"] = torch.cuda.max_memory_allocated(engine.network_device) / 1e9 if on_gpu else None
     pair = None
     if sensed:
-        report |= _beside_the_log(off_log(engine, anchors, seed), report)
+        report |= _beside_the_log(off_log(within, anchors), report)
     else:
         report |= {"protocol": "by row", "traffic": "log"}
     if sensed and episodes:
-        figures, pair = closed_loop(replace(settings, scenes=engine.store), planner, episodes, seed)
+        figures, pair = closed_loop(settings, planner, episodes, seed)
         report |= figures
     if html:
-        follow = partial(revisit, engine, report["source"], opened, foreign, horizons, seed)
-        write_page(Path(html), agreement_page(report, engine, follow, pair, filmed))
+        follow = partial(revisit, within, report["source"], opened, foreign, horizons)
+        write_page(Path(html), agreement_page(report, engine, settings, follow, pair, filmed))
         report["report"] = str(html)
     return report
 

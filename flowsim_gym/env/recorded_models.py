@@ -1,4 +1,4 @@
-"""What a store from `flowsim attack` records of its planner and source, so that a replay uses the same."""
+"""Records which planner and source an attack used, and finds the same ones again."""
 
 import hashlib
 import os
@@ -8,12 +8,11 @@ from typing import Any
 
 from flowsim_gym.errors import InputError
 from flowsim_gym.planners.factory import names_a_factory
+from flowsim_gym.storage.attack_record import RecordedModel
 
-Note = dict[str, str | None]
 
-
-def note_of(model: Any, names: Collection[str]) -> Note:
-    """Of a planner or a source as the user gave it: one of `names`, an address or an object."""
+def record_model(model: Any, names: Collection[str]) -> RecordedModel:
+    """Describe a planner or a source as the user gave it: one of `names`, an address or an object."""
     if not isinstance(model, str | os.PathLike):
         return {"name": f"a {type(model).__name__} in Python", "sha256": None}
     if model not in names and (digest := _digest_of_weights(path := Path(model).expanduser().absolute())):
@@ -21,9 +20,9 @@ def note_of(model: Any, names: Collection[str]) -> Note:
     return {"name": os.fspath(model), "sha256": None}
 
 
-def recall(note: Note, key: str, names: Collection[str], store: str) -> str:
-    """The name or the path to load. Never one of code, since a store may come from anyone."""
-    name, digest = str(note["name"]), note["sha256"]
+def recall_model(record: RecordedModel, key: str, names: Collection[str], store: str) -> str:
+    """Return the name or the path to load. It is never one of code, since a store may come from anyone."""
+    name, digest = record["name"], record["sha256"]
     if name in names or (digest and digest == _digest_of_weights(Path(name))):
         return name
     why = "which has since been moved or changed" if digest else "which is loaded only when you ask for it"

@@ -1,0 +1,47 @@
+"""The file from which a killed training run or attack goes on."""
+
+import io
+import zlib
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from flowsim_gym.distributed import SINGLE_PROCESS, DistributedContext
+from flowsim_gym.errors import InputError
+from flowsim_gym.files import dump_header, parse_header, write_atomically
+
+VERSION = 1
+
+
+def checkpoint_path(out: Path) -> Path:
+    return out.with_name(f"{out.name}.resume")
+
+
+class Checkpoint:
+    """Keeps a job's state in `OUT.resume`, for a job with the same `settings`. Only the main process touches the disk.
+
+    The file is a line of header and then torch's own format, whose reader compares no checksum.
+    """
+
+    def __init__(self, out: Path, settings: dict[str, Any], dist: DistributedContext = SINGLE_PROCESS) -> None:
+        self.path, self._settings, self._dist = checkpoint_path(out), settings, dist
+
+    def load(self) -> Any:
+        """Return the state that was last saved, or None if there is none."""
+        if (content := self._dist.on_main(lambda: self.path.read_bytes() if self.path.exists() else None)) is None:
+            return None
+        line, _, rest = content.partition(b"\n")
+        if parse_header(line, "checkpoint", VERSION, self.path).get("content") != zlib.crc32(rest):
+            raise InputError(f"{self.path} is damaged. Restore it from a copy, or delete it to start anew.")
+        saved = torch.load(io.BytesIO(rest), map_location="cpu", weights_only=True)
+        then = saved.get("settings", {})
+        if changed := {key: then.get(key) for key, now in self._settings.items() if then.get(key) != now}:
+            raise InputError(f"{self.path} is from a run with other settings: {changed}. Use those, or delete it.")
+        return saved["state"]
+
+    def save(self, state: Any) -> None:
+        if self._dist.is_main:
+            torch.save({"settings": self._settings, "state": state}, file := io.BytesIO())
+            header = dump_header("checkpoint", VERSION, content=zlib.crc32(file.getbuffer()))
+            write_atomically(self.path, header.encode() + b"\n" + file.getvalue())
