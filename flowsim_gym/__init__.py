@@ -31,7 +31,7 @@ if TYPE_CHECKING:  # for editors and type checkers, which cannot follow __getatt
     from flowsim_gym.storage.edited import save_edits as save_edits
     from flowsim_gym.storage.edits import SceneEdit as SceneEdit
     from flowsim_gym.storage.saving import save_scenes as save_scenes
-    from flowsim_gym.world.generator import open_scenes as open_scenes
+    from flowsim_gym.world.opening import open_scenes as open_scenes
     from flowsim_gym.world.sensing import Sensor as Sensor
 
 _HOMES = {
@@ -52,7 +52,7 @@ _HOMES = {
     "load_planner": "planners.loading",
     "make_map": "scenes.own",
     "make_scene": "scenes.own",
-    "open_scenes": "world.generator",
+    "open_scenes": "world.opening",
     "parallel_env": "env.multi_agent",
     "parallel_vector_env": "env.multi_agent",
     "replayable": "inference.backends",

@@ -37,7 +37,7 @@ from flowsim_gym.storage.store import Store
 from flowsim_gym.training.checkpoint import Checkpoint, checkpoint_path
 from flowsim_gym.viz.page import check_page, write_page
 from flowsim_gym.viz.video import check_video
-from flowsim_gym.world.generator import open_scenes
+from flowsim_gym.world.opening import open_scenes
 
 VERSION, CASES = 1, "attack.json"
 ENVS = {"cpu": 256, "cuda": 4096}

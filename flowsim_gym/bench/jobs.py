@@ -33,7 +33,8 @@ from flowsim_gym.readers.av2 import convert_av2
 from flowsim_gym.scenes.columns import FRAME_S
 from flowsim_gym.scenes.window import SCORED_FRAMES
 from flowsim_gym.sim.kernels import choose_device
-from flowsim_gym.world.generator import generate, generate_scenes, open_scenes
+from flowsim_gym.world.generator import generate, generate_scenes
+from flowsim_gym.world.opening import open_scenes
 
 SCENES = 16  # in each store that a job writes
 PLANS, SCORED_ANCHORS = 64, {"cpu": 64, "cuda": 2048}

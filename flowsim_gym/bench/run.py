@@ -28,7 +28,7 @@ from flowsim_gym.planners.loading import load_planner
 from flowsim_gym.progress import progress
 from flowsim_gym.scenes.columns import FRAME_S
 from flowsim_gym.sim.kernels import choose_device
-from flowsim_gym.world.generator import open_scenes
+from flowsim_gym.world.opening import open_scenes
 
 CASES = (*ONE_ENV, *BATCHED, *JOBS)
 BATCHES = {"cpu": (64, 512), "cuda": (64, 4096)}

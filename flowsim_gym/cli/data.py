@@ -111,7 +111,7 @@ def encode(
     from flowsim_gym.planners.encoding import describe_gaps, encode_store
     from flowsim_gym.planners.loading import load_planner
     from flowsim_gym.sim.kernels import choose_device
-    from flowsim_gym.world.generator import open_scenes
+    from flowsim_gym.world.opening import open_scenes
 
     with distributed_context() as dist:
         scenes, loaded = open_scenes(store), load_planner(planner)

@@ -36,7 +36,7 @@ def imitate(
     """Train a compact planner by imitating the expert."""
     from flowsim_gym.imitation import dagger
     from flowsim_gym.sim.kernels import choose_device
-    from flowsim_gym.world.generator import open_scenes
+    from flowsim_gym.world.opening import open_scenes
 
     settings = dagger.ImitationSettings(
         architecture, **given(steps=steps, batch=batch, seed=seed), allow_test_split=allow_test_split
@@ -83,7 +83,7 @@ def train(
     from flowsim_gym.latent.training import train_predictor
     from flowsim_gym.planners.loading import load_planner
     from flowsim_gym.sim.kernels import choose_device
-    from flowsim_gym.world.generator import open_scenes
+    from flowsim_gym.world.opening import open_scenes
 
     for name in ("store", "out", "planner", "device", "as_json"):
         tuning.pop(name, None)

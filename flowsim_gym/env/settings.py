@@ -29,7 +29,8 @@ from flowsim_gym.scenes.window import MAX_STEPS
 from flowsim_gym.storage.attack_record import attack_record
 from flowsim_gym.storage.store import HEADER, Store
 from flowsim_gym.weights.format import names_a_file
-from flowsim_gym.world.generator import BUILTIN, Scenes
+from flowsim_gym.world.generator import BUILTIN
+from flowsim_gym.world.opening import Scenes
 
 RENDER_MODES = ("human", "rgb_array")
 # Besides these, each takes a path.

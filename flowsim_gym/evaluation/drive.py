@@ -21,7 +21,7 @@ from flowsim_gym.storage.attack_record import attack_record
 from flowsim_gym.storage.store import Store
 from flowsim_gym.viz.page import check_page, write_page
 from flowsim_gym.viz.video import check_video
-from flowsim_gym.world.generator import open_scenes
+from flowsim_gym.world.opening import open_scenes
 
 KEPT_PACE = 0.85  # of the expert's progress
 

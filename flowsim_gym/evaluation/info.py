@@ -17,7 +17,8 @@ from flowsim_gym.scenes.columns import FRAME_S
 from flowsim_gym.storage.latents import Latents, encoders
 from flowsim_gym.storage.store import Store
 from flowsim_gym.weights.format import read_weights
-from flowsim_gym.world.generator import BUILTIN, open_scenes
+from flowsim_gym.world.generator import BUILTIN
+from flowsim_gym.world.opening import open_scenes
 
 HORIZONS_S = (4, 8)
 

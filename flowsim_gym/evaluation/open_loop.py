@@ -29,7 +29,7 @@ from flowsim_gym.sim.simulator import Simulator
 from flowsim_gym.storage.shard import token_names
 from flowsim_gym.storage.store import Store
 from flowsim_gym.viz.lettering import escaped
-from flowsim_gym.world.generator import Scenes, open_scenes
+from flowsim_gym.world.opening import Scenes, open_scenes
 
 BASELINES = {"log": log_plans, "constant-velocity": constant_velocity_plans}
 PUBLISHED_HUMAN_PDMS = {"navtest": 0.948}

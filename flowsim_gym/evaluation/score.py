@@ -23,7 +23,7 @@ from flowsim_gym.sim.scoring.proposals import PROPOSALS
 from flowsim_gym.sim.scoring.scorer import SCORES, Previous, Scorer
 from flowsim_gym.sim.simulator import Simulator
 from flowsim_gym.storage.store import HEADER, Store
-from flowsim_gym.world.generator import Scenes, open_scenes
+from flowsim_gym.world.opening import Scenes, open_scenes
 
 KEPT_WINDOWS = 1024  # the most recently used stay on the device between calls
 CHUNK_PLANS = {"cpu": 2048, "cuda": 262_144}  # each takes 10 kB of working memory

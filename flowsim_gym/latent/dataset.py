@@ -13,7 +13,7 @@ from flowsim_gym.planners.encoding import open_latents
 from flowsim_gym.scenes.hazards import with_hazards
 from flowsim_gym.scenes.window import Window, cut_window, window_spans
 from flowsim_gym.storage.latents import Latents
-from flowsim_gym.world.generator import Scenes, open_scenes
+from flowsim_gym.world.opening import Scenes, open_scenes
 
 
 class LoadedWindow(NamedTuple):

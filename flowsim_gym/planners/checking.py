@@ -35,7 +35,7 @@ from flowsim_gym.sim.simulator import Simulator
 from flowsim_gym.storage.edited import EditedStore
 from flowsim_gym.storage.latents import Latents
 from flowsim_gym.storage.store import Store
-from flowsim_gym.world.generator import Scenes, open_scenes
+from flowsim_gym.world.opening import Scenes, open_scenes
 
 TOLERANCES = {"cpu": 1e-4, "cuda": 3e-3}  # a GPU's convolutions keep only 10 bits, and differ with the batch
 A, B = 0, 1

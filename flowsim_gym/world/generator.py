@@ -16,8 +16,6 @@ from flowsim_gym.sim import state as s
 from flowsim_gym.sim.rollout import rollout
 from flowsim_gym.sim.scene_batch import SceneBatch
 from flowsim_gym.sim.simulator import Simulator
-from flowsim_gym.storage.edited import EditedStore
-from flowsim_gym.storage.edits import SceneEdit
 from flowsim_gym.storage.store import Store
 from flowsim_gym.storage.writing import write_store
 from flowsim_gym.world.cast import Cast
@@ -32,22 +30,11 @@ MAX_SCENES = 1_000_000
 BUILTIN = {"builtin:train": (0, 1024), "builtin:test": (1, 512)}  # seed and scenes
 
 
-type Scenes = str | os.PathLike[str] | Store | SceneEdit | list[SceneEdit]
-
-
-def open_scenes(scenes: Scenes) -> Store:
-    """A store, from its path, a built-in name or some edits. A built-in one is generated on first use."""
-    if isinstance(scenes, Store):
-        return scenes
-    if isinstance(scenes, SceneEdit | list):
-        return EditedStore(scenes)
-    if not isinstance(scenes, str | os.PathLike) or (str(scenes).startswith("builtin:") and scenes not in BUILTIN):
-        raise InputError(f"Unknown scenes {scenes!r}. Give the path of a store, or one of {', '.join(BUILTIN)}.")
-    if scenes not in BUILTIN:
-        return Store(scenes)
-    seed, count = BUILTIN[str(scenes)]
-    store = generate(cache_folder() / _generator_version() / str(scenes).replace(":", "-"), count, seed)
-    store.label = str(scenes)
+def builtin_store(name: str) -> Store:
+    """Return one of the `BUILTIN` stores, which is generated on first use."""
+    seed, count = BUILTIN[name]
+    store = generate(cache_folder() / _generator_version() / name.replace(":", "-"), count, seed)
+    store.label = name
     return store
 
 

@@ -9,7 +9,8 @@ from flowsim_gym.scenes.roadmap import lanes_of
 from flowsim_gym.scenes.scene import track_rows
 from flowsim_gym.sim import raster
 from flowsim_gym.world import labels, sensor
-from flowsim_gym.world.generator import generate_scenes, open_scenes
+from flowsim_gym.world.generator import generate_scenes
+from flowsim_gym.world.opening import open_scenes
 
 
 def test_a_scene_depends_only_on_its_seed_and_index(store):

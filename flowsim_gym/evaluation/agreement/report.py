@@ -27,7 +27,7 @@ from flowsim_gym.planners.loading import DEFAULT_PLANNER, load_planner
 from flowsim_gym.progress import say
 from flowsim_gym.scenes.columns import FRAME_S
 from flowsim_gym.viz.page import check_page, write_page
-from flowsim_gym.world.generator import Scenes
+from flowsim_gym.world.opening import Scenes
 
 HORIZONS_S = (0.5, 1.0, 1.5, 2.0, 2.5, 4.0)  # those of the paper's tables
 LARGEST_BATCH = 125
