@@ -188,7 +188,7 @@ class GroupSearch:
                     self._keep(search, target, played, escapes, start)
 
     def _keep(self, search: SceneSearch, target: int, played: Played, escapes: Escapes, env: int) -> None:
-        """A crash replaces the scene's case if its kind is rarer, or is the same and it is harder."""
+        """Make a crash the scene's case, unless the scene has one of a rarer kind, or a harder one of the same kind."""
         (start, agent), events = search.targets[target], played.events[env]
         kind = KINDS[search.kinds[target]] if events[s.CONTACT_AGENT] == agent else "bystander"
         kind = "off_road" if played.end[env] == ENDED_OFF_ROAD else kind

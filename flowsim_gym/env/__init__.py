@@ -1,1 +1,1 @@
-"""The batched engine, its rewards, and the Gymnasium faces on it."""
+"""The batched engine, its rewards, and its Gymnasium and PettingZoo adapters."""

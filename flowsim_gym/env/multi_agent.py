@@ -126,7 +126,10 @@ class MultiAgentBase(EnvBase):
 
 
 class parallel_env(MultiAgentBase, ParallelEnv, EzPickle):  # the name is PettingZoo's convention
-    """`adversaries` agents of the scene, and the ego: a "player", or driven by the "planner" or the "log"."""
+    """The PettingZoo env. Its players are `adversaries` agents of the scene and, if `ego` is "player", the ego.
+
+    Otherwise the "planner" or the "log" drives the ego.
+    """
 
     metadata = METADATA | {"name": "flowsim_v0"}
 
@@ -167,7 +170,7 @@ class parallel_env(MultiAgentBase, ParallelEnv, EzPickle):  # the name is Pettin
 
 
 class parallel_vector_env(MultiAgentBase, EzPickle):
-    """`num_envs` games at once. Every agent is always there, with a batch; a game that ends restarts in that step."""
+    """Plays `num_envs` games at once. Every agent always has a batch, and a game that ends restarts in that step."""
 
     metadata = METADATA
 

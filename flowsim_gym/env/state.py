@@ -24,7 +24,7 @@ class EpisodeSpecs(NamedTuple):
 
 @dataclass
 class EpisodeState:
-    """Every tensor has the envs as its first axis. Only `specs` and `tallies` are changed in place."""
+    """Holds the episodes in play, with the envs as each first axis. Only `specs` and `tallies` change in place."""
 
     specs: EpisodeSpecs
     latent: Tensor  # packed; see `LatentSpace`

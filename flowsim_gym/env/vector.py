@@ -19,7 +19,10 @@ from flowsim_gym.errors import InputError, unknown
 
 
 class FlowSimVectorEnv(EnvBase, VectorEnv[dict[str, Any], Any, Any], EzPickle):
-    """Env `i` with seed `s` plays the episodes of a single env with seed `s + i`, if the store fits in the pool."""
+    """Plays a batch of episodes in one engine.
+
+    Env `i` with seed `s` plays the episodes of a single env with seed `s + i`, if the store fits in the pool.
+    """
 
     metadata = METADATA
 

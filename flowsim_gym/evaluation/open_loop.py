@@ -86,7 +86,7 @@ def score(
     metric: str = "pdms",
     device: str | torch.device | None = None,
 ) -> dict[str, Any]:
-    """Mean scores over a store's anchors, which for NAVSIM are its tokens. The CSV has `metric` for each."""
+    """Report the mean scores over a store's anchors, which for NAVSIM are its tokens. The CSV has `metric` for each."""
     for what, name, known in [("driver", driver, ["planner", *BASELINES]), ("metric", metric, list(SHEETS))]:
         if name not in known:
             raise unknown(what, name, known)
@@ -128,7 +128,7 @@ def score(
 
 
 def _planner_driver(store: Store, planner: Planner, device: torch.device) -> tuple[Driver, np.ndarray]:
-    """And which of the store's frames it can plan at."""
+    """Return a driver that plans from stored latents, and which of the store's frames have one."""
     if store.edited:
         raise InputError(f"{store.label} has edits, which its real latents do not show. Use `flowsim drive`.")
     latents = open_latents(store, planner, device)
@@ -181,7 +181,7 @@ def _frame_names(store: Store, listed: np.ndarray) -> list[str]:
 def _csv(
     sheet: Sheet, names: list[str], values: dict[str, np.ndarray], means: dict[str, float | None], whole: bool
 ) -> str:
-    """As NAVSIM's, with a first column of row numbers. Text is quoted, so a token such as 12e345 stays text."""
+    """Return NAVSIM's CSV, row numbers first. Text is quoted, so that a token such as 12e345 stays text."""
     table, text = np.column_stack([values[key] for key in sheet.columns]), io.StringIO()
     writer, valid = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC), np.isfinite(table[:, -1]).tolist()
     writer.writerow(["", "token", "valid", *sheet.columns.values()])
@@ -192,5 +192,5 @@ def _csv(
 
 
 def _as_text(name: str) -> str:
-    """With an apostrophe wherever a spreadsheet could begin a formula; some split rows at semicolons, quoted or not."""
+    """Put an apostrophe wherever a spreadsheet could begin a formula; some split rows at semicolons, quoted or not."""
     return re.sub(r'(^|;)(?=[ "]*[-=+@])', r"\1'", escaped(name))

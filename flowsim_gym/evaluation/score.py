@@ -40,7 +40,7 @@ def score_plans(
     reference_progress_m: Any = None,
     device: str | torch.device | None = None,
 ) -> dict[str, Any]:
-    """PDMS, EPDMS and their sub-scores; docs/scoring.md lists the keys.
+    """Return the PDMS, the EPDMS and their sub-scores of plans at logged frames; docs/scoring.md lists the keys.
 
     Args:
         store: A store, its path, or a built-in name. It needs no latents.
@@ -102,7 +102,7 @@ def score_plans(
 
 
 class _Library:
-    """A store's windows on a device, the least recently used giving way, and the expert's progress once known."""
+    """Keeps a store's most recently used windows on a device, with the expert's progress where it is known."""
 
     @torch.inference_mode(False)
     def __init__(self, store: Store, device: torch.device) -> None:
@@ -115,7 +115,7 @@ class _Library:
         self._scorer_for = lru_cache(4)(lambda envs: Scorer(Simulator(self._bank, envs)))
 
     def locate(self, anchors: Any) -> np.ndarray:
-        """Scene, window, frame within the window, and frame within the store. (anchors, 4)
+        """Return each anchor's scene, window, frame within the window, and frame within the store. (anchors, 4)
 
         A frame that the data set names has a window of its own, whose number is -1 less that frame.
         """
@@ -177,7 +177,7 @@ def _window(scene: Scene, number: int) -> Window:
 
 
 def _start(simulator: Simulator, slot: Tensor, frame: Tensor) -> None:
-    """NAVSIM starts every plan with the wheels straight."""
+    """Start at the anchors with the wheels straight, as NAVSIM starts every plan."""
     simulator.start(slot, frame)
     simulator.state.ego[:, c.STEERING] = simulator.state.past[..., c.STEERING] = 0
 
@@ -189,7 +189,7 @@ def _library(store: Scenes, device: torch.device) -> _Library:
 
 
 def _written_at(store: str | os.PathLike[str]) -> tuple[int, int] | None:
-    """Tells a store from one that has since taken its path."""
+    """Return what tells a store from one that has since taken its path."""
     header = Path(store).expanduser() / HEADER
     return (header.stat().st_ino, header.stat().st_mtime_ns) if header.exists() else None
 

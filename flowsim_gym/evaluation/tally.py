@@ -26,7 +26,7 @@ class Tally:
 
 
 def estimate(values: np.ndarray, scenes: np.ndarray) -> tuple[float | None, list[float] | None]:
-    """The mean of the values that are not NaN, and its 95% interval, or None where there are too few.
+    """Return the mean of the values that are not NaN, and its 95% interval, or None where there are too few.
 
     Samples of one scene are alike, so the standard error takes scenes as the independent draws.
     """
@@ -50,7 +50,7 @@ def estimate(values: np.ndarray, scenes: np.ndarray) -> tuple[float | None, list
 
 
 def estimate_change(new: np.ndarray, old: np.ndarray, scenes: np.ndarray) -> tuple[float | None, list[float] | None]:
-    """The same for paired differences."""
+    """Return the mean of paired differences, and its 95% interval."""
     change, interval = estimate(new.astype(float) - old, scenes)
     if interval is None or new.dtype != bool:
         return change, interval

@@ -77,7 +77,7 @@ def _build(header: dict[str, Any]) -> LearnedPredictor:
 
 
 def _from_version_1(header: dict[str, Any], tensors: Tensors) -> tuple[dict[str, Any], Tensors]:
-    """Version 1 holds one network for one square grid, with conditions that reach exactly as far as that grid."""
+    """Convert a file of version 1: one network for one square grid, whose conditions reach as far as that grid."""
     sizes = dict(header["sizes"], architecture=header["architecture"])
     reach_m, pixels = sizes.pop("latent_reach_m"), sizes.pop("pixels")
     grid = Grid.square(sizes.pop("latent_shape"), reach_m, sizes.pop("latent_ahead_m", 0.0))

@@ -35,7 +35,7 @@ class FlowNetwork(Network):
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, noisy: Tensor, time: Tensor, anchor: Tensor, conditions: Conditions) -> Tensor:
-        """Where the flow through `noisy` at `time` (envs,) ends. (envs, C, H, W)"""
+        """Return where the flow through `noisy` at `time` (envs,) ends. (envs, C, H, W)"""
         noisy = noisy * (0.1 + time[:, None, None, None])  # it tells the less, the earlier it is
         latents, cells = [anchor.permute(0, 2, 3, 1), noisy.permute(0, 2, 3, 1)], self.positions[None]
         if self.sizes.aligned:

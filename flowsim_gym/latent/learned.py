@@ -75,7 +75,7 @@ def build_predictor(planner: Planner, settings: TrainingSettings) -> LearnedPred
 
 
 def _pictures(part: Part, aligned: bool, range_m: float) -> dict[str, Any]:
-    """A grid is given the picture cell by cell. Where that does not show all that the sensors see, map tokens do."""
+    """Size a part's pictures. A grid gets one cell by cell, and map tokens too if its sensors see beyond it."""
     if not aligned or not isinstance(part, Grid):
         return {"grid_pixels": 0, "map_pixels": FEWEST_PIXELS}
     shows_all = round(min(_length(part.x_m), _length(part.y_m)) - 2 * range_m, 6) >= 0

@@ -117,7 +117,7 @@ class Network(nn.Module, ABC):
 
     @abstractmethod
     def training_forward(self, anchor: Tensor, conditions: Conditions, target: Tensor, noise: Noise) -> Tensor:
-        """The prediction that training compares with `target`. All three latents are standardised."""
+        """Return the prediction that training compares with `target`. All three latents are standardised."""
 
     @abstractmethod
     def predict(self, anchor: Tensor, conditions: Conditions, noise: Tensor) -> Tensor:
@@ -130,7 +130,7 @@ class Network(nn.Module, ABC):
         return torch.addcmul(self.mean, standard, self.spread)
 
     def read(self, anchor: Tensor, conditions: Conditions, time: Tensor) -> tuple[Tensor, Tensor]:
-        """Tokens (envs, tokens, width), and the context (envs, width)."""
+        """Return the conditions as tokens (envs, tokens, width), and the context (envs, width)."""
         tokens = self.read_agents(conditions.agents * self.agent_scales)
         if self.sizes.map_pixels:
             road = resized(conditions.picture[..., : raster.SOLID], (self.sizes.map_pixels,) * 2, "area")
@@ -140,7 +140,7 @@ class Network(nn.Module, ABC):
         return tokens, self.read_context(context)
 
     def warped(self, anchor: Tensor, conditions: Conditions) -> Tensor:
-        """The anchor in the present ego's frame, and how much of each cell it covers. (envs, H, W, C + 1)"""
+        """Return the anchor in the present ego's frame, and how much of each cell it covers. (envs, H, W, C + 1)"""
         return self.warp.with_coverage(anchor, conditions).permute(0, 2, 3, 1)
 
     def picture(self, conditions: Conditions) -> Tensor:
@@ -158,7 +158,7 @@ def _margins(grid: Grid, layout: Layout) -> tuple[int, ...]:
 
 
 def picture_reader(channels: int, width: int) -> nn.Sequential:
-    """A cell for every 8×8 pixels."""
+    """Return layers that turn every 8 × 8 pixels into a cell."""
     return nn.Sequential(
         RectifiedConvolution(channels, width, 4, stride=4),
         RectifiedConvolution(width, width, 4, stride=2, padding=1),
@@ -166,6 +166,6 @@ def picture_reader(channels: int, width: int) -> nn.Sequential:
 
 
 def blend(written: Tensor, warped: Tensor) -> Tensor:
-    """New content, plus as much of the warped anchor as each value chooses to keep. (envs, C, H, W)"""
+    """Return the new content, plus as much of the warped anchor as each value chooses to keep. (envs, C, H, W)"""
     fresh, kept = written.chunk(2, -1)
     return torch.addcmul(fresh, kept.sigmoid(), warped[..., :-1]).permute(0, 3, 1, 2)

@@ -28,7 +28,7 @@ class Salience:
         self._batches += 1
 
     def finish(self, dist: DistributedContext = SINGLE_PROCESS) -> Self:
-        """Turn the gradients of all the team's processes into the weights of the loss."""
+        """Turn the gradients of all the processes into the weights of the loss."""
         by_cell, by_channel = dist.sum(self._by_cell), dist.sum(self._by_channel)
         # The root keeps the far cells in training. They show the bends that the near ones meet only off the log.
         cells = by_cell.sqrt()

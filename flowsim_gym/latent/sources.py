@@ -78,7 +78,7 @@ def noise_keys(simulator: Simulator, keys: Tensor) -> Tensor:
 
 
 def _noise_table(size: int, device: torch.device) -> Tensor:
-    """Noise is a slice of one fixed table, so it costs one copy and depends only on where the slice starts."""
+    """Return overlapping slices of one fixed run of noise, so that a draw costs one copy and follows from its key."""
     return torch.randn(NOISE_OFFSETS + size, generator=torch.Generator().manual_seed(0)).to(device).unfold(0, size, 1)
 
 

@@ -45,13 +45,13 @@ def train_predictor(
     device: torch.device,
     dist: DistributedContext = SINGLE_PROCESS,
 ) -> dict[str, Any]:
-    """Train a predictor of `planner`'s latents, write it to `out`, and return a report. A team shares each batch."""
+    """Train a predictor of `planner`'s latents, write it to `out`, and return a report. Processes split each batch."""
     store.check_trainable(settings.allow_test_split)
     weight = SALIENCE_WEIGHT * planner.has_gradient if settings.salience_weight is None else settings.salience_weight
     precision = choose_precision(settings.precision, device)
-    recipe = asdict(settings) | {"precision": precision, "salience_weight": weight}
-    recipe |= {"store": store.identity, "encoder": planner.fingerprint}
-    dist.agree(device, recipe)
+    run_settings = asdict(settings) | {"precision": precision, "salience_weight": weight}
+    run_settings |= {"store": store.identity, "encoder": planner.fingerprint}
+    dist.agree(device, run_settings)
     dist.on_main(lambda: check_free(out))
     planner = placed_on(planner, device)
     latents = open_latents(store, planner, device)
@@ -85,13 +85,13 @@ def train_predictor(
         steps=settings.steps,
         learning_rate=settings.learning_rate,
         out=out,
-        recipe=recipe,
+        recipe=run_settings,
         validate=lambda: _validate(predictor, planner, held_out),
         dist=dist,
     )
     if dist.is_main:
         with finishing(out):
-            save_predictor(predictor, out, **recipe, **result)
+            save_predictor(predictor, out, **run_settings, **result)
     return result | {
         "architecture": predictor.architecture,
         "parameters": sum(weight.numel() for weight in predictor.parameters()),
@@ -111,7 +111,7 @@ def _split(
     device: torch.device,
     dist: DistributedContext = SINGLE_PROCESS,
 ) -> tuple[Pairs, Pairs]:
-    """Pairs to train on, and pairs from other logs to validate on. The split is the same for every seed."""
+    """Return pairs to train on, and pairs from other logs to validate on. The split is the same for every seed."""
     store, gaps_s = latents.store, (settings.min_gap_s, settings.max_gap_s)
 
     def pairs_of(logs: np.ndarray, share: float, seed: int, swap_share: float) -> Pairs:
@@ -131,7 +131,7 @@ def _split(
 
 
 def _mean_l1(errors: list[Tensor]) -> Tensor:
-    """Each part of a latent counts alike, whatever its size."""
+    """Return the mean absolute error, in which each part of a latent counts alike, whatever its size."""
     return torch.stack([error.abs().mean() for error in errors]).mean()
 
 

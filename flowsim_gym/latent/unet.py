@@ -24,7 +24,7 @@ class _Level(nn.Module):
         self.neighbours = Neighbours(fine)
 
     def up(self, coarse: Tensor, skipped: Tensor) -> Tensor:
-        """Coarse cells scale the fine ones as well as shift them, which is how shadows and lighting act."""
+        """Let the coarse cells scale the fine ones as well as shift them, which is how shadows and lighting act."""
         shift, scale = self.modulation(coarse).chunk(2, -1)
         shape = skipped.shape[1:3]
         cells = torch.addcmul(resized(shift, shape, "nearest"), skipped, resized(1 + scale, shape, "nearest"))

@@ -28,7 +28,7 @@ def make_adversary_vec_env(num_envs: int = 1, seed: int | None = None, **keyword
 
 
 class AdversaryVecEnv(BatchVecEnv):
-    """Each adversary of each game is an env: first all of adversary_0's, and so on.
+    """Makes each adversary of each game an env: first all of adversary_0's, and so on.
 
     An adversary that is out sees zeros and earns nothing until its game ends.
     """

@@ -23,7 +23,7 @@ def make_vec_env(
 
 
 class BatchVecEnv(VecEnv):
-    """All envs are one batch, `self.batch`, which has their attributes and methods in common."""
+    """A `VecEnv` whose envs are one object, `self.batch`, and so have their attributes and methods in common."""
 
     batch: Any
 
@@ -45,7 +45,7 @@ class BatchVecEnv(VecEnv):
         setattr(self.batch, attr_name, value)
 
     def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **keywords: Any) -> list[Any]:
-        """Calls the batch's method once. Each env gets its row of an array, or else the whole result."""
+        """Call the batch's method once. Each env gets its row of an array, or else the whole result."""
         result = getattr(self.batch, method_name)(*args, **keywords)
         return [result[env] if isinstance(result, np.ndarray) else result for env in self._get_indices(indices)]
 

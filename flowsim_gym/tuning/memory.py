@@ -21,7 +21,7 @@ def check_room(needed_bytes: float, device: torch.device, what: str, knobs: str)
 
 
 def _free_on_host() -> int:
-    """Containers and job schedulers limit a process through its cgroup (v2), or one above that."""
+    """Return the free bytes. Containers and job schedulers limit a process through its cgroup (v2) or one above."""
     own = GROUPS / OWN_GROUPS.read_text().partition("0::/")[2].strip() if OWN_GROUPS.exists() else GROUPS
     limits = [file.read_text().strip() for group in (own, *own.parents) for file in group.glob("memory.max")]
     used = psutil.Process().memory_info().rss

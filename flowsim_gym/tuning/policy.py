@@ -33,22 +33,22 @@ class PlanPolicy(nn.Module):
         self._free_heads()
 
     def train(self, mode: bool = True) -> Self:
-        """Dropout and batch statistics would make the plan differ from the planner's, so they stay off."""
+        """Stay in eval mode, since dropout and batch statistics would make the plan differ from the planner's."""
         return super().train(False)
 
     def forward(self, observation: Tensors) -> Tensor:
-        """The plans, without exploration. (batch, poses, 3)"""
+        """Return the plans, without exploration. (batch, poses, 3)"""
         return self._plan(self.planner, observation)
 
     def original(self, observation: Tensors) -> Tensor:
-        """The pretrained planner's. (batch, poses, 3)"""
+        """Return the pretrained planner's plans. (batch, poses, 3)"""
         return self._plan(self.pretrained, observation)
 
     @torch.no_grad()
     def sample(
         self, observation: Tensors, count: int = 1, normal: Callable[..., Tensor] = torch.randn
     ) -> tuple[Tensor, Tensor]:
-        """Plans (batch, count, poses, 3), and their log-probabilities. Perturbations come in opposite pairs.
+        """Draw plans (batch, count, poses, 3), with their log-probabilities. Perturbations come in opposite pairs.
 
         `normal` draws them, given a shape.
         """
@@ -63,11 +63,11 @@ class PlanPolicy(nn.Module):
 
     @torch.no_grad()
     def counterpart(self, observation: Tensors, plans: Tensor) -> Tensor:
-        """Other plans that are as likely as these (batch, poses, 3), whose worth is a baseline for theirs."""
+        """Return other plans that are as likely as these (batch, poses, 3), whose worth is a baseline for theirs."""
         return self.sample(observation)[0][:, 0] if self._own else 2 * self(observation) - plans
 
     def evaluate(self, observation: Tensors, plans: Tensor, original: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The log-probabilities of plans (batch, count, poses, 3), and the drift from the pretrained planner (batch,).
+        """Return the log-probabilities of plans (batch, count, poses, 3), and the drift from `pretrained` (batch,).
 
         Drift is the KL divergence at a noise of 1, plus a charge for changes that exploration cannot judge. Giving
         the `original` plans saves computing them.
@@ -81,7 +81,7 @@ class PlanPolicy(nn.Module):
         return self._log_prob(around, plans), (amounts.square().sum(-1) + rest_m2 / STRAY_M**2)[:, 0] / 2
 
     def _plan(self, planner: Planner, observation: Tensors) -> Tensor:
-        """A planner that draws noise must draw the same for an observation in any batch, so it gets one at a time."""
+        """Plan. A planner that draws noise gets one observation at a time, so that it draws the same in any batch."""
         generator = torch.Generator(observation["status"].device)
         if not self._draws:
             return planner.plan(*_inputs(planner, observation), generator)[0]
@@ -92,12 +92,12 @@ class PlanPolicy(nn.Module):
         return torch.cat(plans)
 
     def _log_prob(self, around: Perturbations, plans: Tensor) -> Tensor:
-        """But for a constant."""
+        """Return the log-probabilities of plans, but for a constant."""
         return -(around.measure(plans)[0] / self.noise).square().sum(-1) / 2
 
     @torch.enable_grad()
     def _free_heads(self) -> None:
-        """Only what the plan depends on is trained, so the encoder and its fingerprint stay as they are."""
+        """Make only what the plan depends on trainable, so that the encoder and its fingerprint stay as they are."""
         weights = [weight.requires_grad_() for weight in self.planner.parameters() if weight.is_floating_point()]
         device = weights[0].device if weights else None
         shapes = latent_space(self.planner).observation_shapes | {"status": (8,)}

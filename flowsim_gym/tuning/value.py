@@ -11,7 +11,7 @@ SCORED_S = 4.0
 
 
 def plan_value(scores: Tensors, limit_mps: Tensor, progress_weight: float) -> Tensor:
-    """From an env's `score_plans` (envs, plans), and its speed limits (envs,). (envs, plans)
+    """Value plans, given an env's `score_plans` (envs, plans) and its speed limits (envs,). (envs, plans)
 
     Progress counts by the metre, up to what the limit allows. As a share of what is possible, which is how NAVSIM
     counts it, it would make creeping into a queue worth as much as driving down an empty road.

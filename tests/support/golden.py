@@ -1,6 +1,7 @@
 """Seeded rollouts through the public interface, whose results a change that should keep behaviour must not move.
 
-After a change that is meant to move them, run this file to record them anew, and say in the changelog what moved.
+After a change that is meant to move them, record them anew with `python -m support.golden` in tests/, and say in the
+changelog what moved.
 """
 
 import json

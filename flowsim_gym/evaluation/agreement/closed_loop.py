@@ -63,7 +63,7 @@ POLICIES: dict[str, Driver] = {
 def closed_loop(
     settings: Settings, planner: Planner, episodes: int, seed: int
 ) -> tuple[dict[str, Any], tuple[Episodes, Episodes]]:
-    """Each policy plays the same episodes on both sources, and the planner also with other noise and on copies.
+    """Play the same episodes with each policy on both sources, and with the planner with other noise and on copies.
 
     A source that fails everywhere shares every failure too, so read `same_failures_ratio` beside `overlap_share`.
     With the figures come the planner's episodes on predicted latents and on true ones.

@@ -37,7 +37,7 @@ def _iou(ours: Tensor, theirs: Tensor) -> Tensor:
 
 
 def _compare_agents(outputs: Tensors, reference: Tensors) -> Metrics:
-    """Confident boxes are paired so that their centres' total distance is least, however far apart a pair is.
+    """Pair the confident boxes so that their centres' total distance is least, however far apart a pair is.
 
     IoU is the mean over the larger of the two sets, so a missed or invented box counts as 0.
     """

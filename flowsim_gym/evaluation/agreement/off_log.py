@@ -75,7 +75,7 @@ class _Probe:
             yield "off_log", case, errors | {"noise_ade_m": self._noise_m(true)}, counted
 
     def other_speeds(self) -> Iterator[Finding]:
-        """The ego has driven along the logged path at another speed since the anchor."""
+        """Probe states in which the ego has driven along the logged path at another speed since the anchor."""
         for factor in (0.5, 1.5):
             ego = self._logged_ego(round((factor - 1) * SHIFT_STEPS))
             ego[:, c.SPEED] = factor * self._logged_ego(0)[:, c.SPEED]
@@ -90,7 +90,7 @@ class _Probe:
         self.batch.restore()
 
     def changed_future(self) -> Iterator[Finding]:
-        """The ego is early. In the changed log, agents stay where they are now, and lights switch."""
+        """Probe whether the log's future leaks: with the ego early, make agents stand and lights switch from now on."""
         batch, clear = self.batch, self._clear(self._start(self._logged_ego(SHIFT_STEPS)))
         choices = {"default": self._choose(), "later anchors": self._choose(later_anchors=True)}
         plans = {case: self._plan_from_sensed_anchor(choice) for case, choice in choices.items()}
@@ -107,7 +107,7 @@ class _Probe:
         yield "changed_future", "sensor noise alone", {"plan_moves_m": self._noise_m(self._true_plan())}, clear
 
     def removed(self) -> Iterator[Finding]:
-        """The nearest vehicle ahead goes. It counts where the heads saw it before."""
+        """Remove the nearest vehicle ahead. That counts where the heads saw it before."""
         batch, agents = self.batch, self._start(self._logged_ego(0))
         offsets = self._seen(agents[..., :3])
         candidates = (agents[..., PRESENT] > 0) & (self.windows.bodies[batch.slot, :, c.KIND] == c.VEHICLE)
@@ -118,7 +118,7 @@ class _Probe:
         yield self._detections("removed", place, seen)
 
     def inserted(self) -> Iterator[Finding]:
-        """A vehicle appears on the route ahead, at up to the ego's speed, in the row of the farthest agent."""
+        """Insert a vehicle on the route ahead, at up to the ego's speed, in the row of the farthest agent."""
         batch, ego = self.batch, self._logged_ego(0)
         agents, lengths = self._start(ego), batch.pool.scene_batch.slots.rows[: len(ego)]
         bodies, route = (lengths[:, Window._fields.index(name)] for name in ("bodies", "route"))
