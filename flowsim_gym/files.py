@@ -1,15 +1,14 @@
 """Atomic writes, versioned headers, checksums, optional packages and the cache folder."""
 
 import errno
-import hashlib
 import json
 import os
 import tempfile
+import time
 import tomllib
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
 from importlib.util import find_spec
 from itertools import chain, count
 from pathlib import Path
@@ -21,6 +20,7 @@ import psutil
 from flowsim_gym.errors import DiskFullError, InputError, MissingError
 
 PACKAGE = Path(__file__).parent
+KEPT_DAYS = 30  # how long the cache keeps an entry that nothing uses
 NUSCENES_DEVKIT = "nuscenes-devkit==1.2.0"  # no extra can hold it, since it pins numpy below 2
 
 
@@ -161,8 +161,6 @@ def cache_folder() -> Path:
     return folder
 
 
-@cache
-def source_digest(*packages: str | Path) -> str:
-    """A name for the present code of some subpackages, so that nothing cached outlives the code that made it."""
-    sources = sorted(path for package in packages for path in (PACKAGE / package).rglob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
+def is_unused(path: Path) -> bool:
+    """Return whether an entry of the cache is old enough to delete. Using an entry sets its modification time."""
+    return time.time() - path.stat().st_mtime > KEPT_DAYS * 24 * 3600

@@ -10,6 +10,7 @@ import numba
 import torch
 from numba.extending import register_jitable
 
+from flowsim_gym.digests import watch
 from flowsim_gym.errors import InputError
 from flowsim_gym.sim.compiling import jit_cached
 from flowsim_gym.sim.threads import share
@@ -23,11 +24,13 @@ OPTIONS = {"_nrt": False, "error_model": "numpy"}
 
 def scalar[Function: Callable[..., Any]](function: Function) -> Function:
     """Let kernels call `function`. It stays a plain Python function, and must allocate nothing."""
+    watch(function)
     return register_jitable(no_cfunc_wrapper=True, **OPTIONS)(function)
 
 
 def inlined[Function: Callable[..., Any]](function: Function) -> Function:
     """Like `scalar`, for a small function of arrays in a hot loop, where passing them would cost more than the work."""
+    watch(function)
     return register_jitable(no_cfunc_wrapper=True, forceinline=True, **OPTIONS)(function)
 
 

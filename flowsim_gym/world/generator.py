@@ -2,22 +2,26 @@
 
 import os
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 import torch
 
+from flowsim_gym.digests import code_digest
 from flowsim_gym.errors import InputError
-from flowsim_gym.files import cache_folder, source_digest
+from flowsim_gym.files import cache_folder
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.roadmap import SEEN_REACH_M
 from flowsim_gym.scenes.scene import Scene, assemble_scene, track_rows
 from flowsim_gym.scenes.window import cut_window
 from flowsim_gym.sim import state as s
+from flowsim_gym.sim.kernels import launch
 from flowsim_gym.sim.rollout import rollout
 from flowsim_gym.sim.scene_batch import SceneBatch
 from flowsim_gym.sim.simulator import Simulator
+from flowsim_gym.storage.shard import pack_scenes
 from flowsim_gym.storage.store import Store
-from flowsim_gym.storage.writing import write_store
+from flowsim_gym.storage.writing import SHARD_SCENES, write_store
 from flowsim_gym.world.cast import Cast
 from flowsim_gym.world.layouts import Layout, random_layout
 
@@ -126,5 +130,7 @@ def _name(seed: int, index: int) -> str:
     return f"s{seed}-{index:05d}"
 
 
+@cache
 def _generator_version() -> str:
-    return source_digest("scenes", "sim", "world")
+    """Return a name for the code that makes and packs scenes. How its kernels are launched does not affect them."""
+    return code_digest(generate_scenes, pack_scenes, SHARD_SCENES, BUILTIN, without=[launch])

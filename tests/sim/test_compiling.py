@@ -34,7 +34,7 @@ def test_a_kernel_is_compiled_into_the_cache_folder_under_a_lock(cache, monkeypa
 
     monkeypatch.setattr(Dispatcher, "compile", watched)
     launch(count, 3, CPU, numbers := torch.zeros(3))
-    assert numbers.tolist() == [0, 1, 2] and any(cache.rglob("*.nbc")) and not numba.config.CACHE_DIR
+    assert numbers.tolist() == [0, 1, 2] and any(cache.rglob("*.kernel")) and not numba.config.CACHE_DIR
     assert "Compiling count" in capsys.readouterr().err
 
 
