@@ -78,7 +78,8 @@ def test_the_zoe_gets_through_where_the_pacifica_does_not(tmp_path):
     zoes = [replace(scene, name=f"zoe-{scene.name}", vehicle=ZOE.as_array()) for scene in tight]
     scenes = tight + zoes
     assert [first_event(scene) for scene in scenes] == ["collision", "off_road", None, None]
-    assert [in_contact(scene.ego, scene.bodies, scene.tracks).any() for scene in scenes[::2]] == [True, False]
+    touching = [in_contact(scene.ego, scene.bodies, scene.tracks, scene.vehicle).any() for scene in scenes[::2]]
+    assert touching == [True, False]
     plans = np.tile(straight(10), (4, 1, 1, 1))
     scores = score_plans(store_of(tmp_path, scenes), [(number, 2) for number in range(4)], plans)
     assert (scores["pdms"][:, 0] > 0).tolist() == [False, False, True, True]
