@@ -167,7 +167,7 @@ class _Trial:
         latent = self._encoder.encode(frames, inputs)
         if not (latent.abs() <= torch.finfo(torch.float16).max).all():
             raise InputError(f"{planner.name} made NaN, or latents too large for a store's float16. Scale them down.")
-        return latent.float().clone()
+        return latent.clone(memory_format=torch.contiguous_format)  # as the env gives it
 
     def _decode(self, at: int, latent: Tensor, state: Tensors) -> tuple[Tensors, Tensors]:
         result = self.planner.decode(*self._arguments(at, latent, state))

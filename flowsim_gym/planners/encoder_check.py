@@ -7,13 +7,12 @@ from contextlib import suppress
 
 import torch
 
-from flowsim_gym.errors import FlowSimError, MismatchError
+from flowsim_gym.errors import MismatchError
 from flowsim_gym.inference.budget import rows_that_fit
 from flowsim_gym.planners.base import Planner, Tensors, latent_space, placed_on
 from flowsim_gym.planners.compact import CompactPlanner
 from flowsim_gym.planners.sensor_inputs import FrameEncoder, missing_file, sensor_folder
 from flowsim_gym.planners.signature import (
-    CANNOT_ENCODE,
     Signature,
     Sketch,
     check_signature,
@@ -59,12 +58,14 @@ def check_latents(latents: Latents, planner: Planner, device: torch.device, sens
     if signature is None and type(planner).encode is CompactPlanner.encode:
         return True  # its fingerprint covers its preprocessing
     # For the built-in sensor, a signature tells all that a frame would, and needs no kernel.
-    if not (planner.reads_builtin_sensor and planner.sensors is None and signature and signature.made_up):
-        for scene, frame, encoder, inputs in _at_hand(store, placed_on(planner, device), frames, device, sensors):
-            stored = sketch(planner, torch.from_numpy(latents.read(scene, frame, frame + 1)))
-            if check_sketch(planner, stored, _again(encoder, frame, inputs), tolerance(signature, device), made, cure):
-                return True
-            break
+    signature_suffices = planner.reads_builtin_sensor and planner.sensors is None and signature and signature.made_up
+    if not signature_suffices and (found := _first_at_hand(store, placed_on(planner, device), frames, device, sensors)):
+        scene, frame, encoder, inputs = found
+        stored = sketch(planner, torch.from_numpy(latents.read(scene, frame, frame + 1)))
+        # These inputs were read just now, so an error shows that the encoder cannot run, and not that it has changed.
+        attempts = _encode_again(encoder, frame, inputs)
+        if check_sketch(planner, stored, attempts, tolerance(signature, device), made, cure, excused=Exception):
+            return True
     return signature is not None and check_signature(planner, signature, device, made, cure)
 
 
@@ -76,9 +77,10 @@ def stored_signature(latents: Latents) -> Signature | None:
 def sign_encoder(
     store: Store, planner: Planner, frames: Iterable[tuple[int, int]], device: torch.device, sensors: Folder = None
 ) -> Signature | None:
-    """Take the encoder's signature at the first of these scenes and frames that can be encoded, if any can."""
-    with suppress(*CANNOT_ENCODE):
-        for scene, frame, encoder, inputs in _at_hand(store, planner, frames, device, sensors):
+    """Take the encoder's signature at the first of these scenes and frames that is at hand, if the encoder can run."""
+    if found := _first_at_hand(store, planner, frames, device, sensors):
+        scene, frame, encoder, inputs = found
+        with suppress(Exception):  # only encoding needs the encoder, and it says what is wrong with it
             latents = [encoder.encode(range(frame, frame + 1), inputs).clone() for _ in range(2)]
             if len(latents[0]):
                 return take_signature(planner, inputs, f"{store.summary.checksums[scene]}:{frame}", latents)
@@ -91,22 +93,19 @@ def signature_of(latents: Latents, planner: Planner, device: torch.device) -> Si
     return stored_signature(latents) or sign_encoder(latents.store, planner, frames, device)
 
 
-def _at_hand(
+def _first_at_hand(
     store: Store, planner: Planner, frames: Iterable[tuple[int, int]], device: torch.device, sensors: Folder
-) -> Iterator[tuple[int, int, FrameEncoder, Tensors]]:
-    """Yield those of the scenes and frames whose sensor data can be read, each with its encoder and inputs."""
+) -> tuple[int, int, FrameEncoder, Tensors] | None:
+    """Return the first of these scenes and frames whose sensor data can be read, with its encoder and its inputs."""
     for scene, frame in frames:
-        try:
+        with suppress(Exception):  # only encoding needs the files, and it says what is wrong with them
             encoder = FrameEncoder(planner, store[scene], sensor_folder(store, planner, sensors), device)
-            if encoder.log and missing_file(encoder.log, planner, frame):
-                continue
-            inputs = encoder.inputs(range(frame, frame + 1))
-        except (FlowSimError, *CANNOT_ENCODE):  # only encoding needs the files, and it says what is wrong with them
-            continue
-        yield scene, frame, encoder, inputs
+            if not (encoder.log and missing_file(encoder.log, planner, frame)):
+                return scene, frame, encoder, encoder.inputs(range(frame, frame + 1))
+    return None
 
 
-def _again(encoder: FrameEncoder, frame: int, inputs: Tensors) -> Iterator[Sketch]:
+def _encode_again(encoder: FrameEncoder, frame: int, inputs: Tensors) -> Iterator[Sketch]:
     """Yield a frame's latent twice, and then as it comes out of the batches in which it may have been encoded."""
     planner, frames = encoder.planner, range(len(encoder.scene.ego))
     for _ in range(2):

@@ -115,7 +115,7 @@ class Views:
         return latent.permute(0, 2, 3, 1, 4).flatten(3)
 
     def from_image(self, image: Tensor) -> Tensor:
-        return image.unflatten(3, (-1, self.columns)).permute(0, 3, 1, 2, 4)
+        return image.unflatten(3, (-1, self.columns)).permute(0, 3, 1, 2, 4).contiguous()
 
 
 @dataclass(frozen=True)
@@ -142,7 +142,7 @@ class Tokens:
         return latent.transpose(1, 2)[..., None]
 
     def from_image(self, image: Tensor) -> Tensor:
-        return image[..., 0].transpose(1, 2)
+        return image[..., 0].transpose(1, 2).contiguous()
 
 
 Part = Union[Grid, Views, Tokens]

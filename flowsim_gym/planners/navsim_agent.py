@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from flowsim_gym.errors import InputError
 from flowsim_gym.planners.base import Frame, Planner, Tensors, fingerprint_of
 from flowsim_gym.planners.latent_spec import LatentSpec
-from flowsim_gym.planners.transfuser.planner import TransFuser, backbone_fingerprint
+from flowsim_gym.planners.transfuser.planner import TransFuser, backbone_fingerprint, backbone_inputs
 from flowsim_gym.readers.navsim.logs import LIDAR
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.sensors import SensorLog
@@ -141,7 +141,7 @@ def _backbone(agent: nn.Module) -> Any:
 
 
 def _encode_backbone(agent: nn.Module, features: Tensors) -> Tensor:
-    return _backbone(agent)(features["camera_feature"], features.get("lidar_feature"))[1]
+    return _backbone(agent)(*backbone_inputs(features))[1]
 
 
 def _decode_backbone(agent: nn.Module, latent: Tensor, status: Tensor) -> Tensors:

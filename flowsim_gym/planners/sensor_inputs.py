@@ -72,7 +72,7 @@ def encoder_inputs(
         space = latent_space(planner)
         inputs["has_previous"] = torch.tensor([previous is not None], device=device)
         previous = torch.zeros(1, *space.shape) if previous is None else torch.as_tensor(previous)
-        for name, part in space.split(previous.to(device).float()).items():
+        for name, part in space.split(previous.to(device, torch.float32, copy=True)).items():
             inputs[f"previous_{name}" if space.named else "previous"] = part
     return inputs
 
@@ -80,6 +80,8 @@ def encoder_inputs(
 def sensor_folder(store: Store, planner: Planner, given: str | os.PathLike[str] | None) -> Path | None:
     """Return the folder of the store's sensor files, or None for a planner that reads no files."""
     if planner.sensors is None:
+        if planner.reads_previous_latent:
+            raise InputError(f"Planner {planner.name} reads its previous latent, which needs `sensors`. Name them.")
         return None
     if store.sensor_folder is None:
         raise InputError(

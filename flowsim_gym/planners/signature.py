@@ -12,14 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from flowsim_gym.errors import MismatchError
+from flowsim_gym.errors import MismatchError, WorkerError
 from flowsim_gym.planners.base import Planner, Tensors, encode_packed, latent_space, placed_on
 
 SKETCH_VALUES = 64
 MOST_KEPT_VALUES = 256  # an input this small is calibration or the like, for which made-up values would not be valid
-TOLERANCES = {"cpu": 0.01, "cuda": 0.03}  # as shares of a latent's spread; a GPU's convolutions keep fewer bits
-# A planner may be loaded without its encoder, or without the packages or the files that its encoder needs.
-CANNOT_ENCODE = (NotImplementedError, ImportError, OSError)
+# As shares of a latent's spread. On a GPU, an encoder may run in bfloat16, which alone moves a ResNet-18's by 2%.
+TOLERANCES = {"cpu": 0.01, "cuda": 0.05}
+# A planner may be loaded without its encoder, or without the packages, the files or the memory that its encoder needs.
+CANNOT_ENCODE = (NotImplementedError, ImportError, OSError, MemoryError, torch.OutOfMemoryError, WorkerError)
 
 type Sketch = list[list[float]]  # for each part of a latent, its spread and then sums of its values with random signs
 
@@ -55,15 +56,18 @@ def check_signature(planner: Planner, signature: Signature, device: torch.device
     if signature.made_up is None:
         return False
     attempts = (_sketch_of_made_up(placed_on(planner, device), signature.inputs, device) for _ in range(2))
-    return check_sketch(planner, signature.made_up, attempts, tolerance(signature, device), made, cure)
+    # On another kind of device, any error may only mean that the encoder does not run there.
+    excused = CANNOT_ENCODE if signature.device == device.type else Exception
+    return check_sketch(planner, signature.made_up, attempts, tolerance(signature, device), made, cure, excused)
 
 
 def check_sketch(
-    planner: Planner, expected: Sketch, attempts: Iterable[Sketch], allowed: float, made: str, cure: str
+    planner: Planner, expected: Sketch, attempts: Iterable[Sketch], allowed: float, made: str, cure: str, excused: Any
 ) -> bool:
-    """Refuse unless one of the `attempts` to compute a latent again is near `expected`; return False if none can run.
+    """Refuse unless one of the `attempts` to compute a latent again is near `expected`.
 
-    An encoder that draws noise is allowed to differ by a few times as much as its first two attempts do.
+    An encoder that draws noise is allowed to differ by a few times as much as its first two attempts do. If it raises
+    an error of an `excused` type, nothing can be told, and the result is False.
     """
     changed = f"Planner {planner.name} no longer encodes as it did when {made}, although its fingerprint is the same"
     found: list[Sketch] = []
@@ -72,7 +76,7 @@ def check_sketch(
             found.append(attempt)
             if distance(attempt, expected) <= allowed:
                 return True
-    except CANNOT_ENCODE:
+    except excused:
         return False
     except Exception as error:
         raise MismatchError(f"{changed}: on the inputs that it took then, it raises {error!r:.300}. {cure}") from error

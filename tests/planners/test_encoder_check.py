@@ -3,23 +3,25 @@
 import json
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from support.guests import Parts
+from support.guests import Parts, Tracker
 from support.rigs import rigged_copy
 from support.roads import CPU
 from torch import nn
 from torch.nn import functional
 
 from flowsim_gym import Planner, Tokens, check_planner, make_scene, save_scenes
-from flowsim_gym.errors import MismatchError
+from flowsim_gym.errors import InputError, MismatchError
 from flowsim_gym.files import dump_header
 from flowsim_gym.latent import training
 from flowsim_gym.latent.recipes import training_settings
 from flowsim_gym.planners.encoding import encode_store, open_latents
+from flowsim_gym.planners.sensor_inputs import encoder_inputs
 from flowsim_gym.planners.signature import distance, sketch
 from flowsim_gym.scenes.sensors import pack_sensors
 
@@ -148,6 +150,71 @@ def test_an_encoder_that_draws_noise_or_refuses_made_up_input_still_works(filmed
         shutil.rmtree(filmed.path / "latents")
         encode_store(filmed, Camera(prepare), CPU)
         assert open_latents(filmed, Camera(prepare)).complete
+
+
+def needs_a_gpu(image):
+    raise RuntimeError("Not implemented on the CPU")
+
+
+def out_of_memory(image):
+    raise torch.OutOfMemoryError
+
+
+@pytest.mark.parametrize("at_hand", [True, False], ids=["with the files", "without them"])
+def test_an_encoder_that_cannot_run_here_is_not_taken_for_a_changed_one(filmed, at_hand):
+    latents = open_latents(filmed, Camera())
+    if not at_hand:
+        shutil.rmtree(filmed.sensor_folder)
+    assert open_latents(filmed, Camera(out_of_memory)).complete
+    with pytest.raises(MismatchError, match=f"{CHANGED}.* raises RuntimeError"):  # since it did run on a CPU
+        open_latents(filmed, Camera(needs_a_gpu))
+    header = json.loads((latents.folder / "latents.json").read_text())
+    kept = {key: header[key] for key in ("planner", "store", "parent_gap")}
+    signed_on_a_gpu = dump_header("latents", 2, **kept, signature=latents.signature | {"device": "cuda"})
+    (latents.folder / "latents.json").write_text(signed_on_a_gpu)
+    assert open_latents(filmed, Camera(needs_a_gpu)).complete
+    with pytest.raises(MismatchError, match=CHANGED):
+        open_latents(filmed, Camera(MENDS["mirrored"]))
+
+
+def test_unsigned_latents_train_a_predictor_where_their_encoder_cannot_run(filmed, tmp_path, monkeypatch):
+    unsign(open_latents(filmed, Camera()))
+    monkeypatch.setattr(Camera, "encode", lambda _, sensors: needs_a_gpu(sensors))
+    assert train(filmed, tmp_path / "out", monkeypatch)["encoded_frames"] == 66
+
+
+def test_a_damaged_sensor_file_does_not_stop_the_use_of_stored_latents(filmed):
+    Path(filmed.sensor_folder, "0.npy").write_text("not an array")
+    assert open_latents(filmed, Camera()).complete
+    with pytest.raises(MismatchError, match=CHANGED):
+        open_latents(filmed, Camera(MENDS["mirrored"]))
+
+
+def test_a_recurrent_encoder_may_change_its_previous_latent_in_place():
+    planner, previous = Tracker(), torch.ones(1, *Tracker.latent_shape)
+    encoder_inputs(planner, [{"image": torch.ones(1)}], previous, CPU)["previous"].zero_()
+    assert previous.all()
+
+
+@pytest.mark.parametrize("kind", ["tokens", "views"])
+def test_decode_may_view_a_latent_that_was_encoded_or_predicted_in_another_order(store, tmp_path, kind):
+    class Viewing(Parts):
+        def encode(self, sensors):
+            return super().encode(sensors).mT.contiguous().mT
+
+        def decode(self, latent, *others):
+            return super().decode(latent.view(len(latent), -1).view_as(latent), *others)
+
+    planner = Viewing(kind)
+    check_planner(planner, rigged_copy(store, tmp_path / "scenes", 1))
+    assert planner.latent_spec.from_image(torch.zeros(2, *planner.latent_spec.image_shape)).is_contiguous()
+
+
+def test_the_checker_asks_a_recurrent_encoder_for_its_sensors(store):
+    planner = Parts("tokens")
+    planner.reads_previous_latent = True
+    with pytest.raises(InputError, match="previous latent, which needs `sensors`"):
+        check_planner(planner, store)
 
 
 def test_frames_between_the_ticks_are_encoded_trained_on_and_deleted_with_the_others(filmed, tmp_path, monkeypatch):

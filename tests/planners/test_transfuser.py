@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import huggingface_hub
 import numpy as np
@@ -10,10 +11,11 @@ import torch
 from support import seeded
 from support.paths import shared
 
-from flowsim_gym import load_planner
+from flowsim_gym import NavsimAgent, load_planner
 from flowsim_gym.env.settings import read_settings
 from flowsim_gym.errors import InputError, MissingError
 from flowsim_gym.planners.loading import save_planner
+from flowsim_gym.planners.signature import check_signature, take_signature
 from flowsim_gym.planners.transfuser import features
 from flowsim_gym.weights.format import WEIGHTS
 
@@ -75,6 +77,28 @@ def test_an_export_has_the_official_tensors_with_the_fine_tuning(checkpoints, fl
     assert changed == ["agent._transfuser_model._trajectory_head._mlp.2.bias"]
     assert "already exists" in flowsim("export", "tuned.safetensors", "tuned.ckpt")
     assert "no code of its own" in flowsim("export", "compact-sparse", "compact.ckpt")
+
+
+@torch.no_grad()
+def test_transfuser_and_an_agent_on_its_backbone_accept_each_others_signatures(checkpoints):
+    ours = load_planner(checkpoints["transfuser"])
+    ours._encoder.on = lambda device: backbone  # a small stand-in, which reads both inputs
+
+    def backbone(camera, lidar):
+        return torch.nn.functional.avg_pool2d(camera[:, :1] + lidar, 2).expand(-1, 512, -1, -1)
+
+    agent = torch.nn.Identity()
+    vars(agent).update(image_encoder=None, lidar_encoder=None, top_down=None, forward=lambda *x: (None, backbone(*x)))
+    config = SimpleNamespace(get_sensors_at_iteration=lambda step: [])
+    vars(agent).update(name=lambda: "agent", get_sensor_config=lambda: config, get_feature_builders=list)
+    theirs, camera, lidar = NavsimAgent(agent), torch.randint(256, (1, 3, 16, 16)).byte(), torch.rand(1, 1, 16, 16)
+    inputs = {
+        ours: {"camera": camera, "lidar": lidar},
+        theirs: {"camera_feature": camera / 255, "lidar_feature": lidar},
+    }
+    for signed, other in [(ours, theirs), (theirs, ours)]:
+        signature = take_signature(signed, inputs[signed], "a frame", [signed.encode(inputs[signed])] * 2)
+        assert check_signature(other, signature, torch.device("cpu"), "it was signed", "")
 
 
 def test_the_heads_run_without_timm(checkpoints):

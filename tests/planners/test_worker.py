@@ -25,7 +25,7 @@ from flowsim_gym.latent import training
 from flowsim_gym.latent.recipes import training_settings
 from flowsim_gym.latent.training import train_predictor
 from flowsim_gym.planners.checking import CheckError
-from flowsim_gym.planners.encoding import encode_store
+from flowsim_gym.planners.encoding import encode_store, open_latents
 from flowsim_gym.planners.factory import run_factory
 from flowsim_gym.planners.lightning import read_state_dict
 from flowsim_gym.planners.worker import process
@@ -76,6 +76,16 @@ def test_a_worker_encodes_what_this_process_does(pair):
     np.testing.assert_allclose(theirs.read(1, 0, FRAMES), ours.read(1, 0, FRAMES), **CLOSE)
     report = check_planner(there, theirs.store)
     assert [row["check"] for row in report["checks"] if row["result"] != "passed"] == ["encoder batch", "batch"]
+
+
+def test_latents_open_for_a_worker_that_has_only_the_heads(pair, tmp_path):
+    (tmp_path / "heads.py").write_text(
+        "import guests\nclass Heads(guests.Tracker):\n    def encode(self, sensors):\n        import absent_backbone\n"
+    )
+    torch.save(pair[0][0].state_dict(), tmp_path / "weights.pth")
+    heads = WorkerPlanner(PYTHON, f"{tmp_path}/heads.py:Heads", Path(guests.__file__).parent, tmp_path / "weights.pth")
+    assert open_latents(pair[1][1].store, heads).complete
+    heads.close()
 
 
 def test_a_worker_drives_resets_and_forks_as_this_process_does(pair):

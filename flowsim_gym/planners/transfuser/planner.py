@@ -42,6 +42,16 @@ def backbone_fingerprint(backbone: Tensors) -> str:
     return fingerprint_of(encoder_weights(backbone), "transfuser")
 
 
+def backbone_inputs(sensors: Tensors) -> tuple[Tensor, Tensor | None]:
+    """Return the panorama, from 0 to 1, and the lidar image if there is one.
+
+    `TransFuser` and a `NavsimAgent` on its backbone share latents and predictors. Those record a made-up input under
+    the names that either of them uses, so both must accept either.
+    """
+    camera = sensors["camera"] if "camera" in sensors else sensors["camera_feature"]
+    return camera if camera.is_floating_point() else camera / 255, sensors.get("lidar", sensors.get("lidar_feature"))
+
+
 class _Encoder:
     """Frozen weights that stay on the host and are never copied. The network is built only to encode."""
 
@@ -107,9 +117,8 @@ class TransFuser(TransFuserPlanner):
 
     def encode(self, sensors: Tensors) -> Tensor:
         """From "camera" (batch, 3, 256, 1024), as bytes or from 0 to 1, and "lidar" (batch, 1, 256, 256)."""
-        camera = sensors["camera"] if sensors["camera"].is_floating_point() else sensors["camera"] / 255
-        camera = camera.contiguous(memory_format=torch.channels_last)
-        return self._encoder.on(camera.device)(camera, sensors.get("lidar"))
+        camera, lidar = backbone_inputs(sensors)
+        return self._encoder.on(camera.device)(camera.contiguous(memory_format=torch.channels_last), lidar)
 
     def official_weights(self) -> Tensors:
         weights = {BACKBONE + name: tensor for name, tensor in self._encoder.weights.items()} | self._official_heads()
