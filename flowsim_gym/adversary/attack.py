@@ -33,6 +33,7 @@ from flowsim_gym.sim.kernels import choose_device
 from flowsim_gym.storage.attack_record import RECORD_KEY
 from flowsim_gym.storage.edited import save_view
 from flowsim_gym.storage.edits import SceneEdit
+from flowsim_gym.storage.mixed import refuse_mixture
 from flowsim_gym.storage.store import Store
 from flowsim_gym.training.checkpoint import Checkpoint, checkpoint_path
 from flowsim_gym.viz.page import check_page, write_page
@@ -119,6 +120,7 @@ def attack(
 def _open_engine(settings: Settings, budget: Budget) -> tuple[Engine, Settings]:
     """Return an engine with one adversary slot, which the search fills, and its settings with their parts opened."""
     store, planner = open_scenes(settings.scenes), load_planner(settings.planner)
+    refuse_mixture(store, "An attack saves its crashes as edits of one store.")
     wanted = min(ENVS[choose_device(settings.device).type], 4 * FEWEST * min(budget.scenes or len(store), len(store)))
     settings = replace(settings, scenes=store, planner=planner, adversaries=1, attacked_share=0)
     engine = build_engine(settings, max(envs_that_fit(planner, settings.device, wanted), budget.starts, FEWEST))

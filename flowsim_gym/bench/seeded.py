@@ -17,6 +17,7 @@ from flowsim_gym.planners.encoding import encode_store
 from flowsim_gym.planners.transfuser.heads import HeadSizes, TransFuserHeads, TransFuserPlanner
 from flowsim_gym.planners.transfuser.planner import TransFuser
 from flowsim_gym.scenes.columns import FRAME_S
+from flowsim_gym.storage.mixed import refuse_mixture
 from flowsim_gym.storage.store import Store
 from flowsim_gym.storage.writing import write_store
 from flowsim_gym.world.sensor import CHANNELS
@@ -84,6 +85,7 @@ def seeded_networks(name: str) -> tuple[Planner, nn.Module]:
 
 def seeded_task(name: str, store: Store, folder: Path, pool_mb: float, device: torch.device) -> dict[str, Any]:
     """The env's keywords, with a copy of the first of the store's scenes, encoded, in `folder`."""
+    refuse_mixture(store, "A planner with seeded weights is timed on a copy of one store.")
     planner, predictor = seeded_networks(name)
     sizes_mb = store.summary.frames.cumsum() * 2e-6 * math.prod(planner.latent_shape)
     scenes = copy_scenes(store, int(sizes_mb.searchsorted(POOLS * pool_mb)) + 1, folder)

@@ -49,7 +49,7 @@ def build_engine(settings: Settings, num_envs: int, autoreset: bool = False) -> 
     reward = REWARDS[settings.reward] if isinstance(settings.reward, str) else Reward(settings.reward)
     horizon = horizon_steps(settings.horizon_s)
     rules = EpisodeRules(protocol, horizon, settings.favour_failures, settings.show_memory, settings.pool_mb, autoreset)
-    if dataset.store.origin == "generated" or loaded.reads_builtin_sensor:
+    if any(member.origin == "generated" for member in dataset.members) or loaded.reads_builtin_sensor:
         seen = ", seen through a synthetic sensor" * loaded.reads_builtin_sensor
         seen += " by a stand-in planner" * isinstance(loaded, CompactPlanner)
         say_once(f"FlowSim: {dataset.store.origin} scenes{seen}. These are not NAVSIM or nuScenes results.")

@@ -15,6 +15,7 @@ from flowsim_gym.scenes.polyline import box_corners, direction
 from flowsim_gym.scenes.scene import Scene, ego_boxes
 from flowsim_gym.scenes.sensors import SensorLog
 from flowsim_gym.sim.state import CLOCK, DRIVEN, PRESENT, STEERED
+from flowsim_gym.storage.store import Store
 from flowsim_gym.viz.lettering import legible
 from flowsim_gym.viz.photograph import Drawing, blank_photograph, draw_photograph
 from flowsim_gym.viz.scene import ADVERSARY, KIND_COLOURS
@@ -35,15 +36,13 @@ def anchor_photograph(engine: Engine, env: int, plan: np.ndarray) -> Photograph 
     An engine either always returns None, because its store has no photographs, or never does.
     """
     if engine not in _shows_photographs:
-        sampled = np.unique(np.linspace(0, len(engine.store) - 1, SAMPLED_SCENES).astype(int)).tolist()
-        recorded = engine.store.sensor_folder is not None
-        _shows_photographs[engine] = recorded and any(_has_images(engine, engine.store[index]) for index in sampled)
+        _shows_photographs[engine] = any(_has_images(engine, member) for member in engine.store.members)
     if not _shows_photographs[engine]:
         return None
 
     index, start, stop = engine.dataset.spans[int(engine.specs.window[env])].tolist()
     anchor = start + int(engine.anchor_frame[env])
-    log = _sensor_log(engine, scene := engine.store[index])
+    log = _sensor_log(engine.store.member_with(index), scene := engine.store[index])
     if not (chosen := _choose_camera(engine, log)):
         return Photograph(blank_photograph(), "This scene has no calibrated camera")
     name, camera = chosen
@@ -66,13 +65,17 @@ def anchor_photograph(engine: Engine, env: int, plan: np.ndarray) -> Photograph 
     )
 
 
-def _sensor_log(engine: Engine, scene: Scene) -> SensorLog:
-    return SensorLog(scene, Path(engine.store.sensor_folder or "").expanduser())
+def _sensor_log(store: Store, scene: Scene) -> SensorLog:
+    return SensorLog(scene, Path(store.sensor_folder or "").expanduser())
 
 
-def _has_images(engine: Engine, scene: Scene) -> bool:
-    chosen = _choose_camera(engine, log := _sensor_log(engine, scene))
-    return chosen is not None and any(log.path(chosen[0], frame).is_file() for frame in range(len(scene.ego)))
+def _has_images(engine: Engine, store: Store) -> bool:
+    sampled = np.unique(np.linspace(0, len(store) - 1, SAMPLED_SCENES).astype(int)).tolist()
+    for index in sampled if store.sensor_folder is not None else ():
+        chosen = _choose_camera(engine, log := _sensor_log(store, store[index]))
+        if chosen and any(log.path(chosen[0], frame).is_file() for frame in range(len(log.scene.ego))):
+            return True
+    return False
 
 
 def _choose_camera(engine: Engine, log: SensorLog) -> tuple[str, Camera] | None:

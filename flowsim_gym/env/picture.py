@@ -55,7 +55,7 @@ def draw_envs(engine: Engine) -> np.ndarray:
 
 def draw_view(engine: Engine, env: int, view: View, label: str = "") -> np.ndarray:
     index = _scene_index(engine, env)
-    name, origin = engine.store.names[index], legible(engine.store.origin, 12)
+    name, origin = engine.store.names[index], legible(engine.store.member_with(index).origin, 12)
     origin += "" if engine.store.mapped[index] else ", no map"
     panels = {
         f"Scene {legible(name, 40)} ({origin})": view.scene,

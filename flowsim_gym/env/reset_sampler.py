@@ -51,7 +51,7 @@ class ResetSampler:
         """Draw as a reset with these options does, and return the mask as a tensor."""
         steps, scene, frame = self._read({} if options is None else options)
         usual = steps == self._horizon and scene is None and frame is None
-        anchors = self._usual_anchors if usual else self._select(steps[0], scene, frame)
+        anchors = self._usual_anchors if usual else self._anchors.select(steps[0], scene, frame)
         if self._resident and seeds[0] is not None and mask.all():
             self._pool.stock(np.unique(self._usual_anchors["window"]), seeds[0], self._pool.turn_steps_for(len(mask)))
             self._in_pool = None
@@ -81,18 +81,11 @@ class ResetSampler:
 
     @cached_property
     def _usual_anchors(self) -> np.ndarray:
-        return self._select(self._horizon[0])
+        return self._anchors.select(self._horizon[0])
 
     @cached_property
     def _usual(self) -> Choices:
         return self._choices(self._usual_anchors, self._horizon)
-
-    def _select(self, fewest_steps: int, scene: Any = None, frame: Any = None) -> np.ndarray:
-        """Refuse a horizon that would silently leave one of a mixture's stores out."""
-        dataset, anchors = self._pool.dataset, self._anchors
-        for number, store in enumerate(dataset.members if scene is None else ()):
-            anchors.allowing(anchors.all[dataset.member_of[anchors.all["scene"]] == number], fewest_steps, store.label)
-        return anchors.select(fewest_steps, scene, frame)
 
     def _choices(self, anchors: np.ndarray, steps: tuple[int, int]) -> Choices:
         member = self._pool.dataset.member_of[anchors["scene"]]

@@ -27,10 +27,10 @@ from flowsim_gym.planners.loading import DEFAULT_PLANNER, NAMED_PLANNERS
 from flowsim_gym.scenes.columns import FRAME_S
 from flowsim_gym.scenes.window import MAX_STEPS
 from flowsim_gym.storage.attack_record import attack_record
-from flowsim_gym.storage.store import HEADER, Store
+from flowsim_gym.storage.store import Store, is_store
 from flowsim_gym.weights.format import names_a_file
 from flowsim_gym.world.generator import BUILTIN
-from flowsim_gym.world.opening import Scenes
+from flowsim_gym.world.opening import Scenes, names_a_mixture, parse_mixture
 
 RENDER_MODES = ("human", "rgb_array")
 # Besides these, each takes a path.
@@ -40,6 +40,8 @@ MOST_ADVERSARIES = 16
 
 @dataclass(frozen=True)
 class Settings:
+    """The keywords of an env. docs/env.md says what each means."""
+
     scenes: Scenes = "builtin:train"
     planner: str | os.PathLike[str] | Planner = DEFAULT_PLANNER
     source: str | os.PathLike[str] | Predictor = "flowsim"
@@ -119,7 +121,7 @@ def read_settings(
         if key not in known:
             raise unknown("keyword", key, [*known, "config"])
     store = keywords.get("scenes")
-    if isinstance(store, str | os.PathLike) and (Path(store).expanduser() / HEADER).is_file():
+    if isinstance(store, str | os.PathLike) and not names_a_mixture(store) and is_store(store):
         store = keywords["scenes"] = Store(store)
     recorded = _recorded_settings(store, keywords) if isinstance(store, Store) else {}
     keywords = {"planner": default_planner} | recorded | keywords
@@ -159,10 +161,25 @@ def read_config(path: Path) -> dict[str, Any]:
         if key not in known:
             raise InputError(f"{path}: {unknown('key', key, known)}")
         if key in NAMES:
-            if not isinstance(value, str) or not value.strip():
-                raise InputError(f"{path}: {key} must be a name or a path in quotes, not {value!r}.")
-            config[key] = _name_or_path(key, value, path.parent)
+            config[key] = _resolved(key, value, path)
     return config
+
+
+def _resolved(key: str, value: Any, file: Path) -> Any:
+    """Return a name or a path from a TOML file, or a mixture of scenes, with every path counted from the file."""
+    if key == "scenes":
+        if names_a_mixture(value, file.parent):
+            value = parse_mixture(value, file.parent)
+        if isinstance(value, list):
+            return [_resolved(key, member, file) for member in value]
+        if isinstance(value, dict):
+            weights = {_resolved(key, member, file): weight for member, weight in value.items()}
+            if len(weights) < len(value) or any(isinstance(weight, dict) for weight in weights.values()):
+                raise InputError(f'{file}: name each store once, in quotes, as in scenes = {{"a.1" = 3, "b" = 1}}.')
+            return weights
+    if not isinstance(value, str) or not value.strip():
+        raise InputError(f"{file}: {key} must be a name or a path in quotes, not {value!r}.")
+    return _name_or_path(key, value, file.parent)
 
 
 def _name_or_path(key: str, value: str, folder: Path) -> str | Path:

@@ -26,6 +26,7 @@ from flowsim_gym.sim.kernels import choose_device
 from flowsim_gym.sim.scene_batch import SceneBatch
 from flowsim_gym.sim.scoring.scorer import SCORES
 from flowsim_gym.sim.simulator import Simulator
+from flowsim_gym.storage.mixed import refuse_mixture
 from flowsim_gym.storage.shard import token_names
 from flowsim_gym.storage.store import Store
 from flowsim_gym.viz.lettering import escaped
@@ -91,6 +92,7 @@ def score(
         if name not in known:
             raise unknown(what, name, known)
     store, where = open_scenes(scenes), choose_device(device)
+    refuse_mixture(store, "A score counts each anchor once, so weights have no meaning for it.")
     if csv_path:
         check_free(csv_path)
     left = np.concatenate([np.arange(frames)[::-1] for frames in store.summary.frames])

@@ -18,8 +18,9 @@ def setup_of(report: dict[str, Any], scenes: str, *more: str) -> dict[str, Any]:
 
 def caveat_of(engine: Engine) -> str:
     """Say what is synthetic, if anything."""
+    generated = [member.origin == "generated" for member in engine.store.members]
     parts = {
-        "The scenes are generated, not recorded.": engine.store.origin == "generated",
+        f"{'The' if all(generated) else 'Some of the'} scenes are generated, not recorded.": any(generated),
         "The planner sees a simulated sensor, not cameras or lidar.": engine.planner.reads_builtin_sensor,
     }
     said = [part for part, holds in parts.items() if holds]

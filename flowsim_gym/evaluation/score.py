@@ -23,7 +23,7 @@ from flowsim_gym.sim.scoring.proposals import PROPOSALS
 from flowsim_gym.sim.scoring.scorer import SCORES, Previous, Scorer
 from flowsim_gym.sim.simulator import Simulator
 from flowsim_gym.storage.store import HEADER, Store
-from flowsim_gym.world.opening import Scenes, open_scenes
+from flowsim_gym.world.opening import Scenes, names_a_mixture, open_scenes
 
 KEPT_WINDOWS = 1024  # the most recently used stay on the device between calls
 CHUNK_PLANS = {"cpu": 2048, "cuda": 262_144}  # each takes 10 kB of working memory
@@ -183,7 +183,7 @@ def _start(simulator: Simulator, slot: Tensor, frame: Tensor) -> None:
 
 
 def _library(store: Scenes, device: torch.device) -> _Library:
-    if isinstance(store, str | os.PathLike):
+    if isinstance(store, str | os.PathLike) and not names_a_mixture(store):
         return _library_at(os.fspath(store), device, _written_at(store))
     return _library_of(open_scenes(store), device)
 

@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -56,9 +57,10 @@ def imitate(store: Store, out: Path, settings: ImitationSettings, device: torch.
     scene_batch = SceneBatch(
         device, [cut_window(scene, *span) for scene in store for span in window_spans(len(scene.ego))]
     )
+    odds = _window_odds(store, device)
     fleets = [Simulator(scene_batch, settings.batch, planner.poses) for _ in range(FLEETS)]
     for fleet in fleets:
-        _restart(fleet, torch.ones(settings.batch, dtype=torch.bool, device=device))
+        _restart(fleet, torch.ones(settings.batch, dtype=torch.bool, device=device), odds)
 
     def losses_at(step: int) -> dict[str, Tensor]:
         fleet = fleets[step % FLEETS]
@@ -67,7 +69,7 @@ def imitate(store: Store, out: Path, settings: ImitationSettings, device: torch.
         expert = fleet.expert_plans()
         own_turn = torch.rand(fleet.envs, 1, 1, device=device) < min(10 * step / settings.steps, 0.9)
         fleet.step(plans.where(own_turn, expert))
-        _restart(fleet, _over(fleet))
+        _restart(fleet, _over(fleet), odds)
         return {"plan": plan_loss(plans, expert)} | losses
 
     recipe = {"scenes": len(store), "store": store.identity, **asdict(settings)}
@@ -89,10 +91,20 @@ def _over(fleet: Simulator) -> Tensor:
     return failed | ended | (torch.rand_like(chance) < chance)
 
 
-def _restart(fleet: Simulator, mask: Tensor) -> None:
+def _window_odds(store: Store, device: torch.device) -> Tensor | None:
+    """Return each window's chance in a mixture of stores, and None for one store, whose windows are equally likely."""
+    members = store.member_of.repeat([len(window_spans(frames)) for frames in store.summary.frames])
+    odds = store.weights[members] / np.bincount(members)[members]
+    return torch.from_numpy(odds).to(device) if len(store.members) > 1 else None
+
+
+def _restart(fleet: Simulator, mask: Tensor, odds: Tensor | None) -> None:
     """At random logged frames, with the ego knocked out of its logged state."""
     slots = fleet.scene_batch.slots
-    slot = torch.randint(len(slots.rows), (fleet.envs,), device=fleet.device)
+    if odds is None:
+        slot = torch.randint(len(slots.rows), (fleet.envs,), device=fleet.device)
+    else:
+        slot = odds.multinomial(fleet.envs, replacement=True)
     frame = (torch.rand(fleet.envs, device=fleet.device) * (fleet.scene_batch.frames(slot) - 1)).long()
     ego = slots.padded.ego[slot, frame]
     knock = torch.randn(5, fleet.envs, device=fleet.device) * torch.rand(fleet.envs, device=fleet.device)

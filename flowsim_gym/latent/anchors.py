@@ -39,7 +39,10 @@ class Anchors:
     def select(self, fewest_steps: int, scene: str | int | None = None, frame: int | None = None) -> np.ndarray:
         """Return the anchors that allow so many steps, in one scene and at one frame of its log if those are given."""
         anchors, where = self.all, self._store.label
-        if scene is not None:
+        if scene is None:  # a horizon that is too long for one of a mixture's stores must not silently leave it out
+            for number, member in enumerate(self._store.members):
+                self.allowing(anchors[self._store.member_of[anchors["scene"]] == number], fewest_steps, member.label)
+        else:
             index = self._store.find(scene)
             anchors, where = anchors[anchors["scene"] == index], f"scene {self._store.names[index]!r}"
         if frame is not None:

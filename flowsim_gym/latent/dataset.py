@@ -31,17 +31,22 @@ class Dataset:
     """
 
     def __init__(self, latents: Latents, cameras: Sequence[str] = (), edits: bool = True, hazards: float = 0.0) -> None:
-        self.store, self.latents, self.cameras, self.edits, self.hazards = (
-            latents.store,
-            latents,
-            cameras,
-            edits,
-            hazards,
-        )
+        self.store, self.latents = latents.store, latents
+        self.cameras, self.edits, self.hazards = cameras, edits, hazards
         spans = [(scene, *span) for scene, mask in enumerate(latents.encoded) for span in window_spans(len(mask))]
         self.spans = np.array(spans)  # (windows, 3): the scene, the first frame and the end of each
-        # The stores that it mixes, their shares of the episodes, and the one that each scene is from.
-        self.members, self.weights, self.member_of = [self.store], np.ones(1), np.zeros(len(self.store), int)
+        self.members, self.weights, self.member_of = self.store.members, self.store.weights, self.store.member_of
+
+    def interleaved(self, scenes: np.ndarray) -> np.ndarray:
+        """Return an order of items from these scenes in which the members take turns, as often as their weights say.
+
+        However many are taken from its start, each member has its share of them, unless it has run out of items.
+        The first few are one of each member. The items of one member keep their order.
+        """
+        members, turns = self.member_of[scenes], np.zeros(len(scenes))
+        for member, weight in enumerate(self.weights):
+            turns[members == member] = np.arange(np.count_nonzero(members == member)) / weight
+        return turns.argsort(kind="stable")
 
     def load(self, windows: Sequence[int] | np.ndarray, key: int, with_latents: bool = True) -> list[LoadedWindow]:
         """Read these windows from disk. `key` seeds their hazards."""

@@ -1,5 +1,7 @@
 """Training pairs: a target frame and an anchor from the same log, streamed through a pool."""
 
+import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import compress
@@ -10,12 +12,15 @@ import torch
 from torch import Tensor
 
 from flowsim_gym.distributed import SINGLE_PROCESS, DistributedContext
+from flowsim_gym.errors import InputError
 from flowsim_gym.latent.conditions import Anchor
 from flowsim_gym.latent.pool import TURN_STEPS, Pool
 from flowsim_gym.scenes.columns import FRAME_S
 from flowsim_gym.scenes.window import window_spans
 from flowsim_gym.sim.simulator import Simulator
 from flowsim_gym.storage.latents import Latents
+
+MOST_VALIDATION_LOGS = 256
 
 
 class Batch(NamedTuple):
@@ -25,12 +30,14 @@ class Batch(NamedTuple):
 
 
 class Pairs:
-    """The batch of a step depends on the seed and the step alone. Anchors are more often near in time than far.
+    """Draws batches of pairs from some logs. The batch of a step depends on the seed and the step alone.
+
+    The stores of a mixture give pairs in proportion to their weights. Anchors are more often near in time than far.
 
     A frame is never its own anchor, which would teach copying. A predictor is not told the gap, so to it a gap of 0
     is a short move through a world that stands still. `swap_share` of the pairs get the anchor's latent of another.
 
-    Every process of a team draws the whole batch, and reads only its own `rows` of it.
+    In a distributed run, every process draws the whole batch, and reads only its own `rows` of it.
     """
 
     def __init__(
@@ -60,6 +67,14 @@ class Pairs:
         # Half a pool stays until each of its frames has been a target about once.
         self._turn_steps = max(pool.capacity // 2 * len(frames) // batch, TURN_STEPS)
 
+    @property
+    def logs_by_origin(self) -> dict[str, list[str]]:
+        """The logs that pairs are drawn from, by the origin of their store."""
+        store, found = self.pool.dataset.store, defaultdict[str, dict[str, None]](dict)
+        for scene in self.pool.dataset.spans[self.windows, 0]:
+            found[store.member_with(scene).origin][store.logs[scene]] = None
+        return {origin: list(logs) for origin, logs in found.items()}
+
     def batch(self, step: int) -> Batch:
         if step == self._step + 1:
             self.pool.tick()
@@ -67,7 +82,9 @@ class Pairs:
             self.pool.stock(self.windows, self._seed, self._turn_steps, step)
         self._step, rng = step, np.random.default_rng([self._seed, step])
         drawable = np.array(list(self.pool.drawable.items()))
-        odds = self._targets[drawable[:, 0]].sum(1)
+        dataset, targets_in = self.pool.dataset, self._targets[drawable[:, 0]].sum(1)
+        members = dataset.member_of[dataset.spans[drawable[:, 0], 0]]
+        odds = dataset.weights[members] * targets_in / np.bincount(members, targets_in)[members]
         window, slot = rng.choice(drawable, self.size, p=odds / odds.sum()).T
         target = _draw(rng, self._targets[window])
         anchor = _draw(rng, self._odds[target] * self._encoded[window])
@@ -78,40 +95,53 @@ class Pairs:
         return Batch(self._simulator, Anchor(self.pool.latent_at(*lent), anchors), self.pool.latent_at(slots, targets))
 
     def noise(self, draw: Callable[..., Tensor], *shape: int) -> Tensor:
-        """Random numbers for these rows, the same however the batch is shared. (rows, *shape)"""
+        """Return random numbers for these rows, the same for any number of processes. (rows, *shape)"""
         return draw(self.size, *shape, device=self.pool.device)[self.rows]
 
     def reach(self, windows: int = 1024) -> tuple[tuple[float, float], float]:
-        """The least and the most gap in seconds, and the greatest distance in metres, over a sample of windows."""
+        """Return the least and the most gap in seconds, and the greatest distance in metres, in a sample of windows."""
         gaps, farthest_m = {0} if self._spans_zero else set(), 0.0
-        for window in np.random.default_rng(self._seed).permutation(self.windows)[:windows]:
-            scene, start, _ = self.pool.dataset.spans[window]
+        dataset, shuffled = self.pool.dataset, np.random.default_rng(self._seed).permutation(self.windows)
+        for window in shuffled[dataset.interleaved(dataset.spans[shuffled, 0])[:windows]]:
+            scene, start, _ = dataset.spans[window]
             target, anchor = np.nonzero(self._odds * np.outer(self._encoded[window], self._encoded[window]))
-            places = self.pool.dataset.store[scene].ego[start:, :2]
+            places = dataset.store[scene].ego[start:, :2]
             farthest_m = max(farthest_m, np.linalg.norm(places[target] - places[anchor], axis=1).max())
             gaps |= set(np.unique(target - anchor).tolist())
         return (min(gaps) * FRAME_S, max(gaps) * FRAME_S), float(farthest_m)
 
 
-def paired_logs(latents: Latents, gaps_s: tuple[float, float]) -> list[str]:
-    """The logs that have a pair, in the store's order."""
-    paired = (
-        any(
-            mask[start:stop] @ _allowed(stop - start, gaps_s) @ mask[start:stop]
-            for start, stop in window_spans(len(mask))
-        )
-        for mask in latents.encoded
-    )
-    return list(dict.fromkeys(compress(latents.store.logs, paired)))
+def split_logs(latents: Latents, gaps_s: tuple[float, float], validation_share: float) -> tuple[list[str], list[str]]:
+    """Divide the logs that have a pair into those to train on and those to validate on, the same for every seed.
+
+    Each store of a mixture keeps at least one log to train on.
+    """
+    store, paired = latents.store, np.array([_has_pair(mask, gaps_s) for mask in latents.encoded])
+    logs = np.random.default_rng(0).permutation(list(dict.fromkeys(compress(store.logs, paired)))).tolist()
+    held_out = set(logs[: min(math.ceil(validation_share * len(logs)), MOST_VALIDATION_LOGS)])
+    for number, member in enumerate(store.members):
+        if not (own := set(compress(store.logs, paired & (store.member_of == number)))):
+            raise InputError(
+                f"No log in {member.label} has two encoded frames with a gap of {gaps_s[0]:g} to {gaps_s[1]:g} s. "
+                "Encode more frames, or allow other gaps."
+            )
+        if own <= held_out:
+            held_out.remove(max(own, key=logs.index))
+    return [log for log in logs if log not in held_out], [log for log in logs if log in held_out]
+
+
+def _has_pair(encoded: np.ndarray, gaps_s: tuple[float, float]) -> bool:
+    windows = (encoded[start:stop] for start, stop in window_spans(len(encoded)))
+    return any(mask @ _allowed(len(mask), gaps_s) @ mask for mask in windows)
 
 
 @cache
 def _allowed(frames: int, gaps_s: tuple[float, float]) -> np.ndarray:
-    """By target and anchor. (frames, frames), bool"""
+    """Return whether each target frame may be paired with each anchor frame. (frames, frames), bool"""
     gaps = np.arange(frames)[:, None] - np.arange(frames)
     return (gaps != 0) & (gaps_s[0] <= gaps * FRAME_S) & (gaps * FRAME_S <= gaps_s[1])
 
 
 def _draw(rng: np.random.Generator, odds: np.ndarray) -> np.ndarray:
-    """A column for each row."""
+    """Draw a column for each row, by that row's odds."""
     return rng.multinomial(1, odds / odds.sum(1, keepdims=True)).argmax(1)

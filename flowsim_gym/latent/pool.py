@@ -1,5 +1,6 @@
 """The windows that are in play and their latents, on the device."""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -25,6 +26,7 @@ class Pool:
     `stock` keeps windows resident, so that resets can draw on them without the host. If they all fit in `budget_mb`,
     they stay. Otherwise the pool is double-buffered: envs reset from one half while the next content of the other is
     read in the background. The halves swap at fixed ticks, in a seeded order that covers every window.
+    Each half holds windows of every member of a mixture, in proportion to its weight as far as it has enough.
     A dataset with hazards adds new ones at each reading, so its pool always swaps.
 
     Latents as large as UniAD's stay on disk and are read as needed, unless the budget holds several windows of them.
@@ -40,7 +42,8 @@ class Pool:
         self.encoded = torch.zeros((0, 0), dtype=torch.bool, device=device)  # (slots, frames)
         self._window_in = {0: 0}  # by slot
         slot_bytes = self._longest * latent.nbytes * self.resident + dataset.store.summary.window_bytes.max(0).sum()
-        self.capacity, self._load_batch = max(int(budget_mb * 1e6 / slot_bytes), 2), int(LOAD_BYTES / slot_bytes) + 1
+        self.capacity = max(int(budget_mb * 1e6 / slot_bytes), 2 * len(dataset.members))
+        self._load_batch = int(LOAD_BYTES / slot_bytes) + 1
         self.drawable: dict[int, int] = {}  # the slot of each window that resets may draw now
         self._reserved = self.swaps = 0
         self._upcoming: Future[list[LoadedWindow]] | None = None
@@ -49,15 +52,15 @@ class Pool:
         """Start the schedule over `windows`, as it stands after `ticks`."""
         self._ticks, self._turn_steps, self._upcoming = ticks, turn_steps, None
         if len(windows) > self.capacity or self.dataset.hazards:
-            self._order = np.random.default_rng(seed).permutation(windows)
             half = min(len(windows), HAZARDOUS_HALF) if self.dataset.hazards else self.capacity
             self._reserved, self._seed = 2 * min(half, self.capacity // 2), seed
+            self._queues = self._queues_of(np.random.default_rng(seed).permutation(windows))
             self._take_turn(ticks // turn_steps)
         else:
             self.hold(windows)
 
     def turn_steps_for(self, envs: int) -> int:
-        """Long enough for each frame to serve a few steps, so that reading takes a small share of the time.
+        """Return how many steps a half stays: enough for each frame to serve a few, so that reading costs little.
 
         A GPU's thousands of envs take little longer over a step than hundreds do.
         """
@@ -89,7 +92,7 @@ class Pool:
         return self._ticks % self._turn_steps == 0
 
     def require(self, windows: Sequence[int], busy: Collection[int] = (), key: int = 0) -> list[int]:
-        """A slot for each window. Those that are not drawable are read now, into spare slots that are not `busy`."""
+        """Return a slot for each window. Those that are not drawable are read now, into slots that are not `busy`."""
         missing = sorted(set(windows) - self.drawable.keys())
         spare = [slot for slot in range(self._reserved, self._reserved + len(missing) + len(busy)) if slot not in busy]
         if missing:
@@ -116,7 +119,7 @@ class Pool:
         key: int = 0,
     ) -> None:
         """Place windows in slots, reading them now unless they are `loaded` already. `key` seeds hazards."""
-        for start in range(0, len(slots), self._load_batch)[::-1]:  # the last slots first, so the bank seldom grows
+        for start in range(0, len(slots), self._load_batch)[::-1]:  # the last slots first, so the batch seldom grows
             part = slice(start, start + self._load_batch)
             self._place(slots[part], loaded[part] if loaded else self._load(windows[part], key))
         self._window_in.update(zip(slots, windows, strict=True))
@@ -135,13 +138,22 @@ class Pool:
             rows = np.concatenate(
                 [slot * self._longest + np.flatnonzero(mask) for slot, mask in zip(slots, encoded, strict=True)]
             )
-            self.latents.flatten(0, 1)[torch.from_numpy(rows)] = torch.from_numpy(np.concatenate(latents)).to(
-                self.device
-            )
+            values = torch.from_numpy(np.concatenate(latents)).to(self.device)
+            self.latents.flatten(0, 1)[torch.from_numpy(rows)] = values
+
+    def _queues_of(self, windows: np.ndarray) -> list[tuple[np.ndarray, int]]:
+        """Return each member's windows, in this order, with how many of them a half of the pool holds."""
+        scenes = self.dataset.spans[windows, 0]
+        members = self.dataset.member_of[scenes]
+        counts = Counter(members[self.dataset.interleaved(scenes)[: self._reserved // 2]].tolist())
+        return [(windows[members == member], count) for member, count in counts.items()]
+
+    def _windows_at(self, turn: int) -> list[int]:
+        runs = [queue.take(turn * count + np.arange(count), mode="wrap") for queue, count in self._queues]
+        return np.concatenate(runs).tolist()
 
     def _take_turn(self, turn: int) -> None:
-        half = self._reserved // 2
-        windows, upcoming = self._order.take(turn * half + np.arange(2 * half), mode="wrap").reshape(2, half).tolist()
+        half, windows, upcoming = self._reserved // 2, self._windows_at(turn), self._windows_at(turn + 1)
         slots = range(turn % 2 * half, (turn % 2 + 1) * half)
         self.put(slots, windows, self._upcoming.result() if self._upcoming else None, mix(self._seed, turn))
         self.drawable = dict(zip(windows, slots, strict=True))

@@ -141,12 +141,14 @@ def open_source(
 def check_same_latents(source: Source, latents: Latents, planner: Planner) -> None:
     """Refuse a predictor whose training store has since been encoded anew, with another result."""
     learned = source.predictor if isinstance(source, Predicted) else None
-    then, now = learned.signature if isinstance(learned, LearnedPredictor) else None, stored_signature(latents)
-    if then and now and then.frame == now.frame:
+    then = learned.signature if isinstance(learned, LearnedPredictor) else None
+    for stored in latents.on_disk:
+        if not (then and (now := stored_signature(stored)) and then.frame == now.frame):
+            continue
         allowed = max(tolerance(then, torch.device(now.device)), 3 * then.noise)
         if distance(now.logged, then.logged) > allowed:
             raise MismatchError(
-                f"Predictor {source.name} was trained on other latents than {latents.store.label} now has of the same "
+                f"Predictor {source.name} was trained on other latents than {stored.store.label} now has of the same "
                 f"frames. Has the planner's preprocessing changed? {_retraining_advice(planner)}"
             )
 

@@ -6,7 +6,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,20 +17,19 @@ from flowsim_gym.inference.backends import choose_precision
 from flowsim_gym.latent.checkpoints import save_predictor
 from flowsim_gym.latent.dataset import Dataset
 from flowsim_gym.latent.learned import LearnedPredictor, build_predictor
-from flowsim_gym.latent.pairs import Batch, Pairs, paired_logs
+from flowsim_gym.latent.pairs import Batch, Pairs, split_logs
 from flowsim_gym.latent.pool import Pool
 from flowsim_gym.latent.recipes import TrainingSettings
 from flowsim_gym.latent.salience import Salience
 from flowsim_gym.planners.base import Planner, latent_space, placed_on, plan_afresh
 from flowsim_gym.planners.encoder_check import signature_of
-from flowsim_gym.planners.encoding import open_latents, training_frames
+from flowsim_gym.planners.encoding import open_latents
 from flowsim_gym.progress import progress
 from flowsim_gym.storage.latents import Latents
 from flowsim_gym.storage.store import Store
 from flowsim_gym.training.optimise import optimise
 from flowsim_gym.training.run import finishing
 
-MOST_VALIDATION_LOGS = 256
 SURVEYED_PAIRS, PROBED_PAIRS, VALIDATED_PAIRS = 256, 1024, 1024
 MOST_MEASURED_VALUES = 2**28  # of latents in each of those: 26 of UniAD's, whose heads are slow
 SALIENCE_WEIGHT = 3.0
@@ -55,14 +53,17 @@ def train_predictor(
     dist.on_main(lambda: check_free(out))
     planner = placed_on(planner, device)
     latents = open_latents(store, planner, device)
-    frames = training_frames(store)
+    frames = store.all_frames
     pairs, held_out = _split(
         latents if frames is store else open_latents(frames, planner, device), planner, settings, device, dist
     )
     torch.manual_seed(settings.seed)
     predictor = build_predictor(planner, settings).to(device)
     predictor.gaps_s, predictor.max_distance_m = pairs.reach()
-    predictor.signature, predictor.training_logs = signature_of(latents, planner, device), {store.origin: pairs.logs}
+    predictor.signature, predictor.training_logs = (
+        signature_of(latents.on_disk[0], planner, device),
+        pairs.logs_by_origin,
+    )
     _survey(pairs, predictor)
     saliences = _saliences(pairs, planner, predictor) if weight else []
 
@@ -112,22 +113,16 @@ def _split(
     dist: DistributedContext = SINGLE_PROCESS,
 ) -> tuple[Pairs, Pairs]:
     """Return pairs to train on, and pairs from other logs to validate on. The split is the same for every seed."""
-    store, gaps_s = latents.store, (settings.min_gap_s, settings.max_gap_s)
+    gaps_s = (settings.min_gap_s, settings.max_gap_s)
 
-    def pairs_of(logs: np.ndarray, share: float, seed: int, swap_share: float) -> Pairs:
+    def pairs_of(logs: list[str], share: float, seed: int, swap_share: float) -> Pairs:
         pool = Pool(
             Dataset(latents, cameras=latent_space(planner).cameras, edits=False), device, share * settings.pool_mb
         )
         return Pairs(pool, logs, gaps_s, settings.batch, seed, swap_share, dist)
 
-    logs = np.random.default_rng(0).permutation(paired_logs(latents, gaps_s))
-    if not len(logs):
-        raise InputError(
-            f"No log in {store.label} has two encoded frames with a gap of {gaps_s[0]:g} to {gaps_s[1]:g} s. "
-            "Encode more frames, or allow other gaps."
-        )
-    held = min(math.ceil(settings.validation_share * len(logs)), MOST_VALIDATION_LOGS, len(logs) - 1)
-    return pairs_of(logs[held:], 0.9, settings.seed, settings.swap_share), pairs_of(logs[:held], 0.1, 0, 0)
+    training, held_out = split_logs(latents, gaps_s, settings.validation_share)
+    return pairs_of(training, 0.9, settings.seed, settings.swap_share), pairs_of(held_out, 0.1, 0, 0)
 
 
 def _mean_l1(errors: list[Tensor]) -> Tensor:

@@ -34,6 +34,7 @@ from flowsim_gym.sim.scene_batch import SceneBatch
 from flowsim_gym.sim.simulator import Simulator
 from flowsim_gym.storage.edited import EditedStore
 from flowsim_gym.storage.latents import Latents
+from flowsim_gym.storage.mixed import refuse_mixture
 from flowsim_gym.storage.store import Store
 from flowsim_gym.world.opening import Scenes, open_scenes
 
@@ -68,6 +69,7 @@ def check_planner(
 ) -> dict[str, Any]:
     """Returns a report, or raises `CheckError`. Differences are shares of a tensor's largest value."""
     where, store = choose_device(device), open_scenes(scenes)
+    refuse_mixture(store, "A planner is checked on the sensors and latents of one store.")
     tolerance = TOLERANCES[where.type] if tolerance is None else tolerance
     if not 0 <= tolerance < 1:
         raise InputError(f"tolerance must be at least 0 and below 1, not {tolerance!r}.")

@@ -19,9 +19,11 @@ from flowsim_gym.planners.encoder_check import check_latents, encode_command, mo
 from flowsim_gym.planners.sensor_inputs import encode_logged, encoder_inputs, missing_file, recorded, sensor_folder
 from flowsim_gym.progress import progress
 from flowsim_gym.scenes.sensors import SensorLog, names_in
-from flowsim_gym.storage.edited import EditedLatents, EditedStore
+from flowsim_gym.storage.edited import EditedStore
 from flowsim_gym.storage.latents import Latents, encoders
+from flowsim_gym.storage.mixed import MixedStore, refuse_mixture
 from flowsim_gym.storage.store import Store
+from flowsim_gym.storage.view import ViewLatents
 from flowsim_gym.world.generator import BUILTIN
 
 RECORDED_BATCH = {"cpu": 2, "cuda": 32}  # a CPU is fastest on what fits its cache
@@ -44,28 +46,11 @@ def encode_store(
 
     Real sensor files are read from the folder `sensors`, or from where the data set had them, by `workers` threads.
     """
-    if isinstance(store, EditedStore):
-        return EditedLatents(store, encode_store(store.parent, planner, device, sensors, batch, workers, dist))
-    latents = _encode(store, planner, device, sensors, batch, workers, dist)
-    if (training := training_frames(store)) is not store:
-        _encode(training, planner, device, sensors, batch, workers, dist)
-    return latents
-
-
-def training_frames(store: Store) -> Store:
-    """Return the view of a store that has every recorded frame. Edits keep only the latents of the 0.5 s ticks."""
-    return store if store.edited else store.all_frames
-
-
-def _encode(
-    store: Store,
-    planner: Planner,
-    device: torch.device,
-    sensors: str | os.PathLike[str] | None,
-    batch: int | None,
-    workers: int | None,
-    dist: DistributedContext,
-) -> Latents:
+    if sensors and store.sensor_folder is None:
+        refuse_mixture(store, "Its stores do not have one folder of sensor files that --sensors could replace.")
+    if isinstance(store, EditedStore | MixedStore):
+        parents = [encode_store(parent, planner, device, sensors, batch, workers, dist) for parent in store.parents]
+        return ViewLatents(store, parents)
     dist.agree(device, {"store": store.identity, "encoder": planner.fingerprint})
     planner, latents = placed_on(planner, device), Latents(store, planner.fingerprint)
     space, folder = latent_space(planner), sensor_folder(store, planner, sensors)
@@ -86,17 +71,22 @@ def _encode(
 
         chained = planner.reads_previous_latent
         latents.write(encode, space.shape, planner.name, offered, chained=chained, signature=signature, dist=dist)
+    if store.all_frames is not store:
+        encode_store(store.all_frames, planner, device, sensors, batch, workers, dist)
     return latents
 
 
 def describe_gaps(latents: Latents, planner: Planner, sensors: str | os.PathLike[str] | None) -> dict[str, Any]:
     """Count the split's tokens that are left without a latent, and name a file that the first of them lacks."""
-    store = latents.store
-    lacking = [(scene, frame) for scene, frame in store.tokens.values() if not latents.encoded[scene][frame]]
-    if not lacking or not (folder := sensor_folder(store, planner, sensors)):
-        return {}
-    file = missing_file(SensorLog(store[lacking[0][0]], folder), planner, lacking[0][1])
-    return {"tokens_without_sensors": len(lacking), "first_missing_file": str(file)}
+    gaps: dict[str, Any] = {}
+    for stored in latents.on_disk:
+        store = stored.store
+        lacking = [(scene, frame) for scene, frame in store.tokens.values() if not stored.encoded[scene][frame]]
+        if lacking and (folder := sensor_folder(store, planner, sensors)):
+            gaps["tokens_without_sensors"] = gaps.get("tokens_without_sensors", 0) + len(lacking)
+            file = missing_file(SensorLog(store[lacking[0][0]], folder), planner, lacking[0][1])
+            gaps.setdefault("first_missing_file", str(file))
+    return gaps
 
 
 def open_latents(store: Store, planner: Planner, device: torch.device = CPU) -> Latents:
@@ -104,8 +94,8 @@ def open_latents(store: Store, planner: Planner, device: torch.device = CPU) -> 
 
     Built-in scenes are encoded on first use. A user's store is never written to.
     """
-    if isinstance(store, EditedStore):
-        return EditedLatents(store, open_latents(store.parent, planner, device))
+    if isinstance(store, EditedStore | MixedStore):
+        return ViewLatents(store, [open_latents(parent, planner, device) for parent in store.parents])
     latents = Latents(store, planner.fingerprint)
     if latents.complete:
         check_latents(latents, planner, device)

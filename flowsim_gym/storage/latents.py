@@ -20,7 +20,7 @@ from flowsim_gym.errors import DiskFullError, InputError
 from flowsim_gym.files import checksum, dump_header, parse_header, remove_partials, write_atomically
 from flowsim_gym.progress import progress, say
 from flowsim_gym.storage.shard import damaged, open_arrays
-from flowsim_gym.storage.store import ALL_FRAMES, INDEX, PhaseStore, Store
+from flowsim_gym.storage.store import INDEX, Store
 from flowsim_gym.storage.streaming import streaming_arrays
 
 VERSION = 2
@@ -40,10 +40,12 @@ class Latents:
             raise InputError(
                 f"The planner's fingerprint {fingerprint!r} cannot name a folder. Use letters, digits, _, - and dots."
             )
-        self.store, self.fingerprint = store, fingerprint
-        self.folder = store.path / "latents" / fingerprint
-        if isinstance(store, PhaseStore):  # inside the store's own, so that deleting those deletes these too
-            self.folder = store.parent.path / "latents" / fingerprint / ALL_FRAMES
+        self.store, self.fingerprint, self.folder = store, fingerprint, store.latents_folder(fingerprint)
+
+    @property
+    def on_disk(self) -> list["Latents"]:
+        """The sets of files that these latents are read from. Those of a mixture have one for each member."""
+        return [self]
 
     @property
     def complete(self) -> bool:

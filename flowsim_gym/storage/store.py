@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import re
-import zlib
+from bisect import bisect_right
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -16,12 +16,10 @@ import numpy as np
 from flowsim_gym.errors import InputError, MissingError, unknown
 from flowsim_gym.files import parse_header
 from flowsim_gym.scenes.anchors import why_no_anchors
-from flowsim_gym.scenes.full_rate import phase_scene
 from flowsim_gym.scenes.scene import Scene
 from flowsim_gym.storage.shard import VERSION, Index, Skipped, own_splits, read_index, read_scene, token_names
 
 HEADER, INDEX = "store.json", "index.safetensors"
-ALL_FRAMES = "all_frames"  # the folder, within a store, for the latents of its phases
 MOST_EXPLAINED = 10  # of the scenes without anchors, since each has to be read
 TEST_SPLIT = re.compile(r"(?i)(?<![a-z])(val|validation|test|testing|navtest|navhard|navsafe|warmup)(?![a-z])")
 
@@ -29,12 +27,12 @@ TEST_SPLIT = re.compile(r"(?i)(?<![a-z])(val|validation|test|testing|navtest|nav
 class Store(Sequence[Scene]):
     """The scenes of a folder, read one at a time."""
 
-    in_memory = False  # as edits are until they are saved
+    in_memory = False  # True for a `StoreView`
     version = VERSION  # of its format
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()
-        if not (self.path / HEADER).is_file():
+        if not is_store(self.path):
             raise MissingError(
                 f"There is no scene store at {self.path}. Check the path, "
                 "or make a store with `flowsim generate` or `flowsim convert`."
@@ -46,7 +44,7 @@ class Store(Sequence[Scene]):
         self.identity = hashlib.sha256(json.dumps(header).encode()).hexdigest()  # the same for a copy
         self.origin: str = header["origin"]  # "generated", or the data set
         self.split: str = header["split"]
-        self.recipe: dict[str, Any] = header["recipe"]  # what else decided its content
+        self.recipe: dict[str, Any] = header["recipe"]  # the settings and inputs that decided its content
         self.sensor_folder: str | None = header["sensor_folder"]  # where the data set had its sensor files
         self.names: list[str] = header["scenes"]
         self.skipped = [Skipped(*row) for row in header["skipped"]]
@@ -56,7 +54,6 @@ class Store(Sequence[Scene]):
         self._own_splits = own_splits(header)
         self._index_checksum: int = header["index"]
         self._verified: dict[str, int] = {}
-        self._shard_of = np.arange(len(self.shards)).repeat(list(header["shards"].values()))
 
     def __len__(self) -> int:
         return len(self.names)
@@ -69,6 +66,7 @@ class Store(Sequence[Scene]):
         return read_scene(path, position, name, self.summary.checksums[index], self._verified, **listed)
 
     def describe(self) -> dict[str, Any]:
+        """Return what `flowsim info` says of the scenes."""
         report = {"store": self.label, "origin": self.origin, "split": self.split, "logs": len(set(self.logs))}
         report |= {"scenes": len(self), "frames": len(self.summary.anchors), "anchors": int(self.summary.anchors.sum())}
         if self.summary.named.any():
@@ -88,6 +86,7 @@ class Store(Sequence[Scene]):
         return report | {name: table for name, table in tables.items() if table}
 
     def check_trainable(self, allow_test_split: bool) -> None:
+        """Refuse to train on a validation or test split, unless that is allowed."""
         found = TEST_SPLIT.search(f"{self.recipe.get('filter')} {self.split}")
         if found and not allow_test_split:
             raise InputError(
@@ -97,12 +96,20 @@ class Store(Sequence[Scene]):
             )
 
     def place(self, index: int) -> tuple[int, int]:
-        """A scene's shard, and its position there."""
-        shard = int(self._shard_of[index])
-        return shard, int(index) % len(self) - self.shards[shard].start
+        """Return the number of a scene's shard, and the scene's position there."""
+        index = int(index) % len(self)
+        shard = bisect_right(self.shards, index, key=lambda scenes: scenes.stop)
+        return shard, index - self.shards[shard].start
+
+    def member_with(self, scene: int) -> "Store":
+        """Return the member that a scene is from, which knows its origin and its folder of sensor files."""
+        return self.members[self.member_of[scene]]
+
+    def latents_folder(self, fingerprint: str) -> Path:
+        return self.path / "latents" / fingerprint
 
     def find(self, scene: str | int) -> int:
-        """The index of a scene, given by name or by index."""
+        """Return the index of a scene, given by name or by index."""
         if isinstance(scene, int | np.integer):
             if not 0 <= scene < len(self):
                 raise InputError(f"There is no scene {scene} in {self.label}. Give 0 to {len(self) - 1}, or a name.")
@@ -112,7 +119,7 @@ class Store(Sequence[Scene]):
         return self._index_of[scene]
 
     def find_token(self, token: str) -> tuple[int, int]:
-        """The scene and the frame that the data set calls `token`."""
+        """Return the scene and the frame that the data set calls `token`."""
         if isinstance(token, str) and token in self.tokens:
             if len(self.tokens) < len(self.summary.tokens) and token_names(self.summary).count(token) > 1:
                 raise InputError(f"Several edits in {self.label} have the anchor {token!r}. Give a scene and a frame.")
@@ -122,12 +129,27 @@ class Store(Sequence[Scene]):
         raise InputError(f"{self.label} has no anchor named {token!r}.{reason} {cure}")
 
     def by_scene(self, values: np.ndarray) -> list[np.ndarray]:
-        """Values for all the store's frames, split up."""
+        """Split an array that has a value for each of the store's frames into one array for each scene."""
         return np.split(values, self.summary.frames.cumsum()[:-1])
 
     @cached_property
     def summary(self) -> Index:
         return read_index(self.path / INDEX, self._index_checksum, self.version)
+
+    @cached_property
+    def members(self) -> list["Store"]:
+        """The stores that this one mixes. An ordinary store is its own only member."""
+        return [self]
+
+    @cached_property
+    def weights(self) -> np.ndarray:
+        """Each member's share of the episodes and of the training pairs. (members,), summing to 1"""
+        return np.ones(1)
+
+    @cached_property
+    def member_of(self) -> np.ndarray:
+        """The number of the member that each scene is from. (scenes,)"""
+        return np.zeros(len(self), int)
 
     @property
     def mapped(self) -> np.ndarray:
@@ -164,63 +186,19 @@ class Store(Sequence[Scene]):
 
     @cached_property
     def all_frames(self) -> "Store":
-        """The store to train on: this one if all its frames are on the 0.5 s ticks, and otherwise a `PhaseStore`."""
-        return PhaseStore(self) if self.summary.phases.any() else self
+        """The store to train on, which also has the frames between the 0.5 s ticks. Edits keep only the ticks."""
+        from flowsim_gym.storage.phases import PhaseStore  # which is a subclass of this one
+
+        return PhaseStore(self) if self.summary.phases.any() and not self.edited else self
 
     @cached_property
     def _index_of(self) -> dict[str, int]:
         return {name: index for index, name in enumerate(self.names)}
 
 
-class PhaseStore(Store):
-    """A view of a store in which each log that has frames between its ticks is replaced by its phases.
-
-    A phase is a sequence of recorded frames at about 2 Hz, with their own poses, boxes and sensor files. Together the
-    phases hold every recorded frame, up to about 10 Hz. The view has its own latents, and is never written or edited.
-    """
-
-    in_memory = True
-
-    def __init__(self, parent: Store) -> None:
-        self.parent, index = parent, parent.summary
-        counts = index.phases.clip(1)  # a scene without phases stands for itself
-        self.indices = np.arange(len(parent)).repeat(counts)  # the parent's scene that each comes from
-        self._phases = np.arange(len(self.indices)) - (counts.cumsum() - counts)[self.indices]
-        self._phased = index.phases[self.indices] > 0
-        self.path, self.label, self.origin, self.split = (
-            parent.path / ALL_FRAMES,
-            parent.label,
-            parent.origin,
-            parent.split,
-        )
-        self.identity = hashlib.sha256(f"{parent.identity} {ALL_FRAMES}".encode()).hexdigest()
-        self.recipe, self.sensor_folder, self.skipped = parent.recipe, parent.sensor_folder, []
-        places = list(zip(self.indices.tolist(), self._phases.tolist(), strict=True))
-        self.names = [parent.names[scene] + f"#phase-{phase}" * bool(index.phases[scene]) for scene, phase in places]
-        self._own_splits = [parent._own_splits[scene] for scene, _ in places]
-        self.files, self._shard_of = parent.files, parent._shard_of[self.indices]
-        self.shards = [range(*ends) for ends in pairwise(np.searchsorted(self._shard_of, range(len(self.files) + 1)))]
-
-        of_phases = iter(np.split(index.phase_anchors, index.phase_lengths.cumsum()))
-        anchors = [next(of_phases) if index.phases[scene] else parent.anchors[scene] for scene, _ in places]
-        checksums = [zlib.crc32(f"{index.checksums[scene]} {phase}".encode()) for scene, phase in places]
-        self.summary = Index(
-            frames=np.array([len(each) for each in anchors], np.int64),
-            anchors=np.concatenate(anchors),
-            named=np.zeros(sum(map(len, anchors)), bool),
-            tokens=index.tokens[:0],
-            edited=index.edited[self.indices],
-            window_bytes=index.window_bytes[self.indices],  # near enough for a pool's budget
-            checksums=np.array(checksums, np.int64),
-            mapped=index.mapped[self.indices],
-            phases=np.zeros(len(places), np.int64),
-            phase_lengths=index.phase_lengths[:0],
-            phase_anchors=index.phase_anchors[:0],
-        )
-
-    def __getitem__(self, index: int) -> Scene:  # type: ignore[override]
-        scene = self.parent[int(self.indices[index])]
-        return phase_scene(scene, int(self._phases[index]), self.names[index]) if self._phased[index] else scene
+def is_store(path: str | os.PathLike[str]) -> bool:
+    """Return whether a folder holds a store, finished or not."""
+    return (Path(path).expanduser() / HEADER).is_file()
 
 
 def read_header(folder: Path) -> dict[str, Any]:

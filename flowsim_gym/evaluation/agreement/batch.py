@@ -23,7 +23,8 @@ class EvalSet:
 
     def batches(self, anchors: np.ndarray, count: int, title: str) -> Iterator["EvalBatch"]:
         """Yield at most `count` different ones of the anchors, drawn at random, in nearly equal batches."""
-        anchors = anchors[np.random.default_rng(self.seed).permutation(len(anchors))[:count]]
+        anchors = anchors[np.random.default_rng(self.seed).permutation(len(anchors))]
+        anchors = anchors[self.engine.dataset.interleaved(anchors["scene"])[:count]]
         with progress(title, "anchor", total=len(anchors)) as bar:
             for some in np.array_split(anchors, -(-len(anchors) // self.engine.num_envs)):
                 yield EvalBatch(self, some)

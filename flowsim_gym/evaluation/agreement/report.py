@@ -91,7 +91,8 @@ def agreement(
         engine.anchors.select(horizon_steps(settings.horizon_s)[0])  # refuse now, and not after the rest
 
     report: dict[str, Any] = engine.describe() | {"source": (engine.source if live else foreign[0]).name, "seed": seed}
-    if seen := [s.name for s in opened if isinstance(s, Predicted) and s.predictor.trained_on == engine.store.identity]:
+    identities = {store.identity for store in (engine.store, *engine.store.members)}
+    if seen := [s.name for s in opened if isinstance(s, Predicted) and s.predictor.trained_on in identities]:
         report["trained_on_these_scenes"] = ", ".join(seen)
         say(f"These scenes trained {', '.join(seen)}, so expect worse on new ones. Measure on another store for that.")
     report["trained_for"] = [
