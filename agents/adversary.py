@@ -5,13 +5,12 @@ python agents/adversary.py duel
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import grpo
 import gymnasium as gym
 import numpy as np
 import torch
-import tyro
 from stable_baselines3 import PPO
 from stable_baselines3.common.vec_env import VecEnvWrapper, VecMonitor
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
@@ -35,21 +34,15 @@ KEPT_OPTIONS = ("env_id", "config", "scenes", "planner", "weights", "source", "a
 class Args(grpo.Args):
     """Train an adversary and a planner against each other. The planner's options are grpo.py's."""
 
-    out: tyro.conf.Positional[Path]
-    """A folder for each round's adversary-N.safetensors and planner-N.safetensors. A killed run goes on."""
-    rounds: int = 2
-    warm_up_steps: int = 800_000
-    """The adversary's first, against the logged driver, which needs no predictor."""
-    adversary_steps: int = 120_000
-    """In each round."""
-    steps: int = 150_000
-    """The planner's, in each round."""
-    hazards: float | None = 4.0
-    progress_weight: float = 0.021
-    games: int = 256
-    """That the adversary plays at once."""
-    only_adversary: bool = False
-    """Stop after the first adversary."""
+    out: Annotated[Path, "A folder for each round's adversary-N and planner-N.safetensors. A killed run is resumed."]
+    rounds: Annotated[int, "Rounds, in each of which the adversary and then the planner is trained."] = 2
+    warm_up_steps: Annotated[int, "The adversary's first steps, against the logged driver."] = 800_000
+    adversary_steps: Annotated[int, "The adversary's steps in each round."] = 120_000
+    steps: Annotated[int, "The planner's steps in each round."] = 150_000
+    hazards: Annotated[float | None, "Random road users a minute that are put in the ego's way."] = 4.0
+    progress_weight: Annotated[float, "What a metre is worth in a scored plan. More costs safety."] = 0.021
+    games: Annotated[int, "Episodes that the adversary plays at once."] = 256
+    only_adversary: Annotated[bool, "Stop after the first adversary."] = False
 
 
 class AvoidableOnly(VecEnvWrapper):
@@ -82,7 +75,7 @@ class AvoidableOnly(VecEnvWrapper):
 
 
 def train_adversary(args: Args, out: Path, start: Path | None, steps: int, **keywords: Any) -> None:
-    """From the adversary at `start`, if there is one."""
+    """Train an adversary with PPO and write it to `out`. It begins as the one at `start`, if that is given."""
     ordinary = {"hazards": 0, "adversary": None, "adversaries": 1, "attacked_share": 1}
     ordinary["default_planner"] = gym.spec(args.env_id).kwargs["default_planner"]
     venv = VecMonitor(AvoidableOnly(AdversaryVecEnv(args.games, **args.env_keywords() | ordinary | keywords)))

@@ -6,7 +6,7 @@ torchrun --nproc-per-node 2 agents/grpo.py tuned.safetensors
 
 import math
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import gymnasium as gym
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor
 from flowsim_gym.distributed import distributed_context
 from flowsim_gym.errors import InputError
 from flowsim_gym.planners.base import Tensors
-from flowsim_gym.training.muon import Muon
+from flowsim_gym.training.optimisers import OPTIMISERS, AdamW
 from flowsim_gym.tuning.env_shard import EnvShard
 from flowsim_gym.tuning.memory import check_room
 from flowsim_gym.tuning.policy import PlanPolicy
@@ -31,23 +31,23 @@ RETURN_UNIT = 20.0  # the dense reward's cost of a failure
 class Args(TuningArgs):
     """Fine-tune a planner with GRPO."""
 
-    groups: Literal["scored", "closed-loop"] = "scored"
-    """A group is several plans from one state, each scored over 4 s; or several episodes forked from one start."""
-    group: int = 12
-    """Plans or episodes in a group."""
-    envs: int = 120
-    """Of all processes together, like --batch."""
+    groups: Annotated[
+        Literal["scored", "closed-loop"],
+        "A group is several plans from one state, each scored over 4 s; or several episodes forked from one start.",
+    ] = "scored"
+    group: Annotated[int, "Plans or episodes in a group."] = 12
+    envs: Annotated[int, "Envs of all processes together."] = 120
 
 
 class Rollouts:
-    """Each method returns samples, one for each of this process's envs at each step, and figures of all processes."""
+    """Collects a round of samples, one for each of this process's envs at each step, and figures of all processes."""
 
     def __init__(self, envs: Any, policy: PlanPolicy, shard: EnvShard, args: Args, seed: int) -> None:
         self.envs, self.policy, self.shard, self.dist, self.args = envs, policy, shard, shard.dist, args
         self.obs, self.info = shard.reset(envs, seed)
 
     def scored(self) -> tuple[list[Tensors], Tensors]:
-        """Drives on with one plan of each group, so that the states are those that the policy gets itself into."""
+        """Drive on with one plan of each group, so that the states are those that the policy gets itself into."""
         samples, totals = [], 0
         for _ in range(ROLLOUT_STEPS):
             sample = self._sample(self.args.group, torch.ones_like(self.info["collision"]))
@@ -60,7 +60,7 @@ class Rollouts:
         return samples, {"value": value / (ROLLOUT_STEPS * self.args.envs), "failure_rate": failed / max(ended, 1)}
 
     def closed_loop(self) -> tuple[list[Tensors], Tensors]:
-        """Plays episodes to their ends. A step is judged by the reward still to come, against the rest of its group."""
+        """Play episodes to their ends. A step is judged by the reward still to come, against the rest of its group."""
         group, samples, rewards, failed = self.args.group, [], [], 0
         self.envs.reset()
         self.obs, info = self.envs.fork(torch.arange(self.shard.envs) // group * group)
@@ -83,9 +83,9 @@ class Rollouts:
 
 
 def thinned(samples: list[Tensors], shard: EnvShard) -> tuple[Tensors, Tensor]:
-    """Most groups teach little. A share of those stands for them all, which saves most of the training.
+    """Drop most of the groups that teach little, and weigh up the rest of those. That saves most of the training.
 
-    Returns those that are kept, and which they are. (steps, envs)
+    Return the samples that are kept, and a mask of them. (steps, envs)
     """
     advantage, alive = (torch.stack([sample[key] for sample in samples]) for key in ("advantage", "alive"))
     chance = (advantage.abs().mean(2) / TELLING).clamp(LEAST_KEPT, 1)
@@ -94,9 +94,12 @@ def thinned(samples: list[Tensors], shard: EnvShard) -> tuple[Tensors, Tensor]:
     return taken | {"weight": 1 / chance[kept]}, kept
 
 
-def update(policy: PlanPolicy, optimiser: Muon, samples: Tensors, kept: Tensor, shard: EnvShard, args: Args) -> Tensors:
-    """Advantages are not divided by their group's spread, which would make a wobble count as much as a crash.
+def update(
+    policy: PlanPolicy, optimiser: AdamW, samples: Tensors, kept: Tensor, shard: EnvShard, args: Args
+) -> Tensors:
+    """Train the policy on one round's samples, and return how far it has drifted from the pretrained planner.
 
+    Advantages are not divided by their group's spread, which would make a wobble count as much as a crash.
     Batches are dealt from the samples of all processes. Each process adds the gradient of those that it holds.
     """
     (places, count), weights = shard.places(kept), [weight for weight in policy.parameters() if weight.requires_grad]
@@ -135,7 +138,7 @@ def train(args: Args) -> None:
         kept_steps = ROLLOUT_STEPS if scored else engine.rules.horizon[1]
         check_room(8 * engine.space.size * kept_steps * held, engine.device, f"{held} envs", "--envs")
         policy = PlanPolicy(engine.planner, args.noise_for(scored))
-        optimiser = Muon(weight for weight in policy.parameters() if weight.requires_grad)
+        optimiser = OPTIMISERS[args.optimiser](weight for weight in policy.parameters() if weight.requires_grad)
         with tuning_run(args, envs, policy, [policy.planner, optimiser], dist) as run:
             rollouts = Rollouts(envs, policy, shard, args, resumed_seed(args, run))
             while run.done < args.steps:

@@ -4,7 +4,7 @@ python agents/ppo.py tuned.safetensors
 """
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from flowsim_gym.distributed import check_single_process
 from flowsim_gym.env.ends import END_NAMES, is_failure
 from flowsim_gym.env.step import Step
 from flowsim_gym.sb3 import make_ppo, make_vec_env
+from flowsim_gym.training.optimisers import OPTIMISERS
 from flowsim_gym.training.run import Run
 from flowsim_gym.tuning.policy import PlanPolicy
 from flowsim_gym.tuning.program import TuningArgs, resumed_seed, run_program, tuning_run
@@ -29,15 +30,16 @@ ROLLOUT_STEPS = 32
 class Args(TuningArgs):
     """Fine-tune a planner with PPO."""
 
-    signal: Literal["scored", "env"] = "scored"
-    """The reward: what exploration added to the value of the plan over 4 s; or the env's own."""
-    envs: int = 128
-    batch: int = 512
-    epochs: int = 1
+    signal: Annotated[
+        Literal["scored", "env"], "The reward: what exploration added to the plan's value over 4 s, or the env's own."
+    ] = "scored"
+    envs: Annotated[int, "Envs that are stepped together."] = 128
+    batch: Annotated[int, "Samples in an update."] = 512
+    epochs: Annotated[int, "Passes over each rollout."] = 1
 
 
 class ScoredReward(VecEnvWrapper):
-    """A plan's value, less that of its counterpart (the opposite perturbation), halved.
+    """Pays half the difference between a plan's value and that of its counterpart, the opposite perturbation.
 
     What the state alone decides cancels, and with it nearly all the noise that a critic would have to learn.
     """
@@ -69,7 +71,7 @@ class ScoredReward(VecEnvWrapper):
 
 
 class Report(BaseCallback):
-    """Between an update and the next rollout: logs, and lets the run write its checkpoint."""
+    """Logs the figures and lets the run write its checkpoint, between an update and the next rollout."""
 
     def __init__(self, run: Run) -> None:
         super().__init__()
@@ -109,6 +111,7 @@ def train(args: Args) -> None:
         clip_range=0.3,
         seed=args.seed,
         ent_coef=args.drift_weight,
+        policy_kwargs={"optimizer_class": OPTIMISERS[args.optimiser]},
         **signal,
     )
     venv.policy = policy = model.policy.actor

@@ -4,8 +4,9 @@ from typing import Annotated
 
 from typer import Option
 
-from flowsim_gym.cli.options import PLANNER, Device, Json, Precision, Scenes, SourceName, given
+from flowsim_gym.cli.options import PLANNER, Device, Json, Precision, Scenes, SourceName
 from flowsim_gym.cli.report import show
+from flowsim_gym.command_line import given
 
 
 def bench(

@@ -7,8 +7,9 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from flowsim_gym.cli.options import PLANNER, Device, Json, NewStore, PlannerName, Scenes, Seed, given
+from flowsim_gym.cli.options import PLANNER, Device, Json, NewStore, PlannerName, Scenes, Seed
 from flowsim_gym.cli.report import show
+from flowsim_gym.command_line import given
 from flowsim_gym.distributed import distributed_context
 
 

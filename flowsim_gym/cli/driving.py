@@ -21,9 +21,9 @@ from flowsim_gym.cli.options import (
     Scenes,
     Seed,
     Traffic,
-    given,
 )
 from flowsim_gym.cli.report import show
+from flowsim_gym.command_line import given
 from flowsim_gym.distributed import distributed_context
 
 

@@ -1,25 +1,19 @@
 """The `flowsim` command. Commands import what they need when they run, so that `--help` is quick."""
 
-import sys
-
 import typer
 
 from flowsim_gym.cli import bench, check, data, driving, training
+from flowsim_gym.command_line import new_app, run_app
 from flowsim_gym.distributed import check_single_process
-from flowsim_gym.errors import FlowSimError
 from flowsim_gym.progress import running
 
-app = typer.Typer(
+app = new_app(
     help="""Closed-loop driving on a planner's own latents, predicted instead of rendered.
 
     Start with `flowsim demo`. A store is a folder of scenes; builtin:train and builtin:test are generated on first use.
     For your own data and planner, run convert, encode, train and then drive. Each command has a --help.
     """,
-    context_settings={"max_content_width": 110, "help_option_names": ["-h", "--help"]},
     no_args_is_help=True,
-    add_completion=False,
-    rich_markup_mode=None,  # its tables cut long option names short
-    pretty_exceptions_enable=False,
 )
 
 
@@ -40,7 +34,4 @@ for command in (
 
 
 def main() -> None:
-    try:
-        app()
-    except (FlowSimError, OSError) as error:
-        sys.exit(f"Error: {error}")
+    run_app(app)

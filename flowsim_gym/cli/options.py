@@ -1,13 +1,13 @@
 """The arguments and options that several commands share."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
-Scenes = Annotated[str, Argument(metavar="STORE", help="A store of scenes: its folder, builtin:train or builtin:test.")]
+STORES = "A store of scenes: its folder, builtin:train or builtin:test. Or a weighted mixture of stores, as a=3,b=1."
+Scenes = Annotated[str, Argument(metavar="STORE", help=STORES)]
 NewStore = Annotated[Path, Argument(metavar="STORE", help="The folder to write. An unfinished one is resumed.")]
-NewModel = Annotated[Path, Argument(metavar="OUT", help="The .safetensors file to write. A killed run is resumed.")]
 PLANNERS = (
     "compact-sparse, compact-sparse-rl or compact-dense, which are shipped; transfuser or ltf; a checkpoint; "
     "FILE.py:FUNCTION; or a worker's .toml file."
@@ -35,12 +35,5 @@ Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="Fixes all that is rando
 Duration = Annotated[float | None, Option(help="Seconds in an episode. By default drawn from 4 to 8.")]
 Filmed = Annotated[int, Option(min=1, max=50, help="How many episodes to film.")]
 Report = Annotated[Path | None, Option(help="An .html file to write, with tables, plots and episodes to play.")]
-Steps = Annotated[int | None, Option(min=1, help="How many updates. By default, as many as suit the model.")]
-Batch = Annotated[int | None, Option(min=1, help="Samples in an update. By default, as many as suit the model.")]
-AllowTest = Annotated[bool, Option("--allow-test-split", help="Train even on a store of a validation or test split.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object, and nothing else.")]
 PLANNER = "compact-sparse"
-
-
-def given(**values: Any) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if value is not None}

@@ -1,6 +1,6 @@
 """Imitation of the expert on the states that the planner reaches itself (DAgger)."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +10,9 @@ from torch import Tensor
 from flowsim_gym.errors import unknown
 from flowsim_gym.files import check_free
 from flowsim_gym.imitation.dense import DenseLesson
+from flowsim_gym.imitation.settings import ImitationSettings
 from flowsim_gym.imitation.sparse import SparseLesson
-from flowsim_gym.planners.loading import DEFAULT_PLANNER, save_planner
+from flowsim_gym.planners.loading import save_planner
 from flowsim_gym.planners.sensor_inputs import true_latents
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.window import cut_window, window_spans
@@ -27,20 +28,6 @@ FLEETS = 48  # batches of episodes that take turns, so that one step's samples a
 LATENT_NOISE = 0.15  # keeps the heads from leaning on differences too small to mean anything
 
 
-@dataclass(frozen=True)
-class ImitationSettings:
-    architecture: str = DEFAULT_PLANNER
-    steps: int = 15_000
-    batch: int = 64
-    learning_rate: float = 2e-3
-    seed: int = 0
-    allow_test_split: bool = False
-
-    def __post_init__(self) -> None:
-        if self.architecture not in LESSONS:
-            raise unknown("architecture", self.architecture, LESSONS)
-
-
 def plan_loss(plan: Tensor, target: Tensor) -> Tensor:
     """L1, weighted towards what the tracker acts on: the first poses, and the sideways error."""
     by_time = 2 / torch.arange(1.0, plan.shape[1] + 1, device=plan.device).clamp(min=2)
@@ -49,6 +36,8 @@ def plan_loss(plan: Tensor, target: Tensor) -> Tensor:
 
 def imitate(store: Store, out: Path, settings: ImitationSettings, device: torch.device) -> dict[str, float]:
     """Train a planner on a store's scenes, write it to `out`, and return the final losses."""
+    if settings.architecture not in LESSONS:
+        raise unknown("architecture", settings.architecture, LESSONS)
     store.check_trainable(settings.allow_test_split)
     check_free(out)
     torch.manual_seed(settings.seed)
@@ -72,13 +61,11 @@ def imitate(store: Store, out: Path, settings: ImitationSettings, device: torch.
         _restart(fleet, _over(fleet), odds)
         return {"plan": plan_loss(plans, expert)} | losses
 
-    recipe = {"scenes": len(store), "store": store.identity, **asdict(settings)}
-    result = optimise(
-        planner, losses_at, steps=settings.steps, learning_rate=settings.learning_rate, out=out, recipe=recipe
-    )
+    record = {"scenes": len(store), "store": store.identity, **asdict(settings)}
+    result = optimise(planner, losses_at, out, record)
     lesson.finish()
     with finishing(out):
-        save_planner(planner, out, **recipe)
+        save_planner(planner, out, **record)
     return result["losses"]
 
 

@@ -11,8 +11,9 @@ from flowsim_gym.latent.conditions import Conditions
 from flowsim_gym.latent.flow import FlowNetwork
 from flowsim_gym.latent.network import Network, Sizes
 from flowsim_gym.latent.predictor import Predictor, conditions_for
-from flowsim_gym.latent.recipes import TrainingSettings
+from flowsim_gym.latent.recipes import network_sizes
 from flowsim_gym.latent.scene_conditions import Layout
+from flowsim_gym.latent.settings import TrainingSettings
 from flowsim_gym.latent.unet import UNet
 from flowsim_gym.planners.base import Planner, latent_space, sensor_range_m
 from flowsim_gym.planners.latent_spec import Grid, LatentSpace, Part
@@ -66,7 +67,7 @@ def build_predictor(planner: Planner, settings: TrainingSettings) -> LearnedPred
     pixels = 2 * math.ceil(round(reach_m / min([LARGEST_PIXEL_M, *cells_m]), 6))
     layout = Layout(min(max(pixels, FEWEST_PIXELS), MOST_PIXELS), reach_m, settings.agents)
     sizes = [
-        Sizes(**settings.network_for(part, space), **_pictures(part, settings.aligned, range_m))
+        Sizes(**network_sizes(settings, part, space), **_pictures(part, settings.aligned, range_m))
         for part in space.parts.values()
     ]
     predictor = LearnedPredictor(space, layout, sizes)

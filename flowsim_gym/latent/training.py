@@ -19,8 +19,8 @@ from flowsim_gym.latent.dataset import Dataset
 from flowsim_gym.latent.learned import LearnedPredictor, build_predictor
 from flowsim_gym.latent.pairs import Batch, Pairs, split_logs
 from flowsim_gym.latent.pool import Pool
-from flowsim_gym.latent.recipes import TrainingSettings
 from flowsim_gym.latent.salience import Salience
+from flowsim_gym.latent.settings import TrainingSettings
 from flowsim_gym.planners.base import Planner, latent_space, placed_on, plan_afresh
 from flowsim_gym.planners.encoder_check import signature_of
 from flowsim_gym.planners.encoding import open_latents
@@ -80,16 +80,7 @@ def train_predictor(
             losses["salient"] = pairs.share * weight * torch.stack(salient).mean()
         return losses
 
-    result = optimise(
-        predictor,
-        losses_at,
-        steps=settings.steps,
-        learning_rate=settings.learning_rate,
-        out=out,
-        recipe=run_settings,
-        validate=lambda: _validate(predictor, planner, held_out),
-        dist=dist,
-    )
+    result = optimise(predictor, losses_at, out, run_settings, lambda: _validate(predictor, planner, held_out), dist)
     if dist.is_main:
         with finishing(out):
             save_predictor(predictor, out, **run_settings, **result)

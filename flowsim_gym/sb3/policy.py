@@ -18,7 +18,7 @@ from flowsim_gym.planners.factory import names_a_factory
 from flowsim_gym.planners.latent_spec import LatentSpace, Part, Tokens
 from flowsim_gym.planners.loading import load_planner
 from flowsim_gym.sb3.buffer import LatentRolloutBuffer
-from flowsim_gym.training.muon import Muon
+from flowsim_gym.training.optimisers import Muon
 from flowsim_gym.tuning.policy import GENTLE_NOISE, PlanPolicy
 
 PPO_DEFAULTS = dict(learning_rate=3e-4, n_steps=32, batch_size=256, n_epochs=2, gamma=0.9, ent_coef=0.02)

@@ -35,7 +35,7 @@ class Checkpoint:
         if parse_header(line, "checkpoint", VERSION, self.path).get("content") != zlib.crc32(rest):
             raise InputError(f"{self.path} is damaged. Restore it from a copy, or delete it to start anew.")
         saved = torch.load(io.BytesIO(rest), map_location="cpu", weights_only=True)
-        then = saved.get("settings", {})
+        then = {"optimiser": "muon"} | saved.get("settings", {})  # release 0.1 had no other, and named none
         if changed := {key: then.get(key) for key, now in self._settings.items() if then.get(key) != now}:
             raise InputError(f"{self.path} is from a run with other settings: {changed}. Use those, or delete it.")
         return saved["state"]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from flowsim_gym.distributed import SINGLE_PROCESS, DistributedContext
 from flowsim_gym.errors import InputError
 from flowsim_gym.sim.noise import mix
-from flowsim_gym.training.muon import Muon
+from flowsim_gym.training.optimisers import OPTIMISERS
 from flowsim_gym.training.run import Run
 
 WARM_UP_STEPS, DECAY_SHARE = 100, 0.6
@@ -19,32 +19,31 @@ LOG_STEPS, VALIDATION_STEPS = 20, 1000
 
 
 def noise_like(latent: Tensor) -> Tensor:
-    """Standard normal, channels last. `randn_like` is seven times slower on such a tensor."""
+    """Return standard normal noise with its channels last. `randn_like` is seven times slower on such a tensor."""
     return torch.randn(latent.movedim(1, -1).shape, device=latent.device).movedim(-1, 1)
 
 
 def optimise(
     model: nn.Module,
     losses_at: Callable[[int], dict[str, Tensor]],
-    *,
-    steps: int,
-    learning_rate: float,
     out: Path,
-    recipe: dict[str, Any],
+    settings: dict[str, Any],
     validate: Callable[[], dict[str, float]] = dict,
     dist: DistributedContext = SINGLE_PROCESS,
 ) -> dict[str, dict[str, float]]:
-    """Minimise the sum of `losses_at(step)`. Returns their last running means, and the last validation.
+    """Minimise the sum of `losses_at(step)`. Return their last running means, and the last validation.
 
-    A checkpoint beside `out` lets a killed run go on, if its `recipe` is the same. Each step has its own seed, so the
-    run goes on exactly if `losses_at` keeps no state. In a team, losses are this process's parts of the whole batch's.
+    `settings` holds the `steps`, `optimiser`, `learning_rate` and `seed`, and whatever else decides the result. A
+    checkpoint beside `out` lets a killed run with the same settings go on. Each step has its own seed, so the run goes
+    on exactly if `losses_at` keeps no state. Under `torchrun`, the losses of all processes are summed.
     """
-    optimiser = Muon(weights := list(model.parameters()), learning_rate, WEIGHT_DECAY)
+    steps, learning_rate = settings["steps"], settings["learning_rate"]
+    optimiser = OPTIMISERS[settings["optimiser"]](weights := list(model.parameters()), learning_rate, WEIGHT_DECAY)
     validation: dict[str, float] = {}
-    with Run(out, recipe, [model, optimiser], steps, dist) as run:
+    with Run(out, settings, [model, optimiser], steps, dist) as run:
         means = {name: mean.to(weights[0].device) for name, mean in run.notes.items()}
         for step in range(run.done, steps):
-            torch.manual_seed(mix(mix(0, recipe.get("seed", 0)), step))
+            torch.manual_seed(mix(mix(0, settings["seed"]), step))
             model.train().zero_grad()
             losses = losses_at(step)
             (parts := torch.stack(list(losses.values()))).sum().backward()

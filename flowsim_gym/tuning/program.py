@@ -1,95 +1,91 @@
 """The options, start and end of a fine-tuning program."""
 
 import shlex
-import signal
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import gymnasium
 import torch
-import tyro
 
+from flowsim_gym.command_line import given, new_app, options_from, run_app
 from flowsim_gym.distributed import SINGLE_PROCESS, DistributedContext
 from flowsim_gym.env.settings import read_config
-from flowsim_gym.errors import FlowSimError, InputError
+from flowsim_gym.errors import InputError
 from flowsim_gym.files import check_free
 from flowsim_gym.planners.loading import CUSTOM, architecture_of, load_planner, save_planner
 from flowsim_gym.sim.noise import mix
+from flowsim_gym.training.options import AllowTestSplit, OptimiserName
 from flowsim_gym.training.run import Run, finishing
 from flowsim_gym.tuning.policy import GENTLE_NOISE, PlanPolicy
 
 ENV_DEFAULTS = {"hazards": 8.0, "attacked_share": 0.5}
+RATES = {"muon": 5e-4, "adamw": 1e-4}
 
 
 @dataclass(kw_only=True)
 class TuningArgs:
-    out: tyro.conf.Positional[Path]
-    """The planner to write, as .safetensors. A killed run goes on from OUT.resume; curves are in OUT.tensorboard."""
-    env_id: str = "FlowSim-NavSim-v0"
-    config: str | None = None
-    """A TOML file of the env's keywords, such as those in envs/. The next nine options win over it."""
-    scenes: str | None = None
-    planner: str | None = None
-    source: str | None = None
-    weights: str | None = None
-    """Start from these, saved by an earlier run on that planner."""
-    device: str | None = None
-    hazards: float | None = None
-    """Random road users a minute that are put in the ego's way. By default 8."""
-    favour_failures: float | None = None
-    """An anchor at which the policy always fails is drawn this many times more often. By default 0."""
-    adversary: str | None = None
-    """A learned adversary, which takes over an agent."""
-    attacked_share: float | None = None
-    """Of episodes, where there is an adversary. By default a half."""
-    steps: int = 400_000
-    """Of all envs together."""
-    batch: int = 128
-    learning_rate: float = 5e-4
-    noise: float | None = None
-    """The size of exploration. By default 1 where plans are scored, and 0.4 on the env's reward."""
-    drift_weight: float = 0.01
-    """The cost of diverging from the pretrained planner."""
-    progress_weight: float = 0.0182
-    """What a metre is worth in a scored plan. More buys progress with safety."""
-    allow_test_split: bool = False
-    seed: int = 0
+    """The options that all programs have. The text in each field's annotation is its `--help`."""
+
+    out: Annotated[Path, "The .safetensors file to write. A killed run is resumed. Curves go to OUT.tensorboard."]
+    env_id: Annotated[str, "The registered env."] = "FlowSim-NavSim-v0"
+    config: Annotated[str | None, "A TOML file of the env's keywords, as in envs/. The next nine options win."] = None
+    scenes: Annotated[str | None, "A store of scenes, or a weighted mixture of stores, as a=3,b=1."] = None
+    planner: Annotated[str | None, "The planner to start from, named as for flowsim drive."] = None
+    source: Annotated[str | None, "Where latents come from, named as for flowsim drive."] = None
+    weights: Annotated[str | None, "Start from these weights, saved by an earlier run on that planner."] = None
+    device: Annotated[str | None, "cpu or cuda. By default, CUDA where it works."] = None
+    hazards: Annotated[float | None, "Random road users a minute that are put in the ego's way. By default 8."] = None
+    favour_failures: Annotated[float | None, "How many times more often to start where the policy always fails."] = None
+    adversary: Annotated[str | None, "A learned adversary's file. It takes over one road user."] = None
+    attacked_share: Annotated[float | None, "The share of episodes in which it does so. By default a half."] = None
+    steps: Annotated[int, "Steps of all envs together."] = 400_000
+    batch: Annotated[int, "Samples in an update, of all processes together."] = 128
+    optimiser: OptimiserName = "muon"
+    learning_rate: Annotated[float | None, "By default {muon} for muon, {adamw} for adamw.".format(**RATES)] = None
+    noise: Annotated[float | None, "The size of exploration. By default 1 where plans are scored, or else 0.4."] = None
+    drift_weight: Annotated[float, "The cost of diverging from the pretrained planner."] = 0.01
+    progress_weight: Annotated[float, "What a metre is worth in a scored plan. More costs safety."] = 0.0182
+    allow_test_split: AllowTestSplit = False
+    seed: Annotated[int, "Fixes all that is random."] = 0
+
+    def __post_init__(self) -> None:
+        if self.learning_rate is None:
+            self.learning_rate = RATES[self.optimiser]
 
     def check(self) -> None:
-        for field in fields(self):
-            value, least = getattr(self, field.name), field.type is int and field.name != "seed"
-            if field.type in (int, float) and not least <= value < 2**32:
-                option = field.name.replace("_", "-")
-                raise InputError(f"--{option} must be {least:d} or more, and below {2**32:,}, not {value}.")
+        for name, value in vars(self).items():
+            least = int(type(value) is int and name != "seed")
+            if type(value) in (int, float) and not least <= value < 2**32:
+                option = name.replace("_", "-")
+                raise InputError(f"--{option} must be {least} or more, and below {2**32:,}, not {value}.")
 
     def noise_for(self, scored: bool) -> float:
         return self.noise if self.noise is not None else 1.0 if scored else GENTLE_NOISE
 
     def rate_at(self, done: int) -> float:
-        """The learning rate, which falls over the last two thirds of the run."""
-        return self.learning_rate * min(1.5 * (1 - done / self.steps) + 0.02, 1)
+        """Return the learning rate after `done` steps. It falls over the last two thirds of the run."""
+        return (self.learning_rate or 0.0) * min(1.5 * (1 - done / self.steps) + 0.02, 1)
 
     def env_keywords(self) -> dict[str, Any]:
         names: tuple[str, ...] = ("config", "scenes", "planner", "source", "device", "hazards", "favour_failures")
         names += ("adversary", "attacked_share")
-        given = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+        chosen = given(**{name: getattr(self, name) for name in names})
         configured = read_config(Path(self.config).expanduser()) if self.config else {}
         if self.weights:
-            planner = (configured | given).get("planner", gymnasium.spec(self.env_id).kwargs["default_planner"])
-            given["planner"] = load_planner(planner, self.weights)
+            planner = (configured | chosen).get("planner", gymnasium.spec(self.env_id).kwargs["default_planner"])
+            chosen["planner"] = load_planner(planner, self.weights)
         defaults = {key: value for key, value in ENV_DEFAULTS.items() if key not in configured}
-        return defaults | given | {"show_memory": True}
+        return defaults | chosen | {"show_memory": True}
 
 
 @contextmanager
 def tuning_run(
     args: TuningArgs, env: Any, policy: PlanPolicy, parts: list[Any], dist: DistributedContext = SINGLE_PROCESS
 ) -> Iterator[Run]:
-    """Restores `parts` and the anchors' failure rates if the run was killed, and saves the planner at the end.
+    """Restore `parts` and the anchors' failure rates if the run was killed, and save the planner at the end.
 
     The episodes in play are not kept, so a resumed run has a new seed for its envs: `resumed_seed`.
     """
@@ -128,11 +124,14 @@ def resumed_seed(args: TuningArgs, run: Run) -> int:
 
 
 def run_program[Args: TuningArgs](train: Callable[[Args], None], kind: type[Args]) -> None:
-    """Call `train` with the command line's options. Errors that the user can put right get no traceback."""
-    try:
-        (args := tyro.cli(kind)).check()
+    """Call `train` with the command line's options, and exit."""
+    app = new_app()
+
+    @app.command(help=kind.__doc__)
+    @options_from(kind, positional="out")
+    def command(**options: Any) -> None:
+        args = kind(**given(**options))
+        args.check()
         train(args)
-    except (FlowSimError, OSError, gymnasium.error.Error) as error:
-        sys.exit(f"Error: {error}")
-    except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
+
+    run_app(app)

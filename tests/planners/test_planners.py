@@ -6,7 +6,8 @@ import torch
 from support.paths import CPU
 
 from flowsim_gym.errors import InputError, MissingError
-from flowsim_gym.imitation.dagger import ImitationSettings, imitate
+from flowsim_gym.imitation.dagger import imitate
+from flowsim_gym.imitation.settings import ImitationSettings
 from flowsim_gym.planners.loading import SHIPPED_PLANNERS, load_planner, save_planner
 from flowsim_gym.training import optimise
 from flowsim_gym.training import run as runs
@@ -77,7 +78,8 @@ def test_a_killed_run_goes_on_from_its_checkpoint(tmp_path, monkeypatch):
             steps.append(step)
             return {"loss": model(torch.eye(16)).square().mean()}
 
-        optimise.optimise(model, losses_at, steps=6, learning_rate=1.0, out=out, recipe=recipe or {})
+        settings = {"steps": 6, "optimiser": "muon", "learning_rate": 1.0, "seed": 0}
+        optimise.optimise(model, losses_at, out, settings | (recipe or {}))
         return steps, model.weight
 
     with pytest.raises(KeyboardInterrupt):

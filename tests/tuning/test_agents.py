@@ -20,6 +20,9 @@ from flowsim_gym.planners.loading import save_planner
 from flowsim_gym.storage.latents import Latents
 from flowsim_gym.training import run as runs
 from flowsim_gym.training.checkpoint import Checkpoint
+from flowsim_gym.training.optimisers import Muon
+from flowsim_gym.tuning.program import RATES
+from flowsim_gym.weights.format import read_weights
 
 OUT = "tuned.safetensors"
 TOYS = ROOT / "tests/support/toys.py"
@@ -33,11 +36,10 @@ def program(monkeypatch, capsys, flowsim):
         given = [part for key, value in options.items() for part in (f"--{key.replace('_', '-')}", value)]
         monkeypatch.setattr(sys, "argv", [name, OUT, *map(str, [*arguments, *given])])
         monkeypatch.syspath_prepend(ROOT / "agents")
-        try:
+        with pytest.raises(SystemExit) as stopped:
             runpy.run_path(str(ROOT / "agents" / f"{name}.py"), run_name="__main__")
-        except SystemExit as stopped:
-            return stopped.code
-        assert f"Wrote {OUT}" in capsys.readouterr().out
+        assert stopped.value.code or f"Wrote {OUT}" in capsys.readouterr().out
+        return stopped.value.code
 
     return run
 
@@ -138,6 +140,16 @@ def test_an_adversary_learns_to_cause_avoidable_crashes_and_takes_turns_with_the
     assert (report["failures_without_attack"], report["kept"], report["kinds"][0]["kind"]) == (0, 1, "rear_end")
     assert flowsim("drive", "out", *toy)["failure_rate"] == 1
     assert "other settings: {'seed': 0}" in program("adversary", seed=1, **given)
+
+
+@pytest.mark.parametrize("name", ["grpo", "ppo"])
+def test_adamw_is_used_at_a_rate_of_its_own(program, planner, monkeypatch, name):
+    store_of(Path("road"), [road_scene(speed=8)], planner)
+    monkeypatch.setattr(Muon, "step", lambda self: pytest.fail("Muon was used."))
+    given = {"scenes": "road", "planner": f"{TOYS}:Dawdler", "source": "copy", "envs": 2, "steps": 64}
+    assert not program(name, optimiser="adamw", **given)
+    assert read_weights(Path(OUT), "planner")[0]["training"]["learning_rate"] == RATES["adamw"]
+    assert load_planner(Dawdler(), weights=OUT).speed != Dawdler().speed
 
 
 def test_bad_options_and_test_splits_are_refused(program, flowsim):

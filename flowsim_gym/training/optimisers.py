@@ -1,4 +1,4 @@
-"""The optimiser of all training here."""
+"""The optimisers that a trainer can choose from. Muon is the default."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -8,11 +8,8 @@ import torch
 from torch import Tensor
 
 
-class Muon(torch.optim.AdamW):
-    """Momentum with orthogonalised updates for hidden weights, which alone decay, and Adam for the rest.
-
-    torch's own Muon takes no convolutions, and works in bfloat16, which is several times slower on most CPUs.
-    """
+class AdamW(torch.optim.AdamW):
+    """AdamW in which only the hidden weights decay. They are all the matrices and kernels but the thin ones."""
 
     def __init__(self, weights: Iterable[Tensor], lr: float = 1e-3, weight_decay: float = 0.0) -> None:
         hidden: list[Tensor] = []
@@ -25,6 +22,13 @@ class Muon(torch.optim.AdamW):
     def set_rate(self, rate: float) -> None:
         for group in self.param_groups:
             group["lr"] = rate
+
+
+class Muon(AdamW):
+    """Gives the hidden weights orthogonalised momentum, scaled to the size of Adam's updates, and the rest Adam.
+
+    torch's own Muon takes no convolutions, and works in bfloat16, which is several times slower on most CPUs.
+    """
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -45,3 +49,6 @@ class Muon(torch.optim.AdamW):
                 weight.mul_(1 - group["lr"] * group["weight_decay"])
                 weight.sub_(update.reshape(weight.shape), alpha=0.2 * group["lr"] * max(rows, columns) ** 0.5)
         super().step()
+
+
+OPTIMISERS = {"muon": Muon, "adamw": AdamW}

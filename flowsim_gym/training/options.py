@@ -1,0 +1,7 @@
+"""The settings that every trainer has, with their help. This imports no torch, so that `--help` is quick."""
+
+from typing import Annotated, Literal
+
+AllowTestSplit = Annotated[bool, "Train even on a store of a validation or test split."]
+OptimiserName = Annotated[Literal["muon", "adamw"], "The optimiser. Each has its own default learning rate."]
+Seed = Annotated[int, "Fixes all that is random.", {"min": 0, "max": 2**32 - 1}]
