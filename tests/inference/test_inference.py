@@ -13,7 +13,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from flowsim_gym.env.engine import Engine
 from flowsim_gym.inference import backends as inference
+from flowsim_gym.inference import cuda_graphs
 from flowsim_gym.inference.backends import Inference, is_replayable
+from flowsim_gym.inference.cuda_graphs import CudaGraphs
 from flowsim_gym.planners.compact_sparse import CompactSparse
 
 CPU = torch.device("cpu")
@@ -29,14 +31,13 @@ def recordings(monkeypatch):
         made.append(result := call().clone())
         return lambda: result.copy_(call()), result
 
-    monkeypatch.setattr(inference, "record", record)
+    monkeypatch.setattr(cuda_graphs, "record", record)
     return made
 
 
 def test_a_graph_is_recorded_once_for_a_shape_and_its_results_are_never_overwritten(recordings):
     network = nn.Linear(4, 3).requires_grad_(False)
-    run, batches = Inference(network, network, CPU, "float32"), torch.randn(3, 5, 4)
-    run._graphed = True
+    run, batches = Inference(network, network, CPU, "float32", CudaGraphs(CPU)), torch.randn(3, 5, 4)
     torch.testing.assert_close([run(batch) for batch in batches], list(network(batches)))
     assert len(recordings) == 1
     torch.testing.assert_close(run(batches[0, :2]), network(batches[0, :2]))
@@ -48,8 +49,27 @@ def test_a_graph_is_recorded_once_for_a_shape_and_its_results_are_never_overwrit
     assert len(recordings) == 4
 
 
+def test_a_large_batch_is_not_recorded(recordings, monkeypatch):
+    monkeypatch.setattr(cuda_graphs, "MOST_GRAPHED_VALUES", 19)
+    network, batch = nn.Linear(4, 3).requires_grad_(False), torch.randn(5, 4)
+    assert Inference(network, network, CPU, "float32", CudaGraphs(CPU))(batch).equal(network(batch)) and not recordings
+
+
+def test_a_back_end_that_exports_the_module_needs_only_compile():
+    class Exporting:
+        def compile(self, module, example):
+            exported.append(len(example[0]))
+            return torch.export.export(module, example).module()
+
+    network, batch, exported = nn.Linear(4, 3).requires_grad_(False), torch.randn(5, 4), []
+    run = Inference(lambda rows: network(rows).relu(), network, CPU, "float32", Exporting())
+    for rows in (5, 2, 5):
+        torch.testing.assert_close(run(batch[:rows]), network(batch[:rows]).relu())
+    assert exported == [5, 2]
+
+
 def test_living_graphs_share_no_stream_and_none_is_collected_during_a_recording(monkeypatch):
-    streams, recorded_on, collecting = itertools.cycle([Mock() for _ in range(inference.STREAMS)]), [], []
+    streams, recorded_on, collecting = itertools.cycle([Mock() for _ in range(cuda_graphs.STREAMS)]), [], []
 
     class Graph:
         def replay(self):
@@ -64,16 +84,16 @@ def test_living_graphs_share_no_stream_and_none_is_collected_during_a_recording(
     for name, standin in (standins | {"device": nullcontext, "stream": nullcontext}).items():
         monkeypatch.setattr(torch.cuda, name, standin)
     value = torch.zeros(1)
-    living = [inference.record(value.clone, CPU)]
+    living = [cuda_graphs.record(value.clone, CPU)]
     for _ in range(40):
-        inference.record(value.clone, CPU)
+        cuda_graphs.record(value.clone, CPU)
     assert recorded_on.count(recorded_on[0]) == 1 and not any(collecting) and gc.isenabled()
 
-    living += [inference.record(value.clone, CPU) for _ in range(inference.STREAMS)]
+    living += [cuda_graphs.record(value.clone, CPU) for _ in range(cuda_graphs.STREAMS)]
     replay, result = living[-1]  # for which no stream was left
     value += 1
     replay()
-    assert len(recorded_on) == 40 + inference.STREAMS and result == 1
+    assert len(recorded_on) == 40 + cuda_graphs.STREAMS and result == 1
 
 
 @pytest.mark.parametrize(("memory_gb", "parts"), [(8, 9), (80, 1)])
