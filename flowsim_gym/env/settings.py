@@ -69,26 +69,16 @@ class Settings:
         return int(self.adversary is not None) if self.adversaries is None else int(self.adversaries)
 
     def __post_init__(self) -> None:
-        choices = {
-            "protocol": list(PROTOCOLS),
-            "precision": PRECISIONS,
-            "actions": ["plan", "residual"],
-            "reward": list(REWARDS),
-            "render_mode": RENDER_MODES,
-        }
+        choices = {"protocol": list(PROTOCOLS), "precision": PRECISIONS, "actions": ["plan", "residual"]}
+        if not callable(self.reward):
+            choices["reward"] = list(REWARDS)
+        if self.render_mode:
+            choices["render_mode"] = RENDER_MODES
         for key, known in choices.items():
-            value = getattr(self, key)
-            if (
-                value not in known
-                and not (key == "reward" and callable(value))
-                and not (key == "render_mode" and not value)
-            ):
+            if (value := getattr(self, key)) not in known:
                 raise unknown(key, value, known)
-        if (
-            not isinstance(self.traffic, TrafficModel)
-            and self.traffic not in list(TRAFFIC)
-            and not names_a_factory(str(self.traffic))
-        ):
+        named = self.traffic in list(TRAFFIC) or names_a_factory(str(self.traffic))
+        if not named and not isinstance(self.traffic, TrafficModel):
             raise InputError(
                 f"{unknown('traffic', self.traffic, TRAFFIC)} Or give a TrafficModel, or FILE.py:FUNCTION."
             )

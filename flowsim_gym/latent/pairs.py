@@ -51,7 +51,7 @@ class Pairs:
         dist: DistributedContext = SINGLE_PROCESS,
     ) -> None:
         self.pool, self.dist, self.size, self.rows = pool, dist, batch, dist.shard(batch, "pairs in a batch")
-        self.share = (self.rows.stop - self.rows.start) / batch
+        self.share = (self.rows.stop - self.rows.start) / batch  # this process's part of the batch
         self._seed, self._step, self._swap_share, self._spans_zero = seed, -2, swap_share, gaps_s[0] <= 0
         self._simulator = Simulator(pool.scene_batch, self.rows.stop - self.rows.start)
         frames = np.arange(np.ptp(pool.dataset.spans[:, 1:], axis=1).max())

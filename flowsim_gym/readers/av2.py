@@ -74,7 +74,7 @@ def convert_av2(
 
 
 def read_scenario(file: Path) -> Scene:
-    """The scene of a scenario's parquet file and the map beside it."""
+    """Make a scene of a scenario's parquet file and the map beside it."""
     import pyarrow.parquet
 
     map_file = file.with_name(f"log_map_archive_{_name(file)}.json")
@@ -125,7 +125,7 @@ def _split(file: Path) -> str | None:
 
 
 def _read_tracks(table: dict[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """The origin, the ego, and the agents' bodies and tracks."""
+    """Return the origin, the ego, and the agents' bodies and tracks."""
     poses, steps = np.column_stack([table[name] for name in POSE_COLUMNS]).astype(float), table["timestep"]
     if not (np.abs(poses) < MAX_NUMBER).all():
         raise ValueError("it has poses that are NaN, infinite or huge")
@@ -156,7 +156,7 @@ def _read_tracks(table: dict[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray, 
 
 
 def _ego_states(poses: np.ndarray) -> np.ndarray:
-    """From positions, because the ego's velocity column is often zero or halved. The pose acts as the rear axle."""
+    """Derive the ego's motion from its poses, taken as the rear axle's. Its velocity is often logged as 0 or half."""
     heading = np.unwrap(poses[:, c.HEADING])
     velocity = savgol_filter(poses[:, :2], 7, 2, deriv=1, delta=STEP_S, axis=0)
     speed = (velocity * direction(heading)).sum(1)

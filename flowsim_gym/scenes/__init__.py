@@ -1,1 +1,1 @@
-"""Scenes, their store on disk, and one reader per data set."""
+"""One log with its map and route, how it is built and checked, and the windows that episodes play in."""

@@ -25,7 +25,7 @@ class Excerpt(NamedTuple):
 
 
 class Atlas:
-    """In the data set's own frame."""
+    """A map of any size in the data set's own frame, indexed so that excerpts of it are quick to cut."""
 
     def __init__(
         self,
@@ -39,7 +39,7 @@ class Atlas:
         self._areas, self._intersections, self._crosswalks = map(shapely.STRtree, (areas, intersections, crosswalks))
 
     def excerpt(self, region: np.ndarray, origin: np.ndarray, also: Iterable[int] = ()) -> Excerpt:
-        """What touches the boxes of `region`, and `also` some lanes."""
+        """Return the part of the map that touches the boxes of `region`, and `also` the lanes with these numbers."""
 
         def moved(shapes: np.ndarray) -> np.ndarray:
             return shapely.transform(shapes, lambda points: points - origin)
@@ -66,7 +66,7 @@ class Atlas:
 
 
 def region_around(poses: np.ndarray) -> np.ndarray:
-    """Boxes that cover the map needed by a drive (frames, 3), and by its route's run on past the end."""
+    """Return boxes that cover the map needed by a drive (frames, 3), and by its route past the drive's end."""
     reach = np.full((len(poses[::4]) + 1, 1), SCORED_REACH_M + MARGIN_M)
     reach[-1] += RUN_ON_M
     centres = np.vstack([poses[::4, :2], poses[-1, :2]])
@@ -74,7 +74,7 @@ def region_around(poses: np.ndarray) -> np.ndarray:
 
 
 def _long_axis(crosswalk: shapely.Geometry) -> np.ndarray:
-    """(2, 2)"""
+    """Return the ends of the line along the middle of a crosswalk. (2, 2)"""
     corners = shapely.get_coordinates(shapely.oriented_envelope(crosswalk))
     middles = (corners[:4] + corners[1:]) / 2
     return max(middles[::2], middles[1::2], key=lambda ends: np.linalg.norm(ends[1] - ends[0]))

@@ -15,20 +15,20 @@ SCORED_HISTORY = 4  # frames: three for comfort, and one more for the previous p
 
 
 def stop_line(centre: np.ndarray) -> list[float]:
-    """The pose at which a lane begins."""
+    """Return the pose at which a lane begins."""
     ahead = centre[(centre != centre[0]).any(1).argmax()] - centre[0]
     return [*centre[0], np.arctan2(ahead[1], ahead[0])]
 
 
 def course_of(courses: Courses, frame: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """A frame's centre line as rows of `Courses.centres`, and the lanes of its route, repaired and as logged."""
+    """Return a frame's centre line as rows of `Courses.centres`, and the lanes of its route, repaired and as logged."""
     _, lane, role = courses.lanes[courses.lanes[:, 0] == courses.of_frame[frame]].T
     line = np.vstack([_centre(courses, number) for number in lane[role == c.ON_LINE]])
     return line, lane[role == c.ON_ROUTE], lane[role == c.AS_LOGGED]
 
 
 def scoring_window(scene: Scene, frame: int) -> Window:
-    """From SCORED_HISTORY frames before `frame`, where the log has them, to 5 s after it. It has no marks."""
+    """Cut the window from SCORED_HISTORY frames before `frame`, or the log's start, to 5 s after it, without marks."""
     start, stop, courses = max(frame - SCORED_HISTORY, 0), frame + SCORED_FRAMES + 1, scene.courses
     scene = replace(scene, road=scene.road._replace(marks=scene.road.marks[:0]))
     if not len(courses.of_frame):

@@ -10,7 +10,7 @@ from flowsim_gym.errors import InputError
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.atlas import Excerpt, region_around
 from flowsim_gym.scenes.courses import stop_line
-from flowsim_gym.scenes.logged import Boxes, logged_agents_in_3d, logged_ego
+from flowsim_gym.scenes.logged import Boxes, logged_agents, logged_ego
 from flowsim_gym.scenes.matching import route_under
 from flowsim_gym.scenes.polyline import direction
 from flowsim_gym.scenes.roadmap import Lane, build_map, closed, open_ground
@@ -40,7 +40,7 @@ class Drive(NamedTuple):
 
 
 def rates_of(time_us: np.ndarray, poses: np.ndarray) -> np.ndarray:
-    """Speed, acceleration and yaw rate, from three or more poses. (3, frames)"""
+    """Return the speed, the acceleration and the yaw rate that three or more poses show. (3, frames)"""
     time_s = (time_us - time_us[0]) / 1e6
     speed = (np.gradient(poses[:, :2], time_s, axis=0, edge_order=2) * direction(poses[:, c.HEADING])).sum(1)
     return np.array([speed, np.gradient(speed, time_s), np.gradient(np.unwrap(poses[:, c.HEADING]), time_s)])
@@ -54,7 +54,7 @@ def fitted_rates(times_s: np.ndarray, poses: np.ndarray) -> np.ndarray:
 
 
 def motion_of(rates: np.ndarray) -> np.ndarray:
-    """`Drive.motion`, without side slip."""
+    """Turn speed, acceleration and yaw rate into `Drive.motion`, with no side slip. (frames, 4)"""
     speed, acceleration, yaw_rate = rates
     return np.column_stack([speed, np.zeros_like(speed), acceleration, speed * yaw_rate])
 
@@ -64,7 +64,7 @@ def scene_of(name: str, drive: Drive, excerpt: MapExcerpt | None) -> Scene:
     origin = origin_of(drive)
     ego = logged_ego(drive.time_us, drive.poses, drive.motion, origin, drive.vehicle)
     ego[:, c.BODY] = drive.vehicle == ZOE
-    bodies, tracks, _, box_heights = logged_agents_in_3d(drive.boxes, slice(0, len(ego)), origin)
+    bodies, tracks, _, box_heights = logged_agents(drive.boxes, slice(0, len(ego)), origin)
     return assemble_scene(
         name,
         origin=origin,
@@ -129,5 +129,5 @@ def _headway(poses: np.ndarray) -> np.ndarray:
 
 
 def _corridor(route: np.ndarray) -> Lane:
-    """Stands in for lanes, without which NAVSIM's rules would count all motion as against the traffic."""
+    """Return a wide lane along the route. With no lane, NAVSIM's rules would count all motion as against traffic."""
     return Lane(route[:, :2], shapely.LineString(route[:, :2]).simplify(0.5).buffer(ROUTE_REACH_M, quad_segs=2))

@@ -137,10 +137,8 @@ def _recorded_ego(drive: Drive, times_s: np.ndarray, origin: np.ndarray) -> np.n
         )
     yaw_rate = fit_motion(times_s, np.unwrap(ego[:, c.HEADING])[:, None])[0, :, 0]
     ego[:, [c.SPEED, c.SIDE_SPEED, c.ACCELERATION, c.SIDE_ACCELERATION]] = drive.motion
-    ego[:, c.HEADING], ego[:, c.STEERING] = (
-        wrap(ego[:, c.HEADING]),
-        steering_for(ego[:, c.SPEED], yaw_rate, drive.vehicle),
-    )
+    ego[:, c.HEADING] = wrap(ego[:, c.HEADING])
+    ego[:, c.STEERING] = steering_for(ego[:, c.SPEED], yaw_rate, drive.vehicle)
     ego[:, c.EGO_COLUMNS :] = np.nan if drive.ego_heights is None else drive.ego_heights
     ego[:, -2:] = wrap(ego[:, -2:])  # so that a pitch or roll just under 2π is interpolated as one just under 0
     return ego.astype(np.float32)

@@ -54,13 +54,13 @@ def window_heights(scene: Scene, start: int, stop: int, edits: bool = True) -> n
     return np.concatenate([logged, np.stack(np.broadcast_arrays(z, height[:, None]), -1)])
 
 
-def world_from_ego(scene: Scene, frame: int, recorded: bool = True) -> np.ndarray:
+def world_from_ego(scene: Scene, frame: int) -> np.ndarray:
     """Return the ego's 3D pose, which takes points from its frame to the scene's. (4, 4)
 
-    By default this is the pose from which the frame's sensor files were recorded, which can be up to 0.1 s away from
-    the frame in a log with its own times. With `recorded=False` it is the pose at the frame itself.
+    This is the pose from which the frame's sensor files were recorded, which can be up to 0.1 s away from the frame in
+    a log with its own times.
     """
-    if recorded and len(scene.viewpoints):
+    if len(scene.viewpoints):
         x, y, heading, z, pitch, roll, _ = scene.viewpoints[frame].tolist()
     else:
         x, y, heading, z, pitch, roll = np.append(scene.ego[frame, :3], ego_heights(scene)[frame])

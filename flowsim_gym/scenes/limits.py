@@ -71,7 +71,7 @@ def check_lanes(lengths_m: np.ndarray) -> None:
 
 
 def check_map(area_m2: float = 0.0, lines_m: float = 0.0, vertices: int = 0) -> None:
-    """Of the part that one scene keeps."""
+    """Refuse a map if the part of it that one scene keeps is too large."""
     for found, most, what in [
         (area_m2 / 1e6, MAX_AREA_M2 / 1e6, "km² of road"),
         (lines_m / 1000, MAX_LINES_M / 1000, "km of lanes and kerbs"),
@@ -85,7 +85,10 @@ def check_map(area_m2: float = 0.0, lines_m: float = 0.0, vertices: int = 0) -> 
 
 
 def check_drive(poses: np.ndarray) -> None:
-    """Of the ego (frames, 2 or more), from the origin. Readers ask before they look for its map and route."""
+    """Refuse an ego's path (frames, 2 or more) that is too long, too far from the origin, or jumps.
+
+    Readers call this before they look for the log's map and route.
+    """
     check_frames(len(poses))
     check_reach("ego's path", poses[:, :2])
     for frame in np.flatnonzero(np.hypot(*np.diff(poses[:, :2], axis=0).T) > MAX_EGO_MPS * c.FRAME_S)[:1]:

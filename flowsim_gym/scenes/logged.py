@@ -28,7 +28,7 @@ class Boxes(NamedTuple):
 def logged_ego(
     time_us: np.ndarray, poses: np.ndarray, motion: np.ndarray, origin: np.ndarray, vehicle: Vehicle = PACIFICA
 ) -> np.ndarray:
-    """`Scene.ego`, from rear-axle poses (frames, 3) in the map's frame, and vx, vy, ax, ay (frames, 4)."""
+    """Return `Scene.ego`, given rear-axle poses (frames, 3) in the map's frame, and vx, vy, ax, ay (frames, 4)."""
     ego, time_s = np.zeros((len(poses), c.EGO_COLUMNS)), (time_us - time_us[0]) / 1e6
     ego[:, :3] = poses - [*origin, 0]
     check_drive(ego)
@@ -44,15 +44,13 @@ def duplicate_track(frame: int) -> InputError:
     return InputError(f"Two of its boxes at frame {frame} have the same track id. Repair the log.")
 
 
-def logged_agents(boxes: Boxes, frames: slice, origin: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Bodies, tracks, and each row's size. A gap in a track is filled if one scored window could span it."""
-    return logged_agents_in_3d(boxes, frames, origin)[:3]
-
-
-def logged_agents_in_3d(
+def logged_agents(
     boxes: Boxes, frames: slice, origin: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray | None]:
-    """Return what `logged_agents` does, and then the `box_heights` for `assemble_scene`, if the boxes have any."""
+    """Return the bodies, the tracks, and the size and the heights (or None) of the box at each row of the tracks.
+
+    A gap in a track is filled if one scored window could span it.
+    """
     rows = np.arange(*np.searchsorted(boxes.frame, [frames.start, frames.stop]))
     if not len(rows):
         return np.zeros((0, 5)), np.zeros((0, 6)), np.zeros((0, 2)), None

@@ -23,7 +23,7 @@ Fits = dict[int, tuple[float, int]]  # by lane: how far a pose is from it, and a
 def route_under(
     poses: np.ndarray, lanes: Sequence[Lane], preferred: Collection[int] = ()
 ) -> tuple[np.ndarray, set[int]]:
-    """The route along the lanes that `poses` (frames, 3) drove, run on along the lane graph, and its lanes.
+    """Return the route along the lanes that `poses` (frames, 3) drove, run on along the lane graph, and its lanes.
 
     Running on hides where the driver stopped; it takes `preferred` lanes where it can. Where the driver is on no lane,
     the route is their own path, run on straight.
@@ -57,7 +57,7 @@ def route_under(
 
 
 def _misfit(poses: np.ndarray, centre: np.ndarray) -> np.ndarray:
-    """In metres. (poses, points)"""
+    """Return the distance from each pose to each point of a line, plus a cost for their angle. (poses, points)"""
     apart_m = np.linalg.norm(poses[:, None, :2] - centre, axis=-1)
     return apart_m + METRES_PER_RADIAN * np.abs(wrap(poses[:, None, 2] - headings(centre)))
 
@@ -77,7 +77,7 @@ def _fit(poses: np.ndarray, lanes: Sequence[Lane], centre: Callable[[int], np.nd
 
 
 def _cheapest_lanes(fits: Sequence[Fits], lanes: Sequence[Lane]) -> list[int]:
-    """A lane for each frame (Viterbi), where a move that the lane graph lacks costs extra."""
+    """Choose a lane for each frame by Viterbi's algorithm, where a move that the lane graph lacks costs extra."""
 
     @cache
     def cost(start: int, end: int) -> float:
@@ -98,7 +98,7 @@ def _cheapest_lanes(fits: Sequence[Fits], lanes: Sequence[Lane]) -> list[int]:
 def _pieces(
     driven: list[int], poses: np.ndarray, lanes: Sequence[Lane], centre: Callable[[int], np.ndarray]
 ) -> list[list[int]]:
-    """Each lane of the way, with the first and the end of its points that are on it."""
+    """Return each lane that was driven, with the first and the end of those of its points that the route takes."""
     pieces = [[driven[0], 0, len(centre(driven[0]))]]
     for frame in np.flatnonzero(np.diff(driven)) + 1:
         left, entered = driven[frame - 1], driven[frame]
@@ -113,7 +113,7 @@ def _pieces(
 
 
 def _bridge(lanes: Sequence[Lane], start: int, end: int) -> list[int] | None:
-    """The lanes between `start` and `end`, where at most one lies between; a short one can pass between two frames."""
+    """Return the lanes between `start` and `end`, or None if over one is. A short one can pass between two frames."""
     if end in lanes[start].successors:
         return []
     return next(([middle] for middle in lanes[start].successors if end in lanes[middle].successors), None)
@@ -122,7 +122,7 @@ def _bridge(lanes: Sequence[Lane], start: int, end: int) -> list[int] | None:
 def _run_on(
     lanes: Sequence[Lane], centre: Callable[[int], np.ndarray], last: int, preferred: Collection[int]
 ) -> list[int]:
-    """The preferred, or else the straightest, lanes onward from `last`."""
+    """Return the preferred, or else the straightest, lanes onward from `last`."""
     onward, length_m = [last], 0.0
     while length_m < RUN_ON_M and (choices := [n for n in lanes[onward[-1]].successors if n not in onward]):
         onward.append(min(choices, key=lambda number: (number not in preferred, np.ptp(headings(centre(number))))))

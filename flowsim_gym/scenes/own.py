@@ -37,7 +37,10 @@ def make_map(
     intersections: Iterable[shapely.Geometry] = (),
     crosswalks: Iterable[shapely.Geometry] = (),
 ) -> Atlas:
-    """A map of any size for `make_scene`, in metres. Areas are Shapely polygons; by default the lanes are the road."""
+    """Make a map of any size for `make_scene`, in metres.
+
+    Areas are Shapely polygons. By default the drivable area is that of the lanes.
+    """
     lanes = list(lanes)
     checked = [_lane(lane, f"lane {number}", len(lanes)) for number, lane in enumerate(lanes)]
     if checked and sum(arc_lengths(lane.centre)[-1] for lane in checked) < SHORTEST_MAP_M:

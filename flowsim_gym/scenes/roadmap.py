@@ -43,13 +43,13 @@ class RoadMap(NamedTuple):
     neighbours: np.ndarray = np.zeros((0, 2), np.int32)  # a lane's number and its neighbour's
 
     def near(self, points: np.ndarray) -> "RoadMap":
-        """The part that lies within reach of any of `points` (points, 2), along both axes."""
+        """Return the part that lies within reach of any of `points` (points, 2), along both axes."""
         mark_xy, low, high = self.marks[:, :2], self.polygons[:, :2], self.polygons[:, 2:4]
         kept = self._with_polygons(self.polygons[within_reach(points, low, high, SCORED_REACH_M)])
         return kept._replace(marks=self.marks[within_reach(points, mark_xy, mark_xy, SEEN_REACH_M)])
 
     def routed(self, lanes: Collection[int]) -> "RoadMap":
-        """The same map, with these lanes on the route."""
+        """Return the same map, with these lanes on the route."""
         polygons = self.polygons.copy()
         is_lane = polygons[:, c.LAYER] >= c.OTHER_LANE
         polygons[is_lane, c.LAYER] = c.OTHER_LANE + np.isin(polygons[is_lane, c.NUMBER], list(lanes))
@@ -70,7 +70,7 @@ class RoadMap(NamedTuple):
         )
 
     def _with_polygons(self, polygons: np.ndarray) -> "RoadMap":
-        """With only these polygons, which are changed in place, and their edges."""
+        """Return the map with only these polygons, which are changed in place, and their edges."""
         starts, stops = polygons[:, c.EDGE_START : c.EDGE_STOP + 1].astype(int).T
         ends = (stops - starts).cumsum()
         polygons[:, c.EDGE_START], polygons[:, c.EDGE_STOP] = ends - (stops - starts), ends
@@ -85,7 +85,7 @@ def build_map(
     intersections: Iterable[shapely.Geometry] = (),
     seam_m: float = 0.0,
 ) -> RoadMap:
-    """The arrays for lanes, areas, and the lines (points, 2) along which people cross.
+    """Return the arrays for lanes, areas, and the lines (points, 2) along which people cross.
 
     Gaps in the drivable area of up to `seam_m` get no kerb.
     """
@@ -172,12 +172,12 @@ def lanes_of(road: RoadMap) -> dict[int, Lane]:
 
 
 def closed(area: shapely.Geometry, seam_m: float) -> shapely.Geometry:
-    """The area without its gaps of up to `seam_m`."""
+    """Return the area without its gaps of up to `seam_m`."""
     return area.buffer(seam_m / 2, join_style="mitre").buffer(-seam_m / 2, join_style="mitre")
 
 
 def _check_size(lines: list[np.ndarray], drivable: shapely.Geometry) -> None:
-    """The work grows with these, however few the vertices."""
+    """Refuse a map that is too wide or too long, since the work grows with that, however few the vertices."""
     check_reach("map", np.vstack([*lines, np.reshape(drivable.bounds, (2, 2))]))
     check_map(drivable.area, drivable.length + sum(arc_lengths(line)[-1] for line in lines))
 

@@ -13,7 +13,7 @@ LOGGED_REACH_M = 8.0  # half the way between two frames at 32 m/s
 
 
 def build_route(points: np.ndarray, limit_mps: np.ndarray | float) -> np.ndarray:
-    """The route along `points` (points, 2), given the speed limit at each, or 0. (metres, 7)"""
+    """Return the route along `points` (points, 2), given the speed limit at each, or 0. (metres, 7)"""
     along = arc_lengths(points)
     at = np.arange(max(int(along[-1]), 1) + 1.0)
     xy = interpolate(at, along, points)
@@ -28,7 +28,7 @@ def build_route(points: np.ndarray, limit_mps: np.ndarray | float) -> np.ndarray
 
 
 def locate(route: np.ndarray, poses: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """How far along the route each pose is, and how far from it. (frames,), (frames,)"""
+    """Return how far along the route each pose is, and how far from it. (frames,), (frames,)"""
     moved = np.diff(arc_lengths(poses[:, :2]), prepend=0)
     rows = np.zeros(len(poses), int)
     low, high = 0, 300
@@ -41,7 +41,7 @@ def locate(route: np.ndarray, poses: np.ndarray) -> tuple[np.ndarray, np.ndarray
 
 
 def with_commands(route: np.ndarray, along: np.ndarray, commands: np.ndarray) -> np.ndarray:
-    """The route with the command that was logged nearest to each metre, from each frame's `along` and command.
+    """Return the route with the command that was logged nearest to each metre. Frames are at `along` metres.
 
     Where none was, it gets OpenScene's rule, which looks along the route and not along the ego.
     """

@@ -99,7 +99,7 @@ NO_COURSES = Courses(
 
 @dataclass(frozen=True)
 class Scene:
-    """Float32 arrays in metres from `origin`; `columns` names their columns."""
+    """One log. Its arrays are float32, in metres from `origin`, and the module `columns` names their columns."""
 
     name: str  # the pieces of one log share the part before a "#"
     origin: np.ndarray  # (2,), float64, in the data set's own frame
@@ -138,7 +138,7 @@ class Scene:
 
 
 def track_rows(bodies: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The agent and the frame of each row of `Scene.tracks`. (rows,), (rows,)"""
+    """Return the agent and the frame of each row of `Scene.tracks`. (rows,), (rows,)"""
     first, last = bodies[:, [c.FIRST, c.LAST]].astype(int).T
     counts = last - first + 1
     agent = np.arange(len(bodies)).repeat(counts)
@@ -146,18 +146,18 @@ def track_rows(bodies: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def track_starts(bodies: np.ndarray) -> np.ndarray:
-    """The row of `Scene.tracks` that each agent's frame 0 would have. (agents,)"""
+    """Return the row of `Scene.tracks` that each agent's frame 0 would have. (agents,)"""
     first, last = bodies[:, [c.FIRST, c.LAST]].astype(int).T
     return (last - first + 1).cumsum() - last - 1
 
 
 def steering_for(speed: np.ndarray, yaw_rate: np.ndarray, vehicle: Vehicle | np.ndarray = PACIFICA) -> np.ndarray:
-    """The angle of the wheels. It fades out at a standstill, where the yaw rate is all noise."""
+    """Return the angle of the wheels. It fades out at a standstill, where the yaw rate is all noise."""
     return np.arctan(vehicle[c.WHEELBASE] * yaw_rate * speed / (speed**2 + 0.25))
 
 
 def with_arc_lengths(line: np.ndarray) -> np.ndarray:
-    """Points (points, 2) as a `Scene.centre_line`."""
+    """Add to each point (points, 2) its distance along the line, as in `Scene.centre_line`. (points, 3)"""
     return np.column_stack([line, arc_lengths(line.astype(float))]).astype(np.float32)
 
 
@@ -169,14 +169,14 @@ def ego_boxes(ego: np.ndarray, vehicle: Vehicle | np.ndarray = PACIFICA) -> np.n
 
 
 def landmarks(route: np.ndarray, ego: np.ndarray) -> np.ndarray:
-    """The points around which the map is kept. (points, 2)"""
+    """Return the points around which the map is kept. (points, 2)"""
     return np.vstack([route[::15, :2], ego[::4, :2]])
 
 
 def in_contact(
     ego: np.ndarray, bodies: np.ndarray, tracks: np.ndarray, vehicle: Vehicle | np.ndarray = PACIFICA
 ) -> np.ndarray:
-    """Whether the ego touches an agent, at each frame. (frames,)"""
+    """Return whether the ego touches an agent at each frame. (frames,)"""
     agent, frame = track_rows(bodies)
     reach_m = vehicle[c.LENGTH] + (vehicle[c.WIDTH] + bodies[agent, :2].sum(1)) / 2
     near = np.linalg.norm(tracks[:, :2] - ego[frame, :2], axis=1) < reach_m
@@ -208,7 +208,7 @@ def assemble_scene(
     box_heights: np.ndarray | None = None,
     guarded_lanes: np.ndarray | None = None,
 ) -> Scene:
-    """A scene from a reader's arrays: places the ego on its route, and finds the anchors.
+    """Make a scene of a reader's arrays, placing the ego on its route and finding the anchors.
 
     `ego` may stop after STEERING; it then has no side slip, and its frames are on time.
     `ego_heights` (frames, 3) is z, pitch and roll, and `box_heights` (rows, 2) is the centre's z and the height at each

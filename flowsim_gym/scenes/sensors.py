@@ -24,7 +24,7 @@ NO_FILE = "(not recorded)"  # stands for the file of a frame at which a sensor r
 def pack_sensors(
     files: Mapping[str, Sequence[str]], rig: Mapping[str, Any], readings: Sequence[Mapping[str, Any]] = ()
 ) -> np.ndarray:
-    """`Recording.sensors`, from each sensor's file at each frame, its calibration, and what else each frame records."""
+    """Pack each sensor's file at each frame, its calibration and each frame's readings as `Recording.sensors`."""
     parts: list[dict[str, Any]] = [{"rig": rig}, {"files": files, "readings": readings}]
     texts = [json.dumps(part, default=lambda array: array.tolist()) for part in parts]
     return np.frombuffer(b"".join(zlib.compress(text.encode(), 1) for text in texts), np.uint8)
@@ -59,7 +59,7 @@ def names_in(folder: Path) -> set[str]:
 
 
 class SensorLog:
-    """Sensors go by the data set's names. A frame before the scene's first stands for the first."""
+    """A scene's sensor files and calibration, by the data set's names. A negative frame stands for the first."""
 
     def __init__(self, scene: Scene, folder: Path) -> None:
         record = unpack_sensors(scene.recording.sensors)
@@ -69,14 +69,14 @@ class SensorLog:
         self._readings: list[dict[str, Any]] = record["readings"]
 
     def reading(self, frame: int) -> dict[str, Any]:
-        """A nuScenes keyframe's time, 3D poses and CAN bus, which docs/nuscenes.md lists. Empty for NAVSIM."""
+        """Return a nuScenes keyframe's time, 3D poses and CAN bus (see docs/nuscenes.md). Other logs give {}."""
         return self._readings[max(frame, 0)] if self._readings else {}
 
     def path(self, sensor: str, frame: int) -> Path:
         return self.folder / self.files[sensor][max(frame, 0)]
 
     def present(self, sensor: str, listing: Callable[[Path], set[str]] = names_in) -> np.ndarray:
-        """Whether each frame's file is on disk. Folders are listed, which network disks do far faster. (frames,)"""
+        """Return whether each frame's file is on disk. Folders are listed, which network disks do faster. (frames,)"""
         places = [file.rpartition("/")[::2] for file in self.files[sensor]]
         listings = {folder: listing(self.folder / folder) for folder in {folder for folder, _ in places}}
         return np.array([name in listings[folder] for folder, name in places])

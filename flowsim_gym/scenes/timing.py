@@ -80,7 +80,7 @@ def interpolate_poses(at_s: np.ndarray, times_s: np.ndarray, poses: np.ndarray, 
 
 
 def choose_phases(times_s: np.ndarray, end_s: float) -> list[np.ndarray]:
-    """Share frames out among sequences of about 2 Hz, and return the times of each. Very fast logs are thinned first.
+    """Divide frames among sequences of about 2 Hz, and return the times of each. Very fast logs are thinned first.
 
     A sequence uses a frame again where no new one is near its beat, and keeps the beat itself where there is no frame
     at all. There are no sequences if every frame is on a tick.

@@ -85,7 +85,7 @@ def check_scene(scene: Scene) -> None:
 
 
 def check_crowd(bodies: np.ndarray, frames: int) -> None:
-    """Readers ask before they fill in the tracks."""
+    """Refuse too many agents in one window. Readers call this before they fill in the tracks."""
     if len(bodies) > MAX_WINDOW_AGENTS:
         most = max(len(rows_within(bodies, *span)) for span in window_spans(frames))
         if most > MAX_WINDOW_AGENTS:
@@ -119,7 +119,7 @@ def _check_agents(bodies: np.ndarray, tracks: np.ndarray, frames: int) -> None:
 
 
 def _check_references(scene: Scene) -> None:
-    """Whatever is used as an index, or has to have a row for each of something."""
+    """Check every value that is used as an index, and every array that must be as long as another."""
     frames, agents, road, overlay = len(scene.ego), len(scene.bodies), scene.road, scene.overlay
     tokens, commands, _ = scene.recording
     sound = {
@@ -162,5 +162,5 @@ def _full_rate_fits(scene: Scene) -> bool:
 
 
 def among(values: np.ndarray, count: int) -> bool:
-    """Whether all are whole numbers from 0 to `count` - 1."""
+    """Return whether all the values are whole numbers from 0 to `count` - 1."""
     return bool(((values >= 0) & (values < count) & (values % 1 == 0)).all())

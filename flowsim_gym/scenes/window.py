@@ -17,7 +17,10 @@ SCORED_FRAMES = 10  # a plan is scored against this much of the future
 
 
 class Window(NamedTuple):
-    """Frames count from the window's first. Arrays on the host; tensors with a leading slot axis in a bank."""
+    """A stretch of a scene, whose frames count from its own first.
+
+    The fields are arrays on the host, and tensors with a leading slot axis in a `SceneBatch`.
+    """
 
     look: Any  # (1,)
     ego: Any  # (frames, 11)
@@ -38,18 +41,18 @@ class Window(NamedTuple):
 
 
 def window_spans(frames: int) -> list[tuple[int, int]]:
-    """The first frame and the end of each window of a log."""
+    """Return the first frame and the end of each window of a log."""
     length = WINDOW_ANCHORS + MAX_STEPS + SCORED_FRAMES
     return [(max(at - HISTORY_FRAMES, 0), min(at + length, frames)) for at in range(0, frames, WINDOW_ANCHORS)]
 
 
 def rows_within(bodies: np.ndarray, start: int, stop: int) -> np.ndarray:
-    """The agents that exist at some frame from `start` to `stop`."""
+    """Return the agents that exist at some frame from `start` to `stop`."""
     return np.flatnonzero((bodies[:, c.FIRST] < stop) & (bodies[:, c.LAST] >= start))
 
 
 def cut_window(scene: Scene, start: int, stop: int, edits: bool = True) -> Window:
-    """Frames `start` to `stop` of a scene, with the agents, route and map that they need."""
+    """Cut frames `start` to `stop` out of a scene, with the agents, route and map that they need."""
     overlay, logged = scene.overlay if edits else NO_EDITS, len(scene.bodies)
     bodies = np.zeros((logged + len(overlay.bodies), c.SCRIPTED + 1), np.float32)
     bodies[:, : c.ORIGINAL], bodies[overlay.hidden, c.HIDDEN] = np.vstack([scene.bodies, overlay.bodies]), 1

@@ -54,7 +54,7 @@ class SceneEdit:
         return np.reshape(self._tracks, (-1, *self._log.shape[1:]))[..., :3]
 
     def add(self, poses: Any, kind: str = "vehicle", size_m: Any = None, first_frame: int = 0) -> Self:
-        """A new agent, numbered after all others. One pose (3,) stands there from `first_frame` to the end."""
+        """Add an agent, numbered after all others. One pose (3,) stands there from `first_frame` to the end."""
         if kind not in KINDS:
             raise unknown("kind", kind, KINDS)
         body = np.array(KINDS[kind], np.float32)
@@ -80,7 +80,7 @@ class SceneEdit:
         return self
 
     def retime(self, agent: int, delay_s: float = 0.0, rate: float = 1.0) -> Self:
-        """The same path, `delay_s` later and at `rate` times the pace.
+        """Make an agent follow the same path `delay_s` later, and at `rate` times the pace.
 
         Where the log cuts the track off, at its first or last frame, the agent goes on at constant velocity.
         """
@@ -100,7 +100,7 @@ class SceneEdit:
         return self
 
     def set_trajectory(self, agent: int, poses: Any, first_frame: int = 0, scripted: bool = False) -> Self:
-        """New poses (frames, 3) from `first_frame` on, 0.5 s apart; the agent is gone after the last.
+        """Give an agent new poses (frames, 3) from `first_frame` on, 0.5 s apart. It is gone after the last.
 
         One pose (3,) stands there to the end. A `scripted` agent brakes for nobody, even in reactive traffic.
         """
@@ -123,13 +123,13 @@ class SceneEdit:
         return self
 
     def agents_of_window(self, start: int, stop: int) -> np.ndarray:
-        """The number that each agent of a window of the stored scene has here."""
+        """Return the number that each agent of a window of the stored scene has here."""
         log = self.logged
         numbers = np.array([*range(len(log.bodies)), *self._numbers], int)
         return numbers[rows_within(np.vstack([log.bodies, log.overlay.bodies]), start, stop)]
 
     def scene(self) -> Scene:
-        """The log, with these edits as its overlay."""
+        """Return the log, with these edits as its overlay."""
         log, tracks = self.logged, np.reshape(self._tracks, (-1, *self._log.shape[1:]))
         before = np.concatenate([self._log, np.full_like(tracks[len(self._log) :], np.nan)])
         differs = ~((tracks == before) | (np.isnan(tracks) & np.isnan(before))).all(-1)
@@ -165,7 +165,7 @@ class SceneEdit:
         return self._tracks[agent]
 
     def _placed(self, track: np.ndarray, poses: Any, first_frame: int) -> np.ndarray:
-        """`track` up to `first_frame`, and then `poses`."""
+        """Return a track that is `track` up to `first_frame`, and then `poses`."""
         poses = finite_numbers(poses, "poses")
         if not isinstance(first_frame, int | np.integer) or not 0 <= first_frame < len(track):
             raise InputError(f"first_frame must be from 0 to {len(track) - 1}, not {first_frame!r}.")
@@ -190,7 +190,7 @@ class SceneEdit:
 
 
 def _unpack(bodies: np.ndarray, tracks: np.ndarray, frames: int) -> np.ndarray:
-    """(agents, frames, 6), NaN where absent"""
+    """Return every agent's state at every frame, with NaN where it is absent. (agents, frames, 6)"""
     dense = np.full((len(bodies), frames, tracks.shape[1]), np.nan, np.float32)
     dense[track_rows(bodies)] = tracks
     return dense

@@ -54,7 +54,7 @@ class Latents:
 
     @property
     def signature(self) -> dict[str, Any] | None:
-        """What tells whether the encoder has changed since it made these latents; see `planners.signature`."""
+        """The record that shows whether the encoder has changed since it made these; see `planners.signature`."""
         return _read_header(self.folder).get("signature")
 
     @cached_property
@@ -74,14 +74,14 @@ class Latents:
         return max(own, _read_header(self.folder).get("parent_gap", 0))
 
     def covered_steps(self, scene: int) -> np.ndarray:
-        """How many steps the log goes on after each frame, with a latent never over `longest_gap` old. (frames,)"""
+        """Count the steps that the log goes on after each frame, with no latent over `longest_gap` old. (frames,)"""
         frames = np.arange(len(self.encoded[scene]))
         ages = frames - np.maximum.accumulate(np.where(self.encoded[scene], frames, -1 - LONGEST_GAP))
         ends = np.append(frames[ages > self.longest_gap], len(frames))
         return ends[np.searchsorted(ends, frames, "right")] - 1 - frames
 
     def read(self, scene: int, start: int, stop: int) -> np.ndarray:
-        """Latents of frames `start` to `stop`, zero where there is none. (frames, *shape), float16"""
+        """Read the latents of frames `start` to `stop`, with zeros where there is none. (frames, *shape), float16"""
         shard, position = self.store.place(scene)
         with open_arrays(path := self._path(shard)) as file:
             # The shard's own mask, because frames may have been added since the index was read.
@@ -130,14 +130,14 @@ class Latents:
 
         With masks of the `offered` frames, finished shards get those that they lack. Without, they are left alone.
         Copies are given the `longest_gap` of the store that they come from. `chained` latents each depend on the one
-        before, so those that follow a new one are made again. A team's processes take whole shards, by turns.
+        before, so those that follow a new one are made again. Several processes take whole shards, by turns.
         """
         self.folder.mkdir(parents=True, exist_ok=True)
         vars(self).pop("encoded", None)
         with FileLock(self.folder / ".lock") if dist.is_main else nullcontext():
             masks, work = dist.on_main(lambda: self._plan(offered, shape, chained))
             dist.check_shared(self.folder)
-            by_size = sorted(work, key=lambda shard: -sum(map(len, work[shard])))  # so that the shares are even
+            by_size = sorted(work, key=lambda shard: -sum(map(len, work[shard])))  # so that processes get equal work
             own = sorted(by_size[dist.rank :: dist.size])
             with progress("Encoding", "frame", total=sum(len(some) for shard in own for some in work[shard])) as bar:
                 for shard in own:
@@ -150,7 +150,7 @@ class Latents:
     def _plan(
         self, offered: Sequence[np.ndarray] | None, shape: Sequence[int], chained: bool
     ) -> tuple[list[np.ndarray], dict[int, list[np.ndarray]]]:
-        """The frames that each scene has, and for each shard that is to be written, those that its scenes want."""
+        """Return the frames that each scene has, and for each shard to be written, those that its scenes want."""
         _read_header(self.folder)  # which refuses to mix with a later release's
         remove_partials(self.folder)
         masks = [mask for shard in range(len(self.store.shards)) for mask in self._masks(shard)]
@@ -198,7 +198,7 @@ class Latents:
         write_atomically(self.folder / HEADER, dump_header("latents", VERSION, **fields).encode())
 
     def _check_room(self, wanted: list[np.ndarray], shape: Sequence[int]) -> None:
-        """A shard that gains frames is on disk twice until it is whole."""
+        """Refuse to begin if the disk is too small. A shard that gains frames is on it twice until it is whole."""
         if not (frames := sum(map(len, wanted))):
             return
         growing = {self._path(self.store.place(scene)[0]) for scene, some in enumerate(wanted) if len(some)}
@@ -213,7 +213,7 @@ class Latents:
     def _merged(
         self, scene: int, mask: np.ndarray, batches: Iterable[tuple[np.ndarray, np.ndarray]], bar: Any
     ) -> Iterator[tuple[int, np.ndarray]]:
-        """A scene's frames in order, each with its stored latent or its new one. The new ones are added to `mask`."""
+        """Yield a scene's frames in order, each with its stored or new latent. The new ones are added to `mask`."""
         stored, done = mask.copy(), 0
 
         def stored_before(stop: int) -> Iterator[tuple[int, np.ndarray]]:
@@ -253,7 +253,7 @@ class Latents:
         return mask
 
     def _summer(self, scene: int, shape: Sequence[int]) -> Callable[[int, np.ndarray], int]:
-        """Gives the checksum of a frame's latent, which also tells one from another encoder, scene or frame."""
+        """Return a function for the checksum of a frame's latent, which covers its encoder, scene and frame too."""
         origin = " ".join(map(str, [self.fingerprint, self.store.summary.checksums[scene], *shape]))
         start = zlib.crc32(origin.encode())
         return lambda frame, latent: zlib.crc32(latent.data, start ^ frame)
@@ -277,7 +277,7 @@ def _wanted(offered: np.ndarray, stored: np.ndarray, chained: bool) -> np.ndarra
 
 
 def _read_header(folder: Path) -> dict[str, Any]:
-    """Empty until an encoding has finished."""
+    """Return the header of a folder of latents, or an empty dict until an encoding has finished."""
     path = folder / HEADER
     return parse_header(path.read_bytes(), "latents", VERSION, path) if path.exists() else {}
 
@@ -287,7 +287,7 @@ def _size(count: int) -> str:
 
 
 def encoders(store: Store) -> dict[str, str]:
-    """The planner that made each finished set of latents in a store, by fingerprint."""
+    """Return the planner that made each finished set of latents in a store, by fingerprint."""
     paths = sorted(store.path.glob(f"latents/*/{HEADER}"))
     headers = {path.parent.name: _read_header(path.parent) for path in paths}
     return {name: header["planner"] for name, header in headers.items() if header["store"] == store.identity}

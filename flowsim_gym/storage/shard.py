@@ -69,14 +69,14 @@ class Contents(NamedTuple):
 
 
 def damaged(path: Path, sign: object = "its checksum differs") -> InputError:
-    """The error for a file of a store."""
+    """Return the error for a missing or damaged file of a store."""
     cure = "Restore it from a copy, or delete it and run the command that made it again."
     return InputError(f"{path} is missing or damaged ({sign}). {cure}")
 
 
 @contextmanager
 def open_arrays(path: Path) -> Iterator[Any]:
-    """A memory-mapped file of a store. Whatever is read from it is unchecked until its checksum is compared."""
+    """Map a file of a store into memory. Whatever is read from it is unchecked until its checksum is compared."""
     try:
         with safe_open(path, "np") as file:
             yield file
@@ -116,7 +116,7 @@ def join_indices(indices: Sequence[Index]) -> Index:
 
 
 def token_names(index: Index) -> list[str]:
-    """Of its named frames, in order."""
+    """Return the data set's names of the frames that an index lists, in order."""
     return list(map(bytes.decode, index.tokens.view(f"S{TOKEN_BYTES}")[:, 0]))
 
 
@@ -128,7 +128,7 @@ def index_arrays(index: Index, version: int = VERSION) -> dict[str, np.ndarray]:
 
 
 def pack_scenes(scenes: Sequence[Scene], skipped: Sequence[Skipped] = (), version: int = VERSION) -> bytes:
-    """The content of a shard."""
+    """Check some scenes, and return the content of a shard that holds them."""
     for scene in scenes:
         check_scene(scene)
     if version == 1:
@@ -146,7 +146,7 @@ def pack_scenes(scenes: Sequence[Scene], skipped: Sequence[Skipped] = (), versio
 
 
 def read_scene(path: Path, position: int, name: str, expected: int, verified: dict[str, int], **listed: Any) -> Scene:
-    """One scene of a shard, which must have the `expected` checksum. The rest of the file is not read.
+    """Read one scene of a shard, which must have the `expected` checksum. The rest of the file is not read.
 
     Scenes are read again and again, so those that are `verified` are compared anew only once their file changes.
     `listed` has the fields of the scene that the store's header and index hold.
@@ -214,7 +214,7 @@ def _index_keys(version: int) -> list[str]:
 
 
 def _stored_keys(scenes: Sequence[Scene], version: int) -> list[str]:
-    """A shard leaves out the parts that are empty in all its scenes."""
+    """Return the names of the arrays to store. A shard leaves out the parts that are empty in all its scenes."""
     groups = [keys for keys in _key_groups() if any(attrgetter(key)(scene).size for key in keys for scene in scenes)]
     return [key for keys in groups for key in keys if version > 1 or key not in version_1.LACKS]
 

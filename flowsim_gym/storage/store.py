@@ -28,7 +28,6 @@ class Store(Sequence[Scene]):
     """The scenes of a folder, read one at a time."""
 
     in_memory = False  # True for a `StoreView`
-    version = VERSION  # of its format
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()
@@ -50,7 +49,7 @@ class Store(Sequence[Scene]):
         self.skipped = [Skipped(*row) for row in header["skipped"]]
         self.files = list(header["shards"])
         self.shards = [range(*ends) for ends in pairwise(accumulate(header["shards"].values(), initial=0))]
-        self.version = header["version"]
+        self.version: int = header["version"]  # of its format
         self._own_splits = own_splits(header)
         self._index_checksum: int = header["index"]
         self._verified: dict[str, int] = {}

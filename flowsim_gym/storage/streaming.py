@@ -16,7 +16,7 @@ TYPES = {np.float16: "F16", np.bool_: "BOOL", np.uint32: "U32"}
 
 @contextmanager
 def streaming_arrays(path: Path, arrays: int) -> Iterator[Callable[..., None]]:
-    """Gives `add(name, parts, dtype, row_shape)`, to be called for at most this many arrays."""
+    """Yield a function `add(name, parts, dtype, row_shape)`, to be called for at most this many arrays."""
     header: dict[str, Any] = {}
     room = ENTRY_BYTES * arrays
     with writing_atomically(path) as file:

@@ -4,8 +4,8 @@ import hashlib
 import json
 import os
 import shutil
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ import numpy as np
 import safetensors.numpy
 from filelock import FileLock
 
-from flowsim_gym.errors import FlowSimError, InputError
+from flowsim_gym.errors import InputError
 from flowsim_gym.files import checksum, dump_header, remove_partials, write_atomically
 from flowsim_gym.progress import progress
 from flowsim_gym.scenes.scene import Scene
@@ -28,21 +28,23 @@ from flowsim_gym.storage.shard import (
     read_contents,
     token_names,
 )
-from flowsim_gym.storage.store import HEADER, INDEX, Store, read_header, shard_path
+from flowsim_gym.storage.store import HEADER, INDEX, Store, is_store, read_header, shard_path
 from flowsim_gym.storage.version_1 import fits_version_1
 
 SHARD_SCENES = 128
+
+type MadeShard = tuple[int, bytes | Skipped]  # a shard's number, with its content or with why it has none
 
 
 def write_scenes(
     path: str | os.PathLike[str], scenes: Sequence[Scene], recipe: Callable[[int], dict[str, Any]], **header: Any
 ) -> Store:
-    """Write scenes that are in memory. `recipe` gives the store's recipe for a version of the format.
+    """Write scenes that are in memory. `recipe` gives that field of the header for a version of the format.
 
     If these scenes were written to `path` in version 1, that store is kept, resumed or mended in version 1.
     """
     folder, version, wanted = Path(path).expanduser(), VERSION, recipe(VERSION)
-    found = read_header(folder)["recipe"] if (folder / HEADER).is_file() else wanted
+    found = read_header(folder)["recipe"] if is_store(folder) else wanted
     if found != wanted and all(map(fits_version_1, scenes)) and found == recipe(1):
         version, wanted = 1, found
     names = [scene.name for scene in scenes]
@@ -76,8 +78,9 @@ def write_store(
 def write_shards(
     path: str | os.PathLike[str],
     keys: Sequence[Any],
-    make_shards: Callable[[list[int]], Iterable[tuple[int, bytes | Skipped]]],
+    make_shards: Callable[[list[int]], Iterable[MadeShard]],
     *,
+    names: Sequence[str] = (),
     origin: str,
     split: str,
     recipe: dict[str, Any],
@@ -86,29 +89,36 @@ def write_shards(
 ) -> Store:
     """Write a shard for each key, which says in JSON's types what goes into it.
 
-    `make_shards` is given the numbers of those not yet on disk, and yields them in any order, each with its content or
-    with why it has none. Those that had none are tried again by the next call, even in a finished store. They, or any
-    of an unfinished store, may then have other keys, as after a damaged source file is replaced or removed.
+    `make_shards` is given the numbers of those not yet on disk, and yields them in any order. Those that it skipped
+    are tried again by the next call, even in a finished store. They, or any of an unfinished store, may then have
+    other keys, as after a damaged source file is replaced or removed. `names` are what errors call the shards.
     A data set's logs have `distinct_tokens`, unlike several edits of one.
     """
     folder, files = Path(path).expanduser(), [_digest(key) for key in keys]
     fixed = {"origin": origin, "split": split, "recipe": recipe}
-    taken = InputError(f"{folder} already holds something else. Choose another path, or delete it first.")
+
+    def taken(what: str) -> InputError:
+        return InputError(f"{folder} already holds something else: {what}. Choose another path, or delete it first.")
+
     # In this order, because another process that begins this store writes the header first.
     if folder.is_file() or (any(folder.glob("[!.]*")) and not (folder / HEADER).exists()):
-        raise taken
+        raise taken("files that are not a store")
 
     def left_to_do() -> list[int] | None:
-        """The shards to make, or None if the store is whole."""
+        """Return the shards to make, or None if the store is whole."""
         missing = [shard for shard, file in enumerate(files) if not shard_path(folder, file).exists()]
         if not (folder / HEADER).exists():
             return missing
         old = read_header(folder)
         same, empty = old.get("keys") == _digest(files), not old["complete"] and not any(folder.glob("scenes/[!.]*"))
         mended = old.get("failed") and old["shards"].keys() <= set(files)
-        other = any(old[key] != value for key, value in fixed.items()) or (old["complete"] and not same and not mended)
-        if other and not empty:
-            raise taken
+        for key in (key for key in fixed if old[key] != fixed[key] and not empty):
+            differs = "other settings or content" if key == "recipe" else f"the {key} {old[key]!r}, not {fixed[key]!r}"
+            raise taken(f"a store with {differs}")
+        if old["complete"] and not same and not mended:
+            if names and missing:
+                raise taken(f"a finished store, since which {names[missing[0]]!r} is new or has other files or options")
+            raise taken("a finished store of other logs")
         return None if same and not missing and (folder / INDEX).exists() else missing
 
     if left_to_do() is None:  # which needs no lock, and so no right to write
@@ -136,45 +146,6 @@ def write_shards(
         write_atomically(folder / INDEX, safetensors.numpy.save(index))
         write_atomically(folder / HEADER, dump_header("store", version, complete=True, **fixed, **contents).encode())
     return Store(path)
-
-
-def attempt_log(log: str, make_shard: Callable[[], bytes]) -> bytes | Skipped:
-    """A log's shard, or what is wrong."""
-    try:
-        return make_shard()
-    except (FlowSimError, OSError) as error:
-        return Skipped(log, str(error))
-    except Exception as error:  # one log's odd geometry must not hold up all the others
-        return Skipped(log, f"It met an unexpected error ({error!r:.300}). Please report this.")
-
-
-def gather_logs(
-    results: Iterable[tuple[int, bytes | Skipped]], wanted: int, logs: int, skip_bad_logs: bool
-) -> Iterator[tuple[int, bytes | Skipped]]:
-    """For `write_shards`: the good shards of those `wanted`, and then one error for all the bad, unless skipped."""
-    bad = {}
-    for shard, result in progress("Converting", "log", results, total=wanted):
-        if isinstance(result, Skipped):
-            bad[shard] = result
-        else:
-            yield shard, result
-    if bad and not skip_bad_logs:
-        raise InputError(_complaint([bad[shard] for shard in sorted(bad)], logs))
-    yield from bad.items()
-
-
-def _complaint(bad: list[Skipped], logs: int) -> str:
-    names = defaultdict(list)
-    for skipped in bad:
-        names[skipped.reason].append(skipped.log)
-    lines = [f"  {', '.join(logs)}: {reason}" for reason, logs in names.items()]
-    return "\n".join(
-        [
-            f"{len(bad)} of {logs} logs could not be converted:",
-            *lines,
-            "The others are done. Put this right and run the command again, or add --skip-bad-logs to do without them.",
-        ]
-    )
 
 
 def _gather(

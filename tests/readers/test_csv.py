@@ -268,11 +268,13 @@ def test_a_bad_drive_can_be_skipped_and_added_later(flowsim):
 def test_a_finished_store_is_neither_changed_nor_passed_off_as_changed_files(flowsim, drive):
     report, before = flowsim("convert", "csv", drive, "store"), files_in("store")
     assert flowsim("convert", "csv", drive, "store") == report
-    assert "already holds" in flowsim("convert", "csv", drive, "store", "--ego-width-m", 2)
+    changed = "a finished store, since which 'drive' is new or has other files or options"
+    assert changed in flowsim("convert", "csv", drive, "store", "--ego-width-m", 2)
+    assert "the split 'drive', not 'val'" in flowsim("convert", "csv", drive, "store", "--split", "val")
     assert "with the images of" in flowsim("convert", "csv", shutil.copytree(drive, "night/drive"), "store")
     for name, change in {"ego.csv": ("0.80", "0.81"), "boxes.csv": ("4.5", "4,"), "cameras.json": ("12", "13")}.items():
         edit(drive / name, swap(*change))
-        assert "already holds" in flowsim("convert", "csv", drive, "store", "--skip-bad-logs")
+        assert changed in flowsim("convert", "csv", drive, "store", "--skip-bad-logs")
         edit(drive / name, swap(*change[::-1]))
     assert files_in("store") == before
 

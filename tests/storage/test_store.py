@@ -61,9 +61,9 @@ def test_an_interrupted_store_is_not_whole_and_resumes(tmp_path, scenes):
 
 def test_nothing_is_overwritten(tmp_path, scenes):
     store_of(tmp_path / "store", scenes)
-    with pytest.raises(InputError, match="already holds"):
+    with pytest.raises(InputError, match="already holds something else: a finished store of other logs"):
         store_of(tmp_path / "store", scenes[:2])
-    with pytest.raises(InputError, match="already holds"):
+    with pytest.raises(InputError, match="already holds something else: files that are not a store"):
         store_of(tmp_path, scenes)
     assert len(Store(tmp_path / "store")) == 5
 

@@ -34,7 +34,7 @@ def read_cameras(path: Path | None) -> dict[str, Camera]:
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """The JSON parser would let the last of two entries win, as after a camera was copied and not renamed."""
+    """Refuse a repeated key, as after a camera was copied and not renamed. The JSON parser would keep the last."""
     for key, count in Counter(key for key, _ in pairs).most_common(1):
         if count > 1:
             raise InputError(f"It gives {key!r} {count} times. Rename or remove all but one.")

@@ -2,19 +2,18 @@
 
 import os
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from flowsim_gym.errors import FlowSimError, InputError, MissingError
 from flowsim_gym.progress import progress
+from flowsim_gym.readers.conversion import attempt_log, write_logs
 from flowsim_gym.readers.csv.calibration import CAMERAS
 from flowsim_gym.readers.csv.drive import EGO, MAX_BYTES, fingerprint, read_drive
 from flowsim_gym.scenes.sensors import names_in
 from flowsim_gym.scenes.vehicle import make_vehicle
 from flowsim_gym.storage.shard import Skipped, pack_scenes
 from flowsim_gym.storage.store import Store
-from flowsim_gym.storage.writing import attempt_log, gather_logs, write_shards
 
 # A folder with one of these names says the split of the drives in it.
 SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing", "eval", "holdout"}
@@ -51,16 +50,13 @@ def convert_csv(
         scene, remarks = read_drive(drive, root, name, vehicle, next(filter(SPLITS.__contains__, folders), None))
         return pack_scenes([scene], [Skipped(name, remark, whole=False) for remark in remarks])
 
-    def make_shards(wanted: list[int]) -> Iterator[tuple[int, bytes | Skipped]]:
-        results = ((n, attempt_log(names[n], partial(shard, drives[n], names[n]))) for n in wanted)
-        return gather_logs(results, len(wanted), len(drives), skip_bad_logs)
-
-    keys = [_key(drive, root) for drive in progress("Checking files", "drive", drives)]
-    store = write_shards(
+    # The vehicle is in each key and not in the header, so that an unfinished store can be finished with another.
+    checked = zip(names, progress("Checking files", "drive", drives), strict=True)
+    store = write_logs(
         path,
-        # The vehicle is not in the recipe, so that an unfinished store can be finished with another.
-        [[name, key, vehicle] for name, key in zip(names, keys, strict=True)],
-        make_shards,
+        [(name, [name, _key(drive, root), vehicle]) for name, drive in checked],
+        lambda wanted: ((n, attempt_log(names[n], shard, drives[n], names[n])) for n in wanted),
+        skip_bad_logs,
         origin="csv",
         split=split,
         recipe={},

@@ -18,6 +18,7 @@ from flowsim_gym.scenes.limits import MAX_BOX_M, check_times
 from flowsim_gym.scenes.own import make_scene
 from flowsim_gym.scenes.scene import KINDS, Scene
 from flowsim_gym.scenes.sensors import names_in
+from flowsim_gym.scenes.tables import BOX_COLUMNS
 from flowsim_gym.scenes.vehicle import Vehicle
 
 EGO, BOXES = "ego.csv", "boxes.csv"
@@ -33,7 +34,6 @@ BOX_UNITS = {
     **dict.fromkeys(["vx", "vy"], "m/s"),
 }
 EGO_REQUIRED = ("frame", "t", "x", "y", "heading")
-BOX_REQUIRED = ("frame", "track", "kind", "x", "y", "heading", "length", "width")
 BOX_RANGES = {"heading": (-6.31, 6.31), **dict.fromkeys(["length", "width", "height"], (0.0, MAX_BOX_M))}
 SPREADSHEET_ERRORS = ("#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!")  # as ids, these would merge road users
 
@@ -70,7 +70,7 @@ def read_drive(folder: Path, root: Path, name: str, vehicle: Vehicle, split: str
             check_times(ego["t"] - ego["t"][0])
     cameras, boxes = read_cameras(files.get(CAMERAS)), None
     if BOXES in files:
-        tables.append(Table(files[BOXES], BOX_UNITS, BOX_REQUIRED, MAX_BYTES[BOXES]))
+        tables.append(Table(files[BOXES], BOX_UNITS, BOX_COLUMNS, MAX_BYTES[BOXES]))
         boxes = _box_columns(tables[1], frames)
     remarks = [f"Columns of {t.path.name} that are not read: {', '.join(t.ignored)}." for t in tables if t.ignored]
     if not boxes:
@@ -84,7 +84,7 @@ def read_drive(folder: Path, root: Path, name: str, vehicle: Vehicle, split: str
             None,
             times_s=ego.pop("t"),
             sensor_files=sensor_files,
-            rig={camera: calibration._asdict() for camera, calibration in cameras.items()},
+            rig=cameras,
             split=split,
             ego_length_m=vehicle.length_m,
             ego_width_m=vehicle.width_m,
@@ -106,7 +106,7 @@ def _naming_the_drive(path: Path, frames: list[int]) -> Iterator[None]:
 
 
 def _unread_columns(table: Table) -> dict[str, np.ndarray]:
-    """`make_scene` gets their names too, since it refuses one that seems meant for an optional column."""
+    """Return the ignored columns, empty, so that `make_scene` can refuse a name that seems to be a misspelling."""
     return dict.fromkeys(table.ignored, np.full(len(table), np.nan))
 
 

@@ -76,17 +76,17 @@ class Table:
         return column in self._cells
 
     def error(self, row: int, column: str, complaint: str) -> InputError:
-        """The error for one cell. `complaint` continues a sentence that begins with the cell's value."""
+        """Return the error for one cell. `complaint` continues a sentence that begins with the cell's value."""
         value = self._cells[column][row]
         shown = f"{value[:40]!r}" if value else "the empty cell"
         return InputError(f"{self.path}, line {self.lines[row]}, column {column}: {shown} {complaint}")
 
     def texts(self, column: str) -> list[str]:
-        """An accent is the same however it was typed."""
+        """Return a column's cells, normalised so that an accent is the same however it was typed."""
         return [unicodedata.normalize("NFC", cell) for cell in self._cells[column]]
 
     def numbers(self, column: str, may_be_empty: bool = False) -> np.ndarray:
-        """An empty cell gives NaN, if it is allowed."""
+        """Return a column as floats. An empty cell gives NaN, if it is allowed."""
         values = np.fromiter(map(_number, cells := self._cells[column]), float, len(self))
         for row in (row for row in np.flatnonzero(~np.isfinite(values)).tolist() if cells[row] or not may_be_empty):
             cure = "or delete the row" if column in self._required else "or leave the whole column out"
@@ -95,7 +95,7 @@ class Table:
         return values
 
     def whole_numbers(self, column: str) -> list[int]:
-        """They are exact at any size, because frames may be numbered by their time in nanoseconds."""
+        """Return a column as exact integers of any size, because frames may be numbered in nanoseconds."""
         values = {cell: _whole_number(cell) for cell in set(self._cells[column])}
         numbers = []
         for row, cell in enumerate(self._cells[column]):
@@ -173,7 +173,7 @@ class Table:
             ) from None
 
     def _check_decimal_marks(self) -> None:
-        """A comma is a decimal mark only where it cannot be meant to separate thousands."""
+        """Refuse numbers in which a comma could be either a decimal mark or a separator of thousands."""
         columns = {name: column for name, column in self._cells.items() if self._units[name] or name == "frame"}
 
         def cells_with(mark: str) -> Iterator[tuple[int, str, str]]:
@@ -203,7 +203,7 @@ def _plain(cell: str) -> str:
 
 
 def _number(cell: str) -> float:
-    """NaN if the cell is not a number."""
+    """Return the number in a cell, or NaN if it has none."""
     try:
         return float(_plain(cell))
     except ValueError:

@@ -37,12 +37,12 @@ class _Layer(NamedTuple):
     columns: dict[str, np.ndarray]
 
     def keys(self, column: str) -> list[str | None]:
-        """Foreign keys come as whole numbers, floats or text, and may be null."""
+        """Return a column of foreign keys as text. They come as whole numbers, floats or text, and may be null."""
         return [None if key is None or key != key or key == "" else str(int(key)) for key in self.columns[column]]
 
 
 class City(Atlas):
-    """Lanes and lane connectors share one numbering, and so do the two kinds of block."""
+    """A nuPlan map. Its lanes and lane connectors have one numbering, and so do the two kinds of block."""
 
     def __init__(self, path: Path) -> None:
         meta, _, _, values = pyogrio.raw.read(path, layer="meta", columns=["key", "value"], read_geometry=False)
@@ -81,7 +81,7 @@ class City(Atlas):
         return _Layer(list(map(str, ids)), shapes, dict(zip(meta["fields"], values, strict=True)))
 
     def _add_blocks(self) -> tuple[dict[Any, int], dict[Any, int]]:
-        """Returns the numbers of the roadblocks, and of their connectors, by id."""
+        """Read the roadblocks and their connectors, and return the numbers of each kind by their ids."""
         groups = self._read("lane_groups_polygons")
         joints = self._read("lane_group_connectors", "from_lane_group_fid", "to_lane_group_fid")
         self.blocks = [Block(shape, layer is joints) for layer in (groups, joints) for shape in layer.shapes]
@@ -105,7 +105,10 @@ class City(Atlas):
         paths = self._read("baseline_paths", "lane_fid", "lane_connector_fid")
 
         def add(layer: _Layer, outlines: Iterable[Any], blocks: Iterable[int | None], path_key: str) -> dict[Any, int]:
-            """A lane that lacks a part is left out. NAVSIM itself fails wherever it meets one."""
+            """Add a layer's lanes, and return their numbers by id.
+
+            A lane that lacks a part is left out. NAVSIM itself fails wherever it meets one.
+            """
             path_of, named = dict(zip(paths.keys(path_key), paths.shapes, strict=True)), {}
             limits = np.nan_to_num(layer.columns["speed_limit_mps"].astype(float))
             if not ((limits >= 0) & (limits <= MAX_EGO_MPS)).all():

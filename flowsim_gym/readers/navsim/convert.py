@@ -12,6 +12,7 @@ import joblib
 import numpy as np
 
 from flowsim_gym.errors import InputError
+from flowsim_gym.readers.conversion import attempt_log, write_logs
 from flowsim_gym.readers.navsim.city import open_city
 from flowsim_gym.readers.navsim.filters import SceneFilter, read_filter
 from flowsim_gym.readers.navsim.folders import find_folders, log_files
@@ -23,7 +24,7 @@ from flowsim_gym.scenes.limits import check_frames
 from flowsim_gym.scenes.scene import Scene
 from flowsim_gym.storage.shard import Skipped, pack_scenes
 from flowsim_gym.storage.store import Store
-from flowsim_gym.storage.writing import attempt_log, gather_logs, write_shards
+from flowsim_gym.storage.writing import MadeShard
 
 SPLITS = ("trainval", "test", "mini")  # OpenScene has a folder of logs for each
 FASTEST_MPS = 80.0  # a pose that jumps farther than this allows is a break in the log
@@ -51,19 +52,19 @@ def convert_navsim(
     if not any(file.stem in present for file in files):
         raise InputError(f"{folders.logs} has none of the logs of {chosen.name}. Give the split that they are from.")
 
-    def make_shards(wanted: list[int]) -> Iterator[tuple[int, bytes | Skipped]]:
+    def convert(wanted: list[int]) -> Iterator[MadeShard]:
         jobs = (joblib.delayed(_job)(n, files[n], replace(chosen, logs=None), folders.maps) for n in wanted)
         processes = workers or max(min(joblib.cpu_count(), len(wanted) // LOGS_PER_WORKER), 1)
         try:
-            results = joblib.Parallel(processes, return_as="generator_unordered")(jobs)
-            yield from gather_logs(results, len(wanted), len(files), skip_bad_logs)
+            yield from joblib.Parallel(processes, return_as="generator_unordered")(jobs)
         except BrokenExecutor as error:
             raise InputError("A worker was killed, likely for memory. Run again with fewer --workers.") from error
 
-    return write_shards(
+    return write_logs(
         path,
-        [[file.stem, file.stat().st_size if file.is_file() else None] for file in files],
-        make_shards,
+        [(file.stem, [file.stem, file.stat().st_size if file.is_file() else None]) for file in files],
+        convert,
+        skip_bad_logs,
         origin="navsim",
         split=split or folders.logs.name,
         recipe=chosen.describe(),
@@ -73,7 +74,7 @@ def convert_navsim(
 
 
 def read_scenes(file: Path, chosen: SceneFilter, maps: dict[str, Path]) -> tuple[list[Scene], list[Skipped]]:
-    """A scene for each unbroken stretch of a log that has a listed frame, and what was left out."""
+    """Return a scene for each unbroken stretch of a log that has a listed frame, and what was left out."""
     log, name = read_log(file), file.stem
     if log is None or not (listed := chosen.lists(log.tokens)).any():
         return [], [Skipped(name, "The filter takes none of its frames, or it is too short.")]
@@ -100,5 +101,5 @@ def read_scenes(file: Path, chosen: SceneFilter, maps: dict[str, Path]) -> tuple
     return scenes, [Skipped(name, reason, tokens, not scenes) for reason, tokens in lost.items()]
 
 
-def _job(shard: int, file: Path, chosen: SceneFilter, maps: dict[str, Path]) -> tuple[int, bytes | Skipped]:
+def _job(shard: int, file: Path, chosen: SceneFilter, maps: dict[str, Path]) -> MadeShard:
     return shard, attempt_log(file.stem, lambda: pack_scenes(*read_scenes(file, chosen, maps)))

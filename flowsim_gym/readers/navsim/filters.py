@@ -24,7 +24,7 @@ IGNORED_ENDING = "_synthetic_initial_tokens"
 
 @dataclass(frozen=True)
 class SceneFilter:
-    """By default, every frame that NAVSIM can score."""
+    """Chooses the frames of a split. By default it takes every frame that NAVSIM can score."""
 
     name: str | None = None
     history: int = 4  # frames, the present one included
@@ -34,7 +34,7 @@ class SceneFilter:
     tokens: np.ndarray | None = None  # sorted bytes
 
     def lists(self, tokens: np.ndarray) -> np.ndarray:
-        """Whether it takes each frame of a log, from their tokens as bytes. (frames,)"""
+        """Return whether the filter takes each frame of a log, given their tokens as bytes. (frames,)"""
         taken = np.zeros(len(tokens), bool)
         taken[self.history - 1 : max(len(tokens) - self.future, 0) : self.interval] = True
         if self.tokens is not None:
@@ -49,14 +49,14 @@ class SceneFilter:
 
 class _Loader(yaml.CBaseLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        """PyYAML would let the last of two equal keys win."""
+        """Refuse two equal keys, of which PyYAML would keep the last."""
         if len(mapping := super().construct_mapping(node, deep)) < len(node.value):
             raise yaml.YAMLError("a key stands twice")
         return mapping
 
 
 def read_filter(name: str | os.PathLike[str]) -> SceneFilter:
-    """From a YAML file, or by a split's name from the NAVSIM checkout at `$NAVSIM_DEVKIT_ROOT`."""
+    """Read a filter from a YAML file, or by a split's name from the NAVSIM checkout at `$NAVSIM_DEVKIT_ROOT`."""
     path = Path(name).expanduser()
     if not path.is_file() and not path.suffix and (devkit := os.environ.get("NAVSIM_DEVKIT_ROOT")):
         path = Path(devkit).expanduser() / FOLDER / f"{name}.yaml"

@@ -23,7 +23,7 @@ def find_folders(
     maps: str | os.PathLike[str] | None,
     wanted_logs: Collection[str] | None,
 ) -> Folders:
-    """`source` is a folder of logs, the data root, or the name of a split under `$OPENSCENE_DATA_ROOT`."""
+    """Find a download's folders from that of its logs, its root, or the name of a split in `$OPENSCENE_DATA_ROOT`."""
     folder = Path(source).expanduser()
     if not log_files(folder) and (data_root := os.environ.get("OPENSCENE_DATA_ROOT")):
         named = Path(data_root).expanduser() / LOGS / source
@@ -37,7 +37,7 @@ def find_folders(
 
 
 def log_files(folder: Path) -> dict[str, Path]:
-    """By name. Hidden files, such as those that macOS puts beside copies, are not logs."""
+    """Return a folder's logs by name. Hidden files, such as those that macOS puts beside copies, are not logs."""
     return {file.stem: file for file in sorted(folder.glob("[!.]*.pkl"))}
 
 

@@ -41,7 +41,7 @@ class Log(NamedTuple):
 
 
 def read_log(path: Path) -> Log | None:
-    """None if it has no frames."""
+    """Read a log, and return None if it has no frames."""
     if not path.is_file():
         raise MissingError(f"{path} is missing. Download it.")
     with path.open("rb") as file:
@@ -118,7 +118,7 @@ def _rig_entry(name: str, camera: dict[str, Any]) -> dict[str, Any]:
 
 
 def _boxes(annotations: list[dict[str, Any]], poses: np.ndarray, to_z: np.ndarray) -> Boxes:
-    """As in NAVSIM, x and y ignore the ego's pitch and roll, and static objects have no velocity."""
+    """Return a log's boxes. As in NAVSIM, x and y ignore the ego's tilt, and static objects have no velocity."""
     counts = [len(each["track_tokens"]) for each in annotations]
 
     def stacked(key: str, width: int) -> np.ndarray:

@@ -19,7 +19,7 @@ LOOP_M2 = 1.0  # a route crosses itself where two of its connectors share more t
 
 
 class Course(NamedTuple):
-    """Lanes, in the order of `columns.ON_LINE`, `ON_ROUTE` and `AS_LOGGED`."""
+    """The lanes that a frame is scored against, in the order of `columns.ON_LINE`, `ON_ROUTE` and `AS_LOGGED`."""
 
     line: tuple[int, ...]
     route: tuple[int, ...]
@@ -27,7 +27,7 @@ class Course(NamedTuple):
 
 
 def find_course(city: City, blocks: Sequence[int], pose: np.ndarray) -> Course | None:
-    """For the ego at `pose`, from a frame's route as logged. None if that has no lanes."""
+    """Return the course of the ego at `pose`, given a frame's route as logged, or None if that has no lanes."""
     logged = tuple(dict.fromkeys(blocks))
     route = _mended(city, _joined(city, logged, pose))
     if not (lanes := _lanes_of(city, route)):
@@ -40,7 +40,7 @@ def _lanes_of(city: City, blocks: Sequence[int]) -> tuple[int, ...]:
 
 
 def _misfit(city: City, lane: int, pose: np.ndarray) -> tuple[float, float]:
-    """The distance to a lane's nearest vertex, and the angle to the lane there."""
+    """Return the distance to a lane's nearest vertex, and the angle to the lane there."""
     centre = city.lanes[lane].centre
     apart_m = np.hypot(*(centre - pose[:2]).T)
     at = min(int(apart_m.argmin()), len(centre) - 2)
@@ -49,7 +49,7 @@ def _misfit(city: City, lane: int, pose: np.ndarray) -> tuple[float, float]:
 
 
 def _joined(city: City, route: tuple[int, ...], pose: np.ndarray) -> tuple[int, ...]:
-    """The route, made to start under the ego if the ego is not on it."""
+    """Return the route, made to start under the ego if the ego is not on it."""
     near = sorted(city.block_tree.query(shapely.box(*pose[:2] - 1, *pose[:2] + 1), "intersects").tolist())
     if not near:
         apart_m = np.nan_to_num(shapely.distance(city.block_tree.geometries, shapely.Point(pose[:2])), nan=np.inf)
@@ -69,7 +69,7 @@ def _joined(city: City, route: tuple[int, ...], pose: np.ndarray) -> tuple[int, 
 
 @lru_cache(256)
 def _mended(city: City, route: tuple[int, ...]) -> tuple[int, ...]:
-    """With its gaps bridged, and cut where it first crosses itself."""
+    """Return the route with its gaps bridged, and cut where it first crosses itself."""
     whole = [route[0]]
     for block, after in pairwise(route):
         whole += [*_chain(city, block, [after], BLOCKS_ON)[1:-1], after]
@@ -82,7 +82,7 @@ def _mended(city: City, route: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _chain(city: City, start: int, goals: Collection[int], longest: int, forward: bool = True) -> list[int]:
-    """The fewest blocks from `start` to a goal, both included, or none.
+    """Return the fewest blocks from `start` to a goal, both included, or none.
 
     NAVSIM's search queues a block once for each way to it. It takes the goal that is queued first, by the way that is
     queued last, so each level is kept in both orders.
@@ -106,7 +106,7 @@ def _chain(city: City, start: int, goals: Collection[int], longest: int, forward
 
 
 def _first_lane(city: City, lanes: tuple[int, ...], pose: np.ndarray) -> int:
-    """The best aligned one under the rear axle; else one under the ego's centre; else the nearest."""
+    """Return the best aligned lane under the rear axle; else one under the ego's centre; else the nearest."""
     under = [lane for lane in sorted(city.lane_tree.query(shapely.Point(pose[:2]), "intersects")) if lane in lanes]
     if under:
         return int(min(under, key=lambda lane: _misfit(city, lane, pose)[1]))
@@ -117,7 +117,7 @@ def _first_lane(city: City, lanes: tuple[int, ...], pose: np.ndarray) -> int:
 
 @lru_cache(256)
 def _line(city: City, route: tuple[int, ...], first: int) -> tuple[int, ...]:
-    """The shortest way without a lane change to the last of the next 30 blocks, or else the one of most lanes."""
+    """Return the shortest way with no lane change to the last of the next 30 blocks, or else that of most lanes."""
     goal, allowed = route[route.index(city.block_of[first]) :][:BLOCKS_ON][-1], set(_lanes_of(city, route)) - {first}
     turns, best = count(1), (first,)
     queue: list[tuple[float, int, Any]] = [(0.0, 0, best)]

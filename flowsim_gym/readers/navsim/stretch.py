@@ -13,7 +13,7 @@ from flowsim_gym.readers.navsim.routes import Course
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.atlas import Excerpt, region_around
 from flowsim_gym.scenes.courses import stop_line
-from flowsim_gym.scenes.logged import logged_agents_in_3d, logged_ego
+from flowsim_gym.scenes.logged import logged_agents, logged_ego
 from flowsim_gym.scenes.matching import route_under
 from flowsim_gym.scenes.roadmap import build_map, closed
 from flowsim_gym.scenes.scene import TOKEN_BYTES, Courses, Recording, Scene, assemble_scene
@@ -26,10 +26,10 @@ HAIRLINE_M, KERBLESS_SEAM_M = 2e-5, 0.5
 def build_scene(
     name: str, log: Log, frames: slice, courses: Mapping[int, Course], city: City, split: str | None
 ) -> Scene:
-    """`courses` has one for each listed frame, by its number in the log."""
+    """Make a scene of these frames. `courses` has a course for each listed frame, by its number in the log."""
     poses, origin = log.poses[frames], log.poses[frames.start, :2].round()
     ego = logged_ego(log.time_us[frames], poses, log.motion[frames], origin)
-    bodies, tracks, sizes, box_heights = logged_agents_in_3d(log.boxes, frames, origin)
+    bodies, tracks, sizes, box_heights = logged_agents(log.boxes, frames, origin)
     area = city.excerpt(region_around(poses), origin, (lane for course in courses.values() for lane in course.line))
     drivable = closed(shapely.union_all(area.areas), HAIRLINE_M)
     if drivable.is_empty or not area.lanes:
@@ -72,7 +72,7 @@ def _route_lanes(ids: Collection[str], city: City, area: Excerpt) -> set[int]:
 
 
 def _red_connectors(reds: list[list[str]], city: City, area: Excerpt) -> dict[int, np.ndarray]:
-    """For each connector that is ever red, whether it is at each frame."""
+    """Return, for each lane connector that is ever red, whether it is red at each frame."""
     red: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(len(reds), bool))
     for frame, names in enumerate(reds):
         for lane in map(city.connector_named.get, names):
@@ -84,7 +84,7 @@ def _red_connectors(reds: list[list[str]], city: City, area: Excerpt) -> dict[in
 def _lights(
     red: dict[int, np.ndarray], logged: list[set[int]], driven: set[int], city: City, area: Excerpt
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """One light at the end of each lane, where nuPlan has one for each way on from there.
+    """Put one light at the end of each lane, where nuPlan has one for each way on from there.
 
     It is red if every way that counts is: those on that frame's route, or else those driven, or else all.
     The result is the lights, their states, and pairs of a light and a way that it guards.

@@ -38,7 +38,7 @@ class CanBus:
         return np.abs(time_us[:, None] - self._time_us).min(1) < SPAN_US
 
     def rates(self, time_us: np.ndarray) -> np.ndarray:
-        """Speed, acceleration and yaw rate. `accel` is not used, since on a slope it includes gravity. (3, times)"""
+        """Return speed, acceleration and yaw rate. `accel` is not used, as on a slope it has gravity. (3, times)"""
 
         def at(when_us: np.ndarray, column: int) -> np.ndarray:
             return np.interp(when_us, self._time_us, self._values[:, column])
@@ -48,7 +48,7 @@ class CanBus:
         return np.array([at(time_us, SPEED), acceleration, at(time_us, YAW_RATE)])
 
     def vector(self, time_us: int) -> list[float]:
-        """The 18 numbers of UniAD's info files: the last message's pose, the next one's motion, and two zeros."""
+        """Return the 18 numbers of UniAD's info files: the last message's pose, the next one's motion, two zeros."""
         following = int(np.searchsorted(self._time_us, time_us, "right"))
         before, after = self._values[np.clip([following - 1, following], 0, len(self._values) - 1)]
         return [*before[:ACCEL].tolist(), *after[ACCEL:].tolist(), 0.0, 0.0]

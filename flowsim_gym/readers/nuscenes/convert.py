@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Iterator
-from functools import partial
 from itertools import groupby
 from pathlib import Path
 
 from flowsim_gym.errors import InputError
+from flowsim_gym.readers.conversion import attempt_log, write_logs
 from flowsim_gym.readers.nuscenes.can_bus import CanBus, can_bus_file
 from flowsim_gym.readers.nuscenes.download import Download, open_download
 from flowsim_gym.readers.nuscenes.expansion import expansion_file, read_expansion
@@ -16,7 +16,7 @@ from flowsim_gym.scenes.atlas import Atlas
 from flowsim_gym.scenes.drives import scene_of
 from flowsim_gym.storage.shard import Skipped, pack_scenes
 from flowsim_gym.storage.store import Store
-from flowsim_gym.storage.writing import attempt_log, gather_logs, write_shards
+from flowsim_gym.storage.writing import MadeShard
 
 
 def convert_nuscenes(
@@ -35,7 +35,7 @@ def convert_nuscenes(
     rasters = sorted({location for location, _ in cities if not expansion_file(root, location).exists()})
     silent = [scene["name"] for scene in scenes if not can_bus_file(root, scene["name"]).exists()]
 
-    def convert(wanted: list[int]) -> Iterator[tuple[int, bytes | Skipped]]:
+    def convert(wanted: list[int]) -> Iterator[MadeShard]:
         for (location, image), shards in groupby(sorted(wanted, key=cities.__getitem__), cities.__getitem__):
             try:
                 city = Raster(root / image) if location in rasters else read_expansion(root, location)
@@ -43,13 +43,14 @@ def convert_nuscenes(
                 yield from ((shard, Skipped(scenes[shard]["name"], str(error))) for shard in shards)
                 continue
             for shard in shards:
-                yield shard, attempt_log(scenes[shard]["name"], partial(_shard, download, scenes[shard], city))
+                yield shard, attempt_log(scenes[shard]["name"], _shard, download, scenes[shard], city)
             del city  # or two would be in memory while the next is read
 
-    return write_shards(
+    return write_logs(
         path,
-        [scene["name"] for scene in scenes],
-        lambda wanted: gather_logs(convert(wanted), len(wanted), len(scenes), skip_bad_logs),
+        [(scene["name"], scene["name"]) for scene in scenes],
+        convert,
+        skip_bad_logs,
         origin="nuscenes",
         split=download.split,
         recipe={"missing": _missing(rasters, silent)},
@@ -64,7 +65,7 @@ def _shard(download: Download, scene: Row, city: Atlas | Raster) -> bytes:
 
 
 def _missing(rasters: list[str], silent: list[str]) -> list[dict[str, str]]:
-    """What the download lacks, for the store's description."""
+    """Return what the download lacks, for the store's description."""
     rows = []
     if rasters:
         effect = (

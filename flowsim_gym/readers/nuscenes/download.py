@@ -22,7 +22,7 @@ class Download(NamedTuple):
 
 
 def open_download(source: str | os.PathLike[str], split: str | None) -> Download:
-    """`source` is the data root or a folder of tables in it. Only mini is taken whole without being named."""
+    """Open a split, given the data root or a folder of tables in it. Only mini is taken whole without being named."""
     root = Path(os.path.abspath(Path(source).expanduser()))  # noqa: PTH100, because a link's target may lie elsewhere
     versions = [MINI, TRAINVAL, TEST]
     if root.name in versions and (root / "scene.json").is_file():
@@ -64,7 +64,7 @@ def open_download(source: str | os.PathLike[str], split: str | None) -> Download
 
 class _Tables(NuScenes):
     def __load_table__(self, table_name: str) -> Any:
-        """The devkit's own error does not say which file is damaged."""
+        """Load a table, and say which file is damaged, as the devkit's own error does not."""
         try:
             rows = super().__load_table__(table_name)
             if len({row["token"] for row in rows}) < len(rows):  # the devkit would let the last one win

@@ -54,7 +54,7 @@ def _atlas(city: NuScenesMap) -> Atlas:
 
 
 def _lanes(city: NuScenesMap) -> list[Lane]:
-    """Lanes, then connectors. The real maps name some successors that they lack."""
+    """Return the lanes, and then the connectors. The real maps name some successors that they lack."""
     lanes: dict[str, Lane] = {}
     outlines = {row["token"]: shapely.make_valid(city.extract_polygon(row["polygon_token"])) for row in city.lane}
     tokens = [*outlines, *(row["token"] for row in city.lane_connector)]
@@ -73,7 +73,10 @@ def _lanes(city: NuScenesMap) -> list[Lane]:
 
 
 def _find_neighbours(lanes: list[Lane], plain: int) -> None:
-    """The map names none. The first `plain` lanes are grouped by shape, and connectors by the groups that they join."""
+    """Fill in the lanes' neighbours, which the map does not name.
+
+    The first `plain` lanes are grouped by shape, and connectors by the groups that they join.
+    """
     outlines = np.array([lane.outline for lane in lanes[:plain]])
     near = shapely.STRtree(outlines).query(outlines, "dwithin", ADJOINING_M).T
     pairs = near[[a < b and _side_by_side(lanes[a], lanes[b]) for a, b in near]]
@@ -88,7 +91,7 @@ def _find_neighbours(lanes: list[Lane], plain: int) -> None:
 
 
 def _side_by_side(lane: Lane, other: Lane) -> bool:
-    """Whether, along the border that they share, both advance the same way."""
+    """Return whether two lanes advance the same way along the border that they share."""
     border = shapely.get_coordinates(lane.outline.intersection(other.outline.buffer(ADJOINING_M)))
     if not len(border):
         return False

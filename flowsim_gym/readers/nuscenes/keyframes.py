@@ -34,6 +34,7 @@ Row = dict[str, Any]
 
 
 def read_keyframes(tables: NuScenes, scene: Row, can_bus: CanBus) -> Drive:
+    """Return a scene's drive. Its motion is the CAN bus's at the keyframes that it covers, and else the poses'."""
     try:
         samples = [tables.get("sample", scene["first_sample_token"])]
         while samples[-1]["next"] and len(samples) <= scene["nbr_samples"]:
@@ -53,7 +54,10 @@ def read_keyframes(tables: NuScenes, scene: Row, can_bus: CanBus) -> Drive:
         raise InputError(
             f"Its rows in {tables.table_root} are damaged ({error!r:.200}). Download the metadata again."
         ) from error
-    return Drive(time_us, poses, _motion(time_us, poses, can_bus), boxes, recording, ZOE, ego_heights=heights)
+    rates = rates_of(time_us, poses)
+    if can_bus:
+        rates = np.where(can_bus.covers(time_us), can_bus.rates(time_us), rates)
+    return Drive(time_us, poses, motion_of(rates), boxes, recording, ZOE, ego_heights=heights)
 
 
 def _poses(rows: Sequence[Row]) -> tuple[np.ndarray, np.ndarray]:
@@ -66,16 +70,8 @@ def _poses(rows: Sequence[Row]) -> tuple[np.ndarray, np.ndarray]:
     return np.column_stack([values[:, :2], np.arctan2(ahead[:, 1], ahead[:, 0])]), np.hstack([values[:, 2:3], tilts])
 
 
-def _motion(time_us: np.ndarray, poses: np.ndarray, can_bus: CanBus) -> np.ndarray:
-    """From the CAN bus at the keyframes that it covers, and else from the poses. (frames, 4)"""
-    rates = rates_of(time_us, poses)
-    if can_bus:
-        rates = np.where(can_bus.covers(time_us), can_bus.rates(time_us), rates)
-    return motion_of(rates)
-
-
 def _boxes(tables: NuScenes, samples: list[Row]) -> Boxes:
-    """A cycle that nobody ever rides is static, and static objects have no velocity."""
+    """Return a scene's boxes. A cycle that nobody ever rides is static, and static objects have no velocity."""
     rows = [tables.get("sample_annotation", token) for sample in samples for token in sample["anns"]]
     frame = np.arange(len(samples)).repeat([len(sample["anns"]) for sample in samples])
     if not rows:
@@ -92,7 +88,7 @@ def _boxes(tables: NuScenes, samples: list[Row]) -> Boxes:
 
 
 def _recording(tables: NuScenes, samples: list[Row], shots: list[dict[str, Row]], can_bus: CanBus) -> Recording:
-    """`shots` has each keyframe's rows of sample_data, by sensor."""
+    """Return the record of a scene's sensors. `shots` has each keyframe's rows of sample_data, by sensor."""
 
     def fields(table: str, shot: Row, *more: str) -> Row:
         return {key: tables.get(table, shot[f"{table}_token"])[key] for key in ("translation", "rotation", *more)}

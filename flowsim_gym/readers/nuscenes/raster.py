@@ -14,7 +14,7 @@ PIXEL_M = 0.1
 
 
 class Raster:
-    """It takes a byte a pixel, up to 1.2 GB. Importing the devkit has lifted Pillow's limit on that."""
+    """A city's mask, at a byte a pixel and up to 1.2 GB. Importing the devkit has lifted Pillow's limit on that."""
 
     def __init__(self, file: Path) -> None:
         try:
@@ -26,7 +26,7 @@ class Raster:
             raise InputError(f"{file} is damaged ({error!r:.200}). Download the metadata again.") from error
 
     def excerpt(self, region: np.ndarray, origin: np.ndarray) -> Excerpt:
-        """As `Atlas.excerpt`: the mask's outline, to within a pixel."""
+        """Return what `Atlas.excerpt` would: the mask's outline to within a pixel, and no lanes."""
         west, south, east, north = (shapely.total_bounds(region) / PIXEL_M).round().astype(int).tolist()
         height = self._image.height  # the devkit has y = 0 at the middle of the row just below the image
         mask = np.asarray(self._image.crop((west, height - north, east, height - south)))
