@@ -137,7 +137,8 @@ class Latents:
         with FileLock(self.folder / ".lock") if dist.is_main else nullcontext():
             masks, work = dist.on_main(lambda: self._plan(offered, shape, chained))
             dist.check_shared(self.folder)
-            by_size = sorted(work, key=lambda shard: -sum(map(len, work[shard])))  # so that processes get equal work
+            # The largest shards go first, so that the processes get equal work.
+            by_size = sorted(work, key=lambda shard: -sum(map(len, work[shard])))
             own = sorted(by_size[dist.rank :: dist.size])
             with progress("Encoding", "frame", total=sum(len(some) for shard in own for some in work[shard])) as bar:
                 for shard in own:
