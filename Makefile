@@ -26,8 +26,8 @@ bench: .venv/.core
 
 # A GPU image often has its own torch and no network. There the report runs from source, and installs nothing.
 gpu-report:
-	@if [ ! -e .venv ] && python3 -c 'import torch' 2>/dev/null; then python3 benchmarks/gpu_report.py $(ARGS); \
-	else $(MAKE) .venv/.cuda && $(BIN)/python benchmarks/gpu_report.py $(ARGS); fi
+	@if [ ! -e .venv ] && python3 -c 'import torch' 2>/dev/null; then python3 tools/gpu_report.py $(ARGS); \
+	else $(MAKE) .venv/.cuda && $(BIN)/python tools/gpu_report.py $(ARGS); fi
 
 venv:
 	@if [ -e $(BIN)/pip ]; then \

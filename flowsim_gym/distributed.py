@@ -1,6 +1,6 @@
-"""The processes that `torchrun` starts for one job. Without it, the team is this process alone.
+"""The processes that `torchrun` starts for one job. Without it, a job has just this process.
 
-Only the command line and the programs in agents/ join it. A library function works `ALONE` unless it is given a team,
+Only the command line and the programs in agents/ join such a job. A library function defaults to `SINGLE_PROCESS`,
 so it starts no collective inside a user's own distributed program. torch is imported late, to keep `--help` quick.
 """
 
@@ -35,7 +35,7 @@ class DistributedError(FlowSimError, RuntimeError):
 
 @dataclass(frozen=True)
 class DistributedContext:
-    """Every process must make the same calls in the same order, but for `leads` and `share`."""
+    """This process's place in a job. All must make the same calls in the same order, but for `is_main` and `shard`."""
 
     rank: int = 0
     size: int = 1
@@ -45,7 +45,7 @@ class DistributedContext:
         return self.rank == 0
 
     def shard(self, count: int, what: str) -> slice:
-        """This process's rows of a batch. The shares differ by one at most."""
+        """Return this process's rows of a batch. The processes' counts differ by one at most."""
         if count < self.size:
             raise InputError(
                 f"{self.size} processes cannot share {count} {what}. Give {self.size} or more, or start fewer."
@@ -53,7 +53,7 @@ class DistributedContext:
         return slice(self.rank * count // self.size, (self.rank + 1) * count // self.size)
 
     def gather[Value](self, value: Value) -> list[Value]:
-        """Every process's value, by rank. It is pickled, so it should hold nothing that is on a GPU."""
+        """Return every process's value, by rank. It is pickled, so it should hold nothing that is on a GPU."""
         values = [value] * self.size
         if self.size > 1:
             with _talking() as distributed:
@@ -61,7 +61,7 @@ class DistributedContext:
         return values
 
     def on_main[Value](self, work: Callable[[], Value]) -> Value:
-        """The leader alone does `work`, and all get its result."""
+        """Do `work` in the main process alone, and return its result in all of them."""
         result: list[Any] = [work() if self.is_main else None]
         if self.size > 1:
             with _talking() as distributed:
@@ -69,7 +69,7 @@ class DistributedContext:
         return result[0]
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """Over the processes. It has no gradient."""
+        """Return the sum of all the processes' tensors, which has no gradient."""
         if self.size > 1:
             tensor = tensor.detach().contiguous().clone()
             with _talking() as distributed:
@@ -117,14 +117,14 @@ SINGLE_PROCESS = DistributedContext()
 
 
 def launched() -> DistributedContext:
-    """Where `torchrun` has put this process. Some clusters set RANK for programs that are no team, too."""
+    """Return where `torchrun` has put this process. RANK alone does not tell, since some clusters always set it."""
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return SINGLE_PROCESS
     return DistributedContext(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
 
 
 def is_main() -> bool:
-    """Whether this is the process that prints and writes the job's results."""
+    """Return whether this is the process that prints and writes the job's results."""
     return launched().is_main
 
 
@@ -139,7 +139,7 @@ def check_single_process(job: str) -> None:
 
 @contextmanager
 def distributed_context() -> Iterator[DistributedContext]:
-    """The team that `torchrun` started. The device "cuda" then means this process's own GPU."""
+    """Join the processes that `torchrun` started. The device "cuda" then means this process's own GPU."""
     import torch
     from torch import distributed
 

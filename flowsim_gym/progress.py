@@ -20,7 +20,7 @@ above_bars = tqdm.external_write_mode  # for what prints while a bar may be show
 
 
 def say(message: str) -> None:
-    """A line that stays, above any bar. Under `torchrun`, lines and bars are the first process's alone."""
+    """Print a line that stays, above any bar. Under `torchrun`, lines and bars are the first process's alone."""
     if is_main():
         tqdm.write(message, sys.stderr)
 
@@ -32,14 +32,14 @@ def say_once(message: str) -> None:
 
 
 def progress(title: str, unit: str, items: Iterable[Any] | None = None, **options: Any) -> Any:
-    """A bar that vanishes when it is done, and that writes seldom where it goes to a log."""
+    """Return a bar that vanishes when it is done, and that writes seldom where it goes to a log."""
     options |= {} if is_main() else {"disable": True}
     return tqdm(items, title, unit=unit, leave=False, mininterval=0.2 if sys.stderr.isatty() else 5, **options)
 
 
 @contextmanager
 def waiting(title: str, after_s: float = 0.0) -> Iterator[None]:
-    """For work that cannot count its steps, once it has taken `after_s`: a clock on a terminal, or a line in a log."""
+    """Show a clock on a terminal, or a line in a log, once work that cannot count its steps has taken `after_s`."""
     done = threading.Event()
 
     def keep_time() -> None:
@@ -62,7 +62,7 @@ def waiting(title: str, after_s: float = 0.0) -> Iterator[None]:
 
 @contextmanager
 def running(command: str) -> Iterator[None]:
-    """A clock for a whole command on a terminal, so that nothing slow is silent, not even importing torch."""
+    """Show a clock for a whole command on a terminal, so that nothing slow is silent, not even importing torch."""
     if not sys.stderr.isatty():
         yield
         return

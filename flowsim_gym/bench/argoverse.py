@@ -16,7 +16,7 @@ STEPS, LANES, LANE_M, SEGMENT_M = 110, 5, 3.5, 20
 
 
 def write_scenario(scene: Scene, folder: Path) -> None:
-    """With the scene's tracks, on a road of five lanes along its route."""
+    """Write the scene's tracks, on a road of five lanes along its route."""
     import pyarrow.parquet
 
     tracks = {"AV": (0, np.pad(scene.ego[:, :3], [(0, 0), (0, 2)]))}

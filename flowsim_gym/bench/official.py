@@ -45,7 +45,7 @@ Scorer = Callable[[np.ndarray], np.ndarray]
 
 
 def official_scorer(scene: Scene, frame: int) -> Scorer:
-    """`scorer_of` a frame of one of our scenes."""
+    """Return the official scorer, set up for a frame of one of our scenes."""
     window = cut_window(scene, frame - HISTORY, frame + SCORED_FRAMES + 1)
     egos = [_ego(state, at) for at, state in enumerate(window.ego[: HISTORY + 1].astype(float))]
     objects = [[*_objects(window, HISTORY + step / SUBSTEPS)] for step in range(41 if VERSION == "v2" else 51)]
@@ -60,7 +60,7 @@ def official_scorer(scene: Scene, frame: int) -> Scorer:
 
 
 def scorer_of(ego: Any, past: list[Any], objects: list[Any], line: np.ndarray, route: list[str], road: Any) -> Scorer:
-    """A function that interpolates, tracks and scores plans in one batch, and returns their NC sub-scores.
+    """Return a function that interpolates, tracks and scores a batch of plans, and gives their NC sub-scores.
 
     It scores one version, on a scene that is ready in memory, without lights, the reference or the human filter.
     """

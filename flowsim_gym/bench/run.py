@@ -15,10 +15,11 @@ import gymnasium
 import psutil
 import torch
 
-from flowsim_gym.bench.jobs import JOBS
+from flowsim_gym.bench.jobs import JOBS, Setup
 from flowsim_gym.bench.seeded import SEEDED, seeded_task
 from flowsim_gym.bench.stepping import BATCHED, ONE_ENV, bare_networks, predictor_gflop, single
-from flowsim_gym.bench.timing import Work, race
+from flowsim_gym.bench.studies import STUDIES
+from flowsim_gym.bench.timing import Work
 from flowsim_gym.env.settings import Settings
 from flowsim_gym.errors import InputError, unknown
 from flowsim_gym.inference.backends import is_replayable
@@ -30,18 +31,18 @@ from flowsim_gym.scenes.columns import FRAME_S
 from flowsim_gym.sim.kernels import choose_device
 from flowsim_gym.world.opening import open_scenes
 
-CASES = (*ONE_ENV, *BATCHED, *JOBS)
+CASES = (*ONE_ENV, *BATCHED, *JOBS)  # those that run by default
 BATCHES = {"cpu": (64, 512), "cuda": (64, 4096)}
 
 
 def bench(
     settings: Settings, batches: Sequence[int] = (), seconds: float = 2.0, only: Collection[str] = ()
 ) -> dict[str, Any]:
-    """Time the cases in `only`, or all of them. The settings' planner may also be one of `SEEDED`."""
+    """Time the cases in `only`, or else `CASES`. The settings' planner may also be one of `SEEDED`."""
     if not 0 < seconds <= 3600:
         raise InputError(f"Give a time for each case of over 0 and at most 3600 seconds, not {seconds}.")
-    for name in set(only) - set(CASES):
-        raise unknown("case", name, CASES)
+    for name in set(only) - {*CASES, *STUDIES}:
+        raise unknown("case", name, [*CASES, *STUDIES])
     device, store, seeded = choose_device(settings.device), open_scenes(settings.scenes), settings.planner in SEEDED
     with tempfile.TemporaryDirectory(prefix="flowsim-bench-") as scratch:
         folder = Path(scratch)
@@ -58,13 +59,16 @@ def bench(
         cases = [*((name, 1) for name in ONE_ENV), *((name, envs) for envs in batches for name in BATCHED)]
         trainable = planner.has_gradient and is_replayable(planner.plan)
         cases = [(name, envs) for name, envs in cases if name in (only or CASES) and (trainable or "ppo" not in name)]
-        if left_out := set(only) - set(JOBS) - {name for name, _ in cases}:
+        if left_out := set(only) & set(BATCHED) - {name for name, _ in cases}:
             raise InputError(
                 f"Case {min(left_out)} needs a planner whose `plan` has a gradient and is replayable. Leave it out."
             )
-        stepping = [_time_steps(name, envs, settings, seconds) for name, envs in progress("Stepping", "case", cases)]
+        setup = Setup(settings, open_scenes(settings.scenes), planner, device, batches[0], seconds, folder)
+        for name in progress("Studies", "study", [name for name in STUDIES if name in only]):
+            report |= STUDIES[name](setup._replace(folder=folder / name))
+        stepping = [_time_steps(name, setup._replace(envs=envs)) for name, envs in progress("Stepping", "case", cases)]
         wanted = [name for name in JOBS if name in (only or CASES)]
-        jobs = [_time_job(name, settings, folder / name, seconds) for name in progress("Other jobs", "job", wanted)]
+        jobs = [_time_job(name, setup._replace(folder=folder / name)) for name in progress("Other jobs", "job", wanted)]
     return report | {"stepping": stepping, "jobs": jobs}
 
 
@@ -87,9 +91,9 @@ def _hardware(device: torch.device) -> dict[str, Any]:
     }
 
 
-def _time_steps(name: str, envs: int, settings: Settings, seconds: float) -> dict[str, Any]:
-    """The memory is taken before the bare networks and the peer add theirs."""
-    device, keywords = choose_device(settings.device), vars(settings).copy()
+def _time_steps(name: str, setup: Setup) -> dict[str, Any]:
+    """Time one interface. Its memory is read before the bare networks and the peer add theirs."""
+    device, envs, keywords = setup.device, setup.envs, vars(setup.settings).copy()
     del keywords["tensors"]
     gc.collect()
     _memory(device)
@@ -101,7 +105,7 @@ def _time_steps(name: str, envs: int, settings: Settings, seconds: float) -> dic
         works["bare"] = bare
     if find_spec("highway_env"):
         works["highway"] = _highway()
-    rates = race(works, seconds, device)
+    rates = setup.race(works)
     own, bare_rate, peer = (rates.get(name) for name in ("env", "bare", "highway"))
     return {
         "interface": name,
@@ -116,13 +120,13 @@ def _time_steps(name: str, envs: int, settings: Settings, seconds: float) -> dic
     } | memory
 
 
-def _time_job(name: str, settings: Settings, folder: Path, seconds: float) -> dict[str, Any]:
+def _time_job(name: str, setup: Setup) -> dict[str, Any]:
     with redirect_stderr(io.StringIO()):  # each repeat would show its progress
-        return {"job": name} | JOBS[name](settings, folder, seconds) | _memory(choose_device(settings.device))
+        return {"job": name} | JOBS[name](setup) | _memory(setup.device)
 
 
 def _memory(device: torch.device) -> dict[str, float]:
-    """What the process holds now, and the most that torch has held on the GPU since the last call."""
+    """Return what the process holds now, and the most that torch has held on the GPU since the last call."""
     memory = {"host_gb": psutil.Process().memory_info().rss / 1e9}
     if device.type == "cuda":
         memory["gpu_gb"] = torch.cuda.max_memory_allocated(device) / 1e9
@@ -131,7 +135,7 @@ def _memory(device: torch.device) -> dict[str, float]:
 
 
 def _highway() -> Work:
-    """highway-fast-v0 as it comes, but with our 0.5 s step, holding its lane and speed."""
+    """Step highway-fast-v0 as it comes, but with our 0.5 s step. The car holds its lane and speed."""
     env = gymnasium.make("highway_env:highway-fast-v0", config={"policy_frequency": round(1 / FRAME_S)})
     env.reset(seed=0)
 

@@ -2,6 +2,8 @@
 
 import math
 from abc import ABC
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,7 @@ from flowsim_gym.planners.encoding import encode_store
 from flowsim_gym.planners.transfuser.heads import HeadSizes, TransFuserHeads, TransFuserPlanner
 from flowsim_gym.planners.transfuser.planner import TransFuser
 from flowsim_gym.scenes.columns import FRAME_S
+from flowsim_gym.scenes.scene import Scene
 from flowsim_gym.storage.mixed import refuse_mixture
 from flowsim_gym.storage.store import Store
 from flowsim_gym.storage.writing import write_store
@@ -43,7 +46,7 @@ class _Seeded(Planner, ABC):
 
 
 class FullSparse(_Seeded, TransFuserPlanner):
-    """TransFuser's latent and heads."""
+    """Has TransFuser's latent and heads."""
 
     name, latent_spec, sensor_range_m = "full-sparse", TransFuser.latent_spec, CAMERA_RANGE_M
 
@@ -57,7 +60,7 @@ class FullSparse(_Seeded, TransFuserPlanner):
 
 
 class FullDense(_Seeded):
-    """UniAD's latent, without its heads."""
+    """Has UniAD's latent, but none of its heads."""
 
     name, latent_shape, latent_reach_m, poses, has_gradient = "full-dense", (256, 200, 200), 51.2, 6, False
     sensor_range_m = latent_reach_m
@@ -70,11 +73,18 @@ class FullDense(_Seeded):
         return self.coasting(status), state
 
 
+class FullDenseWithTracks(FullDense):
+    """Adds a memory as large as UniAD's."""
+
+    def initial_state(self, batch: int, device: torch.device) -> Tensors:
+        return {"tracks": torch.zeros(batch, 300, 1555, device=device)}
+
+
 SEEDED: dict[str, type[_Seeded]] = {kind.name: kind for kind in (FullSparse, FullDense)}
 
 
 def seeded_networks(name: str) -> tuple[Planner, nn.Module]:
-    """The planner, and the predictor that `flowsim train` would build for it."""
+    """Return the planner, and the predictor that `flowsim train` would build for it."""
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
         planner = SEEDED[name]()
@@ -84,7 +94,7 @@ def seeded_networks(name: str) -> tuple[Planner, nn.Module]:
 
 
 def seeded_task(name: str, store: Store, folder: Path, pool_mb: float, device: torch.device) -> dict[str, Any]:
-    """The env's keywords, with a copy of the first of the store's scenes, encoded, in `folder`."""
+    """Encode a copy of the store's first scenes in `folder`, and return the env's keywords for driving on them."""
     refuse_mixture(store, "A planner with seeded weights is timed on a copy of one store.")
     planner, predictor = seeded_networks(name)
     sizes_mb = store.summary.frames.cumsum() * 2e-6 * math.prod(planner.latent_shape)
@@ -93,15 +103,12 @@ def seeded_task(name: str, store: Store, folder: Path, pool_mb: float, device: t
     return {"scenes": scenes, "planner": planner, "source": predictor}
 
 
-def copy_scenes(store: Store, count: int, folder: Path) -> Store:
-    """The first few, without latents."""
-    copy = write_store(
-        folder,
-        store.names[:count],
-        lambda indices: [store[index] for index in indices],
-        origin=store.origin,
-        split="train",
-        recipe={},
-    )
+def copy_scenes(store: Store, count: int, folder: Path, change: Callable[[Scene], Scene] = replace) -> Store:
+    """Write the store's first `count` scenes to `folder`, after `change` and without their latents."""
+
+    def read(indices: Iterable[int]) -> list[Scene]:
+        return [change(store[index]) for index in indices]
+
+    copy = write_store(folder, store.names[:count], read, origin=store.origin, split="train", recipe={})
     copy.label = store.label
     return copy

@@ -45,7 +45,7 @@ def single(envs: int, **keywords: Any) -> Stepping:
 
 
 def vector(envs: int, **keywords: Any) -> Stepping:
-    """A call that an env spends on its reset does not count."""
+    """Step the vector env. A call that an env spends on its reset does not count."""
     batch: Any = gymnasium.make_vec(ENV_ID, envs, **keywords)
     observation, resetting = batch.reset(seed=0)[0], 0
 
@@ -71,7 +71,7 @@ def sb3(envs: int, **keywords: Any) -> Stepping:
 
 
 def rollouts(envs: int, stock: bool, **keywords: Any) -> Stepping:
-    """PPO's `learn` without its updates, which leaves `collect_rollouts`. The `stock` policy is not a planner."""
+    """Run PPO's `learn` without its updates, which leaves `collect_rollouts`. The `stock` policy is not a planner."""
     venv: Any = make_vec_env(ENV_ID, envs, seed=0, **keywords)
     sizes: dict[str, Any] = {"n_steps": ROLLOUT_STEPS, "batch_size": ROLLOUT_STEPS * envs}
     model: Any
@@ -90,7 +90,7 @@ def rollouts(envs: int, stock: bool, **keywords: Any) -> Stepping:
 
 
 def game(envs: int, **keywords: Any) -> Stepping:
-    """With one adversary, which holds its speed and heading."""
+    """Step the PettingZoo env with one adversary, which holds its speed and heading."""
     env = parallel_env(**keywords)
     observations, _ = env.reset(seed=0)
 
@@ -130,7 +130,7 @@ BATCHED: dict[str, Callable[..., Stepping]] = {
 
 
 def bare_networks(engine: Engine) -> Work | None:
-    """The predictor and then the planner, on inputs that lie ready on their device. None if there is no predictor."""
+    """Return work that runs just the predictor and the planner on ready inputs, or None if there is no predictor."""
     if not isinstance(engine.source, Predicted):
         return None
     device, predictor, predict = engine.network_device, engine.source.predictor, engine.source.run
@@ -148,7 +148,7 @@ def bare_networks(engine: Engine) -> Work | None:
 
 
 def predictor_gflop(engine: Engine) -> float | None:
-    """For one step of one env, as torch counts them."""
+    """Return the predictor's GFLOP for one step of one env, as torch counts them."""
     if not isinstance(engine.source, Predicted):
         return None
     anchor, keys, _, *conditions = (tensor[:1] for tensor in _inputs(engine, engine.source))

@@ -17,7 +17,7 @@ type Work = Callable[[], Any]  # returns how much it did, as a number or as a te
 
 
 def race(works: Mapping[str, Work], seconds: float, device: torch.device) -> dict[str, float]:
-    """What each does in a second, over about `seconds` of its own, and at least one call."""
+    """Return how much each work does in a second. Each runs for about `seconds`, and for at least one call."""
     for work in works.values():
         work()  # which may compile
         start = now(device)

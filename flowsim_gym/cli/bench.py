@@ -22,7 +22,8 @@ def bench(
         list[str] | None,
         Option(
             help="A case; repeat for more. single, pettingzoo, numpy, tensors, sb3, ppo, stock-ppo, pettingzoo-batch, "
-            "reset, render, score, generate, convert, encode, train or attack."
+            "reset, render, score, generate, convert, encode, train or attack. "
+            "These run only when named: launches, long-run, traffic, scene-size and worker."
         ),
     ] = None,
     seconds: Annotated[float, Option(help="For each case, and for each thing that it is compared with.")] = 2.0,

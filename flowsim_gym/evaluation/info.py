@@ -70,7 +70,7 @@ def describe_store(store: Store) -> dict[str, Any]:
 
 
 def describe_latents(latents: Latents) -> dict[str, Any]:
-    """How many frames are encoded, and from how many anchors the env can play episodes of each length."""
+    """Count the encoded frames, and the anchors from which the env can play episodes of each length."""
     if isinstance(latents.store, MixedStore):
         return {"stores": [{"store": own.store.label} | describe_latents(own) for own in latents.on_disk]}
     store, encoded = latents.store, np.concatenate(latents.encoded)

@@ -47,7 +47,7 @@ class Finding(NamedTuple):
 
 
 def check_installation(device: str | None = None) -> dict[str, Any]:
-    """A row for each check. A fault stops something from working; a note is about something optional."""
+    """Return a row for each check. A fault stops something from working; a note is about something optional."""
     packages = "Put the packages above right. If none is at fault, reinstall"
     checks: dict[str, tuple[Callable[[], Finding], str]] = {
         "version": (_version, REINSTALL),
@@ -88,7 +88,7 @@ def _version() -> Finding:
 
 
 def _extras() -> list[str]:
-    """Those for users."""
+    """Return the names of the extras that are meant for users."""
     extras = metadata.metadata(DISTRIBUTION).get_all("Provides-Extra", []) if _installed(DISTRIBUTION) else []
     return [extra for extra in extras if extra != "dev"]
 
@@ -117,7 +117,7 @@ def _extra(extra: str) -> Finding:
 
 
 def _packages(needed: list[Requirement], command: str, unsupported: str) -> Finding:
-    """`unsupported` is the status for packages that import, but whose version is not one that we ask for."""
+    """Check that packages import. One that does, but whose version we do not ask for, has status `unsupported`."""
     versions = {each.name: _installed(each.name) for each in needed}
     wrong = [
         f"{each.name} is {version or 'missing'}, and should be {each.specifier}"
@@ -140,7 +140,7 @@ def _packages(needed: list[Requirement], command: str, unsupported: str) -> Find
 
 
 def _navsim() -> Finding:
-    """Without importing it, because it may be a stranger's."""
+    """Look for NAVSIM without importing it, because a package of that name may be a stranger's."""
     if not (spec := find_spec("navsim")):
         return Finding(OK, "absent; only NAVSIM agents other than TransFuser need it")
     folders = [Path(folder) for folder in spec.submodule_search_locations or ()]

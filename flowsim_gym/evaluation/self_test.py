@@ -18,14 +18,14 @@ SWEEPS = 256
 
 @scalar
 def sweep_box(item: int, shares: Array) -> None:
-    """How far a car gets on its way through another, whose place and heading are drawn from `item`."""
+    """Compute how far a car gets on its way through another, whose place and heading are drawn from `item`."""
     heading = math.pi * uniform(item, 0)
     other = (5 + 10 * uniform(item, 1), 6 * uniform(item, 2) - 3, math.cos(heading), math.sin(heading), 2.0, 1.0)
     shares[item] = first_touch((0.0, 0.0, 1.0, 0.0, 2.0, 1.0), 20.0, 0.0, other)
 
 
 def kernel_error(device: torch.device) -> float:
-    """The largest difference between a compiled kernel and the same function as plain Python."""
+    """Return the largest difference between a compiled kernel and the same function as plain Python."""
     compiled, plain = torch.zeros(SWEEPS, dtype=torch.float64, device=device), torch.zeros(SWEEPS, dtype=torch.float64)
     launch(sweep_box, SWEEPS, device, compiled)
     for item in range(SWEEPS):
@@ -34,7 +34,7 @@ def kernel_error(device: torch.device) -> float:
 
 
 def network_error_m(device: torch.device) -> float:
-    """The largest difference between a shipped planner's plans on `device`, and on the CPU in float64."""
+    """Return the largest difference between a shipped planner's plans on `device`, and on the CPU in float64."""
     planner, generator = load_planner(), torch.Generator().manual_seed(0)
     bev = torch.rand(2, sensor.CHANNELS, sensor.PIXELS, sensor.PIXELS, generator=generator).gt(0.9).float()
     status = torch.rand(2, STATUS, generator=generator)

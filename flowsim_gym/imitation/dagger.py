@@ -24,12 +24,12 @@ from flowsim_gym.training.optimise import noise_like, optimise
 from flowsim_gym.training.run import finishing
 
 LESSONS: dict[str, type[SparseLesson | DenseLesson]] = {"compact-sparse": SparseLesson, "compact-dense": DenseLesson}
-FLEETS = 48  # batches of episodes that take turns, so that one step's samples are unlike the last's
+SIMULATORS = 48  # each has a batch of episodes; they take turns, so that one step's samples are unlike the last's
 LATENT_NOISE = 0.15  # keeps the heads from leaning on differences too small to mean anything
 
 
 def plan_loss(plan: Tensor, target: Tensor) -> Tensor:
-    """L1, weighted towards what the tracker acts on: the first poses, and the sideways error."""
+    """Return an L1 loss that is weighted towards what the tracker acts on: the first poses, and the sideways error."""
     by_time = 2 / torch.arange(1.0, plan.shape[1] + 1, device=plan.device).clamp(min=2)
     return ((plan - target).abs() * by_time[:, None] * plan.new_tensor([1.0, 2.0, 10.0])).sum(-1).mean()
 
@@ -47,18 +47,18 @@ def imitate(store: Store, out: Path, settings: ImitationSettings, device: torch.
         device, [cut_window(scene, *span) for scene in store for span in window_spans(len(scene.ego))]
     )
     odds = _window_odds(store, device)
-    fleets = [Simulator(scene_batch, settings.batch, planner.poses) for _ in range(FLEETS)]
-    for fleet in fleets:
-        _restart(fleet, torch.ones(settings.batch, dtype=torch.bool, device=device), odds)
+    sims = [Simulator(scene_batch, settings.batch, planner.poses) for _ in range(SIMULATORS)]
+    for sim in sims:
+        _restart(sim, torch.ones(settings.batch, dtype=torch.bool, device=device), odds)
 
     def losses_at(step: int) -> dict[str, Tensor]:
-        fleet = fleets[step % FLEETS]
-        latent = true_latents(planner, fleet, torch.randint(2**31, (fleet.envs,), device=device))
-        plans, losses = lesson(latent + LATENT_NOISE * noise_like(latent), fleet)
-        expert = fleet.expert_plans()
-        own_turn = torch.rand(fleet.envs, 1, 1, device=device) < min(10 * step / settings.steps, 0.9)
-        fleet.step(plans.where(own_turn, expert))
-        _restart(fleet, _over(fleet), odds)
+        sim = sims[step % SIMULATORS]
+        latent = true_latents(planner, sim, torch.randint(2**31, (sim.envs,), device=device))
+        plans, losses = lesson(latent + LATENT_NOISE * noise_like(latent), sim)
+        expert = sim.expert_plans()
+        own_turn = torch.rand(sim.envs, 1, 1, device=device) < min(10 * step / settings.steps, 0.9)
+        sim.step(plans.where(own_turn, expert))
+        _restart(sim, _over(sim), odds)
         return {"plan": plan_loss(plans, expert)} | losses
 
     record = {"scenes": len(store), "store": store.identity, **asdict(settings)}
@@ -69,11 +69,11 @@ def imitate(store: Store, out: Path, settings: ImitationSettings, device: torch.
     return result["losses"]
 
 
-def _over(fleet: Simulator) -> Tensor:
-    """Episodes that have failed, strayed or run out of log, and some at random; more of those that stand still."""
-    state = fleet.state
+def _over(sim: Simulator) -> Tensor:
+    """Mark episodes that have failed, strayed or run out of log, and others at random, standing ones most often."""
+    state = sim.state
     failed = state.events[:, [s.COLLISION, s.STRUCK, s.OFF_ROAD]].any(1) | (state.events[:, s.ROUTE_OFFSET_M].abs() > 3)
-    ended = state.frame + 1 >= fleet.scene_batch.frames(state.slot)
+    ended = state.frame + 1 >= sim.scene_batch.frames(state.slot)
     chance = torch.where(state.ego[:, c.SPEED].abs() < 0.3, 0.3, 0.1)
     return failed | ended | (torch.rand_like(chance) < chance)
 
@@ -85,20 +85,20 @@ def _window_odds(store: Store, device: torch.device) -> Tensor | None:
     return torch.from_numpy(odds).to(device) if len(store.members) > 1 else None
 
 
-def _restart(fleet: Simulator, mask: Tensor, odds: Tensor | None) -> None:
-    """At random logged frames, with the ego knocked out of its logged state."""
-    slots = fleet.scene_batch.slots
+def _restart(sim: Simulator, mask: Tensor, odds: Tensor | None) -> None:
+    """Start new episodes at random logged frames, with the ego knocked out of its logged state."""
+    slots = sim.scene_batch.slots
     if odds is None:
-        slot = torch.randint(len(slots.rows), (fleet.envs,), device=fleet.device)
+        slot = torch.randint(len(slots.rows), (sim.envs,), device=sim.device)
     else:
-        slot = odds.multinomial(fleet.envs, replacement=True)
-    frame = (torch.rand(fleet.envs, device=fleet.device) * (fleet.scene_batch.frames(slot) - 1)).long()
+        slot = odds.multinomial(sim.envs, replacement=True)
+    frame = (torch.rand(sim.envs, device=sim.device) * (sim.scene_batch.frames(slot) - 1)).long()
     ego = slots.padded.ego[slot, frame]
-    knock = torch.randn(5, fleet.envs, device=fleet.device) * torch.rand(fleet.envs, device=fleet.device)
+    knock = torch.randn(5, sim.envs, device=sim.device) * torch.rand(sim.envs, device=sim.device)
     ego[:, c.X] -= 0.7 * knock[0] * ego[:, c.HEADING].sin()
     ego[:, c.Y] += 0.7 * knock[0] * ego[:, c.HEADING].cos()
     ego[:, c.HEADING] += 0.09 * knock[1]
     ego[:, c.SPEED] = (ego[:, c.SPEED] + 3.5 * knock[2] + 0.5).clamp(0, 17)
     ego[:, c.ACCELERATION] += knock[3]
     ego[:, c.STEERING] += 0.03 * knock[4]
-    fleet.start(slot, frame, mask, ego)
+    sim.start(slot, frame, mask, ego)

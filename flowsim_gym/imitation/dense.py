@@ -20,12 +20,12 @@ class DenseLesson:
         self.planner = CompactDense()
         self.planner.perception.agents[-1].get_parameter("bias").data[0] = -4.0  # most cells are empty
 
-    def __call__(self, latent: Tensor, fleet: Simulator) -> tuple[Tensor, Tensors]:
-        """The plans, and the losses of the other heads."""
-        heads, envs = self.planner.perception, min(PERCEIVED, fleet.envs)
+    def __call__(self, latent: Tensor, sim: Simulator) -> tuple[Tensor, Tensors]:
+        """Return the plans, and the losses of the other heads."""
+        heads, envs = self.planner.perception, min(PERCEIVED, sim.envs)
         fields, road = heads.fields(latent[:envs])
-        boxes, real, agents = labels.true_boxes(fleet, LABELLED_BOXES)
-        motion, logged = labels.true_motion(fleet, agents, POSES)
+        boxes, real, agents = labels.true_boxes(sim, LABELLED_BOXES)
+        motion, logged = labels.true_motion(sim, agents, POSES)
         apart_m = torch.cdist(heads.centres.expand(envs, -1, -1), boxes[:envs, :, :2])
         apart_m, nearest = apart_m.where(real[:envs, None], torch.inf).min(-1)
         present, judged = apart_m < MUST_M, (apart_m < MUST_M) | (apart_m > MAY_M)
@@ -42,13 +42,13 @@ class DenseLesson:
         score = functional.binary_cross_entropy_with_logits(
             fields["logit"][..., 0], present.float(), judged.float(), reduction="sum"
         )
-        classes, count = labels.true_segmentation(fleet, envs, map_only=True), max(len(env), 1)
+        classes, count = labels.true_segmentation(sim, envs, map_only=True), max(len(env), 1)
         painted = torch.stack([classes == labels.CENTRE_LINE, classes != labels.BACKGROUND], 1).float()
-        return self.planner.plan_head(latent, fleet.state.status.clone()), {
+        return self.planner.plan_head(latent, sim.state.status.clone()), {
             "boxes": (score + 0.4 * shape.sum()) / count,
             "motion": 0.05 * astray.sum() / count,
             "map": 4 * functional.binary_cross_entropy_with_logits(road, painted),
         }
 
     def finish(self) -> None:
-        """The planner is ready as it is."""
+        """Do nothing, since the planner is ready as it is."""

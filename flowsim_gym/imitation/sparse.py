@@ -24,11 +24,11 @@ class SparseLesson:
         self.planner = CompactSparse()
         self._homes = _ease_learning(self.planner)
 
-    def __call__(self, latent: Tensor, fleet: Simulator) -> tuple[Tensor, Tensors]:
-        """The plans, and the losses of the other heads."""
-        heads, (boxes, real, _) = self.planner.heads, true_boxes(fleet, SIZES.boxes)
-        outputs = heads(latent, fleet.state.status.clone())
-        segmentation = heads.segment(latent[:SEGMENTED]), true_segmentation(fleet, min(SEGMENTED, fleet.envs))
+    def __call__(self, latent: Tensor, sim: Simulator) -> tuple[Tensor, Tensors]:
+        """Return the plans, and the losses of the other heads."""
+        heads, (boxes, real, _) = self.planner.heads, true_boxes(sim, SIZES.boxes)
+        outputs = heads(latent, sim.state.status.clone())
+        segmentation = heads.segment(latent[:SEGMENTED]), true_segmentation(sim, min(SEGMENTED, sim.envs))
         return outputs["plan"], {
             "boxes": _box_loss(outputs["boxes"], outputs["box_logits"], boxes, real, self._homes.to(latent.device)),
             "map": functional.cross_entropy(*segmentation, weight=latent.new_tensor(CLASS_WEIGHTS)),
@@ -42,7 +42,7 @@ class SparseLesson:
 
 
 def _box_loss(boxes: Tensor, logits: Tensor, truth: Tensor, real: Tensor, homes: Tensor) -> Tensor:
-    """Hungarian matching, as in DETR. Each query prefers boxes near its home, which settles the matching early."""
+    """Return the loss of boxes matched as in DETR. Each query prefers those near its home, which settles it early."""
     missing = boxes.shape[1] - truth.shape[1]  # a store may have fewer agents than there are queries
     truth, real = functional.pad(truth, (0, 0, 0, missing)), functional.pad(real, (0, missing))
     centres = truth[..., :2]
@@ -60,7 +60,7 @@ def _box_loss(boxes: Tensor, logits: Tensor, truth: Tensor, real: Tensor, homes:
 
 
 class _Scaled(nn.Module):
-    """A weight that is learned in other units: `before @ weight @ after`."""
+    """Lets a weight be learned in other units. The layer gets `before @ weight @ after`."""
 
     def __init__(self, before: Tensor | None = None, after: Tensor | None = None) -> None:
         super().__init__()
@@ -74,7 +74,7 @@ class _Scaled(nn.Module):
 def _ease_learning(planner: CompactSparse) -> Tensor:
     """Choose starting weights and units that need few steps; both fold into TransFuser's plain layers afterwards.
 
-    Returns the box queries' homes. (boxes, 2)
+    Return the box queries' homes. (boxes, 2)
     """
     heads = planner.heads
     # The plan is learned as steps between poses, and the status in units of its usual size.

@@ -3,5 +3,5 @@
 from typing import Annotated, Literal
 
 AllowTestSplit = Annotated[bool, "Train even on a store of a validation or test split."]
-OptimiserName = Annotated[Literal["muon", "adamw"], "The optimiser. Each has its own default learning rate."]
+OptimiserName = Annotated[Literal["muon", "adamw"], "What updates the weights."]
 Seed = Annotated[int, "Fixes all that is random.", {"min": 0, "max": 2**32 - 1}]

@@ -19,15 +19,16 @@ CHECKPOINT_S = 60.0
 
 @contextmanager
 def finishing(out: Path) -> Iterator[None]:
-    """Around the writing of a run's result, which the checkpoint outlives if that fails."""
+    """Delete the run's checkpoint once the block has written its result. If that fails, the checkpoint stays."""
     yield
     checkpoint_path(out).unlink(missing_ok=True)
 
 
 class Run:
-    """`parts` are modules and optimisers. A checkpoint beside `out` restores them, if its `settings` is the same.
+    """Tracks a run that trains `parts`, its modules and optimisers. A checkpoint beside `out` restores them.
 
-    A team's processes hold equal parts, and only its leader touches the disk, so a run resumes with any number of them.
+    A checkpoint with other `settings` is refused. All processes hold equal parts and only the main one touches the
+    disk, so a run resumes with any number of them.
     """
 
     def __init__(
@@ -39,12 +40,12 @@ class Run:
         dist: DistributedContext = SINGLE_PROCESS,
     ) -> None:
         self._checkpoint, self._parts, self._saved_at = Checkpoint(out, settings, dist), parts, time.monotonic()
-        self.done, self.steps, self._leads = 0, steps, dist.is_main
+        self.done, self.steps, self._is_main = 0, steps, dist.is_main
         self.notes: dict[str, Tensor] = {}  # as last given to `advance` before the checkpoint
         if saved := self._checkpoint.load():
             self._restore(saved)
         self._open = ExitStack()
-        if self._leads:
+        if self._is_main:
             self._take_over(out)
 
     def __enter__(self) -> Self:
@@ -54,7 +55,7 @@ class Run:
         self._open.close()
 
     def log(self, step: int, values: Mapping[str, Any], shown: bool = True) -> None:
-        if not self._leads:
+        if not self._is_main:
             return
         for name, value in values.items():
             self._board.add_scalar(name, value, step)
@@ -64,7 +65,7 @@ class Run:
     def advance(self, done: int, notes: dict[str, Tensor] | None = None) -> None:
         """Say how many steps are done. A checkpoint is written every minute."""
         before, self.done = self.done, done
-        if not self._leads:
+        if not self._is_main:
             return
         self._bar.update(min(done, self.steps) - before)
         if time.monotonic() - self._saved_at > CHECKPOINT_S and done < self.steps:

@@ -39,7 +39,7 @@ def save_weights(
 
 
 def read_weights(path: Path, kind: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The header and the tensors that `save_weights` wrote."""
+    """Return the header and the tensors that `save_weights` wrote."""
     if not path.is_file():
         raise MissingError(f"There is no {kind} file at {path}. Check the path.")
     try:
@@ -80,7 +80,7 @@ def check_finite(tensors: dict[str, Tensor], path: str | os.PathLike[str]) -> No
 
 
 def _checksum(tensors: dict[str, Tensor]) -> int:
-    """Of their bytes, since NumPy has no bfloat16."""
+    """Return a checksum of the tensors' bytes, not their values, since NumPy has no bfloat16."""
     return checksum(
         {
             f"{name} {each.dtype} {list(each.shape)}": each.flatten().view(torch.uint8).numpy()
@@ -90,7 +90,7 @@ def _checksum(tensors: dict[str, Tensor]) -> int:
 
 
 def names_a_file(name: object) -> bool:
-    """Whether an argument that takes a name or a path was given a path."""
+    """Return whether an argument that takes a name or a path was given a path."""
     if isinstance(name, str):
         return bool(Path(name).suffix) or len(Path(name).parts) > 1 or Path(name).is_file()
     return isinstance(name, os.PathLike)

@@ -13,6 +13,8 @@ from flowsim_gym.bench.argoverse import write_scenario
 from flowsim_gym.bench.run import CASES
 from flowsim_gym.bench.seeded import seeded_networks
 from flowsim_gym.bench.stepping import vector
+from flowsim_gym.bench.studies import STUDIES
+from flowsim_gym.latent.pool import Pool
 from flowsim_gym.latent.scene_conditions import AGENT_FEATURES, EGO_FEATURES
 from flowsim_gym.readers.av2 import convert_av2
 from flowsim_gym.sim.raster import CHANNELS
@@ -27,6 +29,16 @@ def test_it_times_every_case_and_leaves_the_store_alone(flowsim, store):
     assert all(bool(row["times_highway"]) == bool(find_spec("highway_env")) for row in report["stepping"])
     assert all(row["per_s"] > 0 for row in report["jobs"])
     assert report["weights"] == "trained" and set(store.path.rglob("*")) == files
+
+
+def test_the_studies_report_their_figures(flowsim, store):
+    only = [part for name in STUDIES for part in ("--only", name)]
+    report = flowsim("bench", store.path, "--envs", 2, "--seconds", 0.01, "--device", "cpu", *only)
+    assert report["torch_operations_per_step"] > 100 and report["launches_per_step"] is None
+    assert report["steps_per_s"] > 0 and min(report["peak_gb_by_tenth"]) > 0.5 * report["before_gb"] > 0
+    ratios = report["reactive_over_log"] | report["scoring_time_with_ten_times_the"]
+    assert list(ratios) == ["env", "simulator", "agents", "polygons"] and min(ratios.values()) > 0
+    assert report["worker_ms_per_call"] > 0 and not report["stepping"] and not report["jobs"]
 
 
 def test_full_size_timings_say_that_they_are_seeded_and_outgrow_the_pool(flowsim, store):
@@ -64,7 +76,7 @@ def test_a_call_spent_on_a_reset_is_not_a_step(store):
 
 def test_swaps_of_the_pool_are_counted(store):
     engine, step = vector(2, scenes=store, source="copy", pool_mb=0.01)
-    for _ in range(2 * engine._pool.turn_steps_for(2) + 1):
+    for _ in range(2 * Pool(engine.dataset, engine.device, 0.01).turn_steps_for(2) + 1):
         step()
     assert engine.pool_swaps == 2
 

@@ -12,9 +12,10 @@ import typer
 from support.paths import ROOT
 
 from flowsim_gym.bench.run import CASES
+from flowsim_gym.bench.studies import STUDIES
 from flowsim_gym.cli.main import app
 
-SCRIPT = ROOT / "benchmarks/gpu_report.py"
+SCRIPT = ROOT / "tools/gpu_report.py"
 report = SimpleNamespace(**runpy.run_path(str(SCRIPT)))
 
 
@@ -84,16 +85,18 @@ def test_the_cases_use_commands_and_options_that_exist(small, tmp_path):
     commands = typer.main.get_command(app).commands
     cases = report.headline_cases("cuda", small, tmp_path)
     for name, *options in (each.arguments[2:] for each in cases if each.arguments[1] == "flowsim_gym"):
-        assert set(commands[name].make_context(name, options).params.get("only") or ()) <= set(CASES)
+        assert set(commands[name].make_context(name, options).params.get("only") or ()) <= {*CASES, *STUDIES}
     assert str(ROOT / "tests/sim/test_cuda.py") in {each.name: each for each in cases}["tests"].arguments
 
 
-def test_it_writes_a_report_where_no_package_is_installed_and_never_replaces_one(tmp_path):
+def test_it_writes_a_report_where_only_typer_can_be_imported_and_never_replaces_one(tmp_path):
     python = tmp_path / "python"
     python.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -S "$@"\n')
     python.chmod(0o755)
-    code = f"import runpy, sys; sys.executable = {str(python)!r}; runpy.run_path({str(SCRIPT)!r}, run_name='__main__')"
-    command = [python, "-c", code, out := tmp_path / "new/report.json", "--only", "score"]
+    code = f"import runpy, sys; sys.executable = {str(python)!r}; "  # so the cases have no package at all
+    code += "sys.modules.update(dict.fromkeys(['flowsim_gym', 'gymnasium', 'numpy', 'torch'])); "
+    code += f"runpy.run_path({str(SCRIPT)!r}, run_name='__main__')"
+    command = [sys.executable, "-c", code, out := tmp_path / "new/report.json", "--only", "score"]
     assert subprocess.run(command).returncode == 1
     score = json.loads(before := out.read_text())["cases"][-1]
     assert (score["case"], score["status"]) == ("score", "failed") and "No module named" in score["stderr"]

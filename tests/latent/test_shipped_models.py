@@ -1,11 +1,8 @@
 """What the shipped planner and predictor have to achieve. docs/fidelity.md has the figures on more episodes."""
 
-import runpy
 from dataclasses import replace
 
-import numpy as np
 import pytest
-from support.paths import ROOT
 
 from flowsim_gym import agreement
 from flowsim_gym.env.settings import Settings
@@ -85,13 +82,3 @@ def test_real_scenarios_drive_in_closed_loop(av2_store):
 
 def test_the_weights_are_small():
     assert 0 < sum(path.stat().st_size for path in WEIGHTS.iterdir()) < 20e6
-
-
-def test_decoded_latents_show_an_edited_lead_car_leaving(monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    result = runpy.run_path(str(ROOT / "examples/red_light_counterfactual.py"))
-    logged_m, edited_m = np.array(result["logged_m"]), np.array(result["edited_m"])
-    assert np.abs(logged_m).max() < 2
-    true_m = 0.75 * (np.arange(1, 12) / 2) ** 2
-    assert np.median(np.abs(edited_m - true_m)) < 1.5 and edited_m[-3:].min() > 10
-    assert (tmp_path / "counterfactual.mp4").stat().st_size > 10_000

@@ -1,12 +1,11 @@
 """Run the GPU tests and the headline benchmarks within a time limit, and write the results to one JSON file.
 
-python benchmarks/gpu_report.py [OUT]
+python tools/gpu_report.py [OUT]
 
 Each case runs in a process of its own, so the report goes on past one that fails, crashes or hangs. This script needs
-only the standard library and the clone. docs/performance.md describes the cases and the file.
+only Typer and the clone. docs/performance.md describes the cases and the file.
 """
 
-import argparse
 import json
 import os
 import platform
@@ -21,13 +20,18 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 from xml.etree import ElementTree
+
+from typer import Argument, BadParameter, Exit, Option, Typer
 
 ROOT = Path(__file__).resolve().parent.parent
 GRACE_S = 3.0  # how long an interrupted case has to say where it was, before it is killed
 RESERVE = 0.04  # the share of the time limit that is kept for stopping the last case and deleting its files
 TAIL_CHARACTERS = 4000
+
+# The package is not imported, so that the report is written even where that fails.
+app = Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
 
 
 def read_printed_json(folder: Path) -> Any:
@@ -62,29 +66,20 @@ def headline_cases(device: str, small: bool, stores: Path) -> list[Case]:
 
     # Only these files are collected, since others import optional packages that a GPU image may lack.
     tests = [str(path) for path in sorted(ROOT.glob("tests/**/test_*.py")) if "mark.gpu" in path.read_text("utf-8")]
-    pytest = [
-        "-m",
-        "pytest",
-        "-m",
-        "gpu",
-        "-v",
-        "--tb=short",
-        "--continue-on-collection-errors",
-        "--junitxml=tests.xml",
-    ]
+    pytest = ["-m", "pytest", "-m", "gpu", "-v", "--tb=short", "--continue-on-collection-errors"]
     tensors = "--only", "tensors", "--envs", envs
     sparse, dense = (store, "--planner", "full-sparse"), (few, "--planner", "full-dense")
     return [
         Case("few-scenes", 80, ["-m", "flowsim_gym", "generate", few, "--scenes", "2" if small else "8", "--json"]),
         *([Case("encode", 40, ["-m", "flowsim_gym", "encode", few, "--device", device, "--json"])] if small else []),
-        Case("tests", 180, [*pytest, *tests], read_test_outcomes),
+        Case("tests", 180, [*pytest, "--junitxml=tests.xml", *tests], read_test_outcomes),
         Case("compact-tensors", 100, bench(store, "--pool-mb", "90", *tensors)),
         Case("sparse-tensors", 40, bench(*sparse, "--pool-mb", "500", *tensors)),
         Case("sparse-tensors-in-pool", 40, bench(*sparse, "--pool-mb", "4000", *tensors)),
         Case("sparse-ppo", 40, bench(*sparse, "--pool-mb", "500", "--only", "ppo", "--envs", envs)),
         Case("sparse-single", 35, bench(*sparse, "--pool-mb", "500", "--only", "single")),
         Case("score", 35, bench(store, "--only", "score")),
-        Case("launches", 25, [str(ROOT / "benchmarks/step_launches.py"), store, "--envs", envs, "--device", device]),
+        Case("launches", 25, bench(store, "--only", "launches", "--envs", envs)),
         Case("dense-single", 45, bench(*dense, "--only", "single")),
         Case(
             "dense-tensors",
@@ -186,31 +181,31 @@ def save(report: dict[str, Any], out: Path) -> None:
     partial.replace(out)
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    default = ROOT / f"runs/gpu-report-{datetime.now():%Y%m%d-%H%M%S}.json"
-    parser.add_argument("out", nargs="?", type=Path, default=default, help="by default runs/gpu-report-TIME.json")
-    parser.add_argument("--minutes", type=float, default=9.0, help="the limit for the whole report; by default 9")
-    parser.add_argument("--only", action="append", metavar="CASE", help="a case to run; repeat for more")
-    parser.add_argument("--device", default="cuda", help="where the benchmarks run; by default cuda")
-    parser.add_argument("--small", action="store_true", help="use tiny sizes, which show only that the cases run")
-    args = parser.parse_args()
-    if not 0 < args.minutes <= 1440:
-        parser.error(f"--minutes must be over 0 and at most 1440, not {args.minutes}.")
-    if os.path.lexists(args.out):
-        parser.error(f"{args.out} already exists. Choose another path, or delete it first.")
+@app.command(help=__doc__)
+def main(
+    out: Annotated[Path | None, Argument(metavar="OUT", help="By default runs/gpu-report-TIME.json.")] = None,
+    minutes: Annotated[float, Option(help="The limit for the whole report.")] = 9.0,
+    only: Annotated[list[str] | None, Option(help="A case to run; repeat for more.")] = None,
+    device: Annotated[str, Option(help="Where the benchmarks run.")] = "cuda",
+    small: Annotated[bool, Option("--small", help="Use tiny sizes, which show only that the cases run.")] = False,
+) -> None:
+    out = out or ROOT / f"runs/gpu-report-{datetime.now():%Y%m%d-%H%M%S}.json"
+    if not 0 < minutes <= 1440:
+        raise BadParameter(f"--minutes must be over 0 and at most 1440, not {minutes}.")
+    if os.path.lexists(out):
+        raise BadParameter(f"{out} already exists. Choose another path, or delete it first.")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the running case is stopped too
     with tempfile.TemporaryDirectory(prefix="flowsim-stores-") as stores:
-        cases = headline_cases(args.device, args.small, Path(stores))
+        cases = headline_cases(device, small, Path(stores))
         names = [case.name for case in cases]
-        if unknown := set(args.only or ()) - set(names):
-            parser.error(f"There is no case {min(unknown)!r}. Choose from {', '.join(names)}.")
-        wanted = {*(args.only or names), "few-scenes", "encode"}  # other cases read the store that these two make
-        args.out.parent.mkdir(parents=True, exist_ok=True)
-        print(f"Writing {args.out}", flush=True)
-        report = run_cases([case for case in cases if case.name in wanted], args.out, 60 * args.minutes)
-    return int(any(row["status"] not in ("ok", "skipped") for row in report["cases"]))
+        if unknown := set(only or ()) - set(names):
+            raise BadParameter(f"There is no case {min(unknown)!r}. Choose from {', '.join(names)}.")
+        wanted = {*(only or names), "few-scenes", "encode"}  # other cases read the store that these two make
+        out.parent.mkdir(parents=True, exist_ok=True)
+        print(f"Writing {out}", flush=True)
+        report = run_cases([case for case in cases if case.name in wanted], out, 60 * minutes)
+    raise Exit(int(any(row["status"] not in ("ok", "skipped") for row in report["cases"])))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    app()

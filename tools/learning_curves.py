@@ -1,6 +1,6 @@
 """Plots the curves that fine-tuning runs logged.
 
-python benchmarks/learning_curves.py OUT.png "LABEL=RUN.tensorboard" ...
+python tools/learning_curves.py OUT.png "LABEL=RUN.tensorboard" ...
 """
 
 import sys

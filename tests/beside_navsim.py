@@ -1,33 +1,28 @@
-"""Converting and encoding NAVSIM's formats beside the official code, and stepping a store of navtrain's size.
+"""Compares our speed with the official NAVSIM code's, on data that only the tests' helpers can read or write.
 
-python benchmarks/navsim_scale.py FOLDER
-
-FOLDER needs 14 GB. The Argoverse scenarios and the official code take part where the tests would find them.
+pytest does not run this file; docs/performance.md says how to. The official code takes part where it is importable.
 """
 
 import json
-import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
-from multiprocessing import get_context
+from itertools import cycle
 from pathlib import Path
-from threading import Thread
 
-import gymnasium as gym
 import numpy as np
-import psutil
 import torch
-
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-
 from support.openscene import CAMERAS, log_frames, write_argoverse, write_filter, write_log, write_sensors
-from support.paths import CPU, SHARED
+from support.paths import CPU, shared
+from support.recorded import ANCHOR, Recordings
 from support.seeded import write_checkpoint
 from support.town import town_drive, town_map
 
-from flowsim_gym import Planner, load_planner, open_scenes
+from flowsim_gym import Planner, load_planner, open_scenes, score_plans
+from flowsim_gym.bench.jobs import PLANS
+from flowsim_gym.bench.timing import race
+from flowsim_gym.command_line import new_app, run_app
 from flowsim_gym.planners.encoding import encode_store
 from flowsim_gym.readers.navsim.convert import convert_navsim
 from flowsim_gym.scenes.sensors import SensorLog
@@ -38,14 +33,19 @@ from flowsim_gym.storage.writing import write_shards
 # navtrain has 1,192 logs and, going by their names, 670,000 frames. These are logs by their number of frames.
 LOGS = {170: 500, 350: 400, 1000: 260, 5800: 32}
 RUN, EVERY = 8, 48  # anchors come in runs, and are 16% of the frames
-TOWN_SIZE, ENVS, STEPS, OFFICIAL_ANCHORS = 12, 64, 600, 12
+TOWN_SIZE, OFFICIAL_ANCHORS = 12, 12
+
+app = new_app(help=__doc__)
 
 
 class LatentsAlone(Planner):
-    """TransFuser's latent without a model, whose memory is not what is being measured."""
+    """Has TransFuser's latent but no model, whose memory is not what is being measured. It holds its speed."""
 
     latent_shape, fingerprint = (512, 8, 8), "benchmark"
-    encode = decode = None
+    encode = None
+
+    def decode(self, latent, status, state, generator):
+        return {"plan": status[:, 4, None, None] * torch.arange(1, 9)[:, None] * torch.tensor([0.5, 0, 0])}, state
 
 
 def write_town(root):
@@ -59,7 +59,7 @@ def write_town(root):
 
 
 def time_converting(root, chosen, out):
-    """In one process, reading the map included. NAVSIM reads its map before the clock starts."""
+    """Convert in one process, reading the map included. NAVSIM reads its map before the clock starts."""
     start = time.perf_counter()
     store = convert_navsim(root, out, chosen, workers=1)
     report = {"anchors": len(store.tokens), "ms_per_anchor": 1000 * (time.perf_counter() - start) / len(store.tokens)}
@@ -75,7 +75,7 @@ def time_converting(root, chosen, out):
 
 
 def time_encoding(root, frames, folder):
-    """TransFuser with seeded weights, from files to latents. The official agent plans too, which adds under 1%."""
+    """Time a seeded TransFuser from files to latents. The official agent plans too, which adds under 1%."""
     frames, checkpoint = frames[3:8], write_checkpoint("transfuser", folder / "transfuser.ckpt")
     for frame in frames:
         write_sensors(root, frame, cameras=CAMERAS)
@@ -107,7 +107,7 @@ def ms_each(work, items):
 
 
 def write_large(small, path):
-    """Each of the town's logs many times over, with latents for the anchors and their three frames of history."""
+    """Write each of the town's logs many times, with latents for the anchors and their three frames of history."""
     scenes = list(small)
     kinds = np.random.default_rng(0).permutation(np.repeat(range(len(LOGS)), list(LOGS.values())))
 
@@ -123,53 +123,47 @@ def write_large(small, path):
     )
 
 
-def time_stepping(path, envs):
-    """In a process of its own. Memory counts from when the kernels are loaded."""
-
-    def make(count, **keywords):
-        return gym.make_vec("FlowSim-NavSim-v0", count, scenes=path, planner=LatentsAlone(), source="copy", **keywords)
-
-    def watch():
-        while True:
-            held.append(psutil.Process().memory_info().rss)
-            time.sleep(0.005)
-
-    start = time.perf_counter()
-    store = open_scenes(path)
-    report = {"anchors": int(store.summary.named.sum()), "open_store_s": time.perf_counter() - start}
-    start = time.perf_counter()
-    small = make(1, pool_mb=1, device="cpu")
-    report["make_env_s"] = time.perf_counter() - start
-    small.reset(seed=0)
-    small.step(small.log_plan())
-    del small
-    held = [psutil.Process().memory_info().rss]
-    Thread(target=watch, daemon=True).start()
-    start = time.perf_counter()
-    (batch := make(envs, device="cpu")).reset(seed=0)
-    report["first_reset_s"], start = time.perf_counter() - start, time.perf_counter()
-    for _ in range(STEPS):
-        batch.step(batch.log_plan())
-    report["steps_per_s"] = STEPS * envs / (time.perf_counter() - start)
-    return report | {"envs": envs, "pool_windows": batch.engine.pool_windows, "peak_gb": (max(held) - held[0]) / 1e9}
-
-
-def main():
-    folder, report = Path(sys.argv[1]), {}
-    if not (folder / "small").exists():
-        if (SHARED / "data/av2").is_dir():
-            logs = write_argoverse(SHARED / "data/av2", folder / "argoverse")
-            report["encoding"] = time_encoding(folder / "argoverse", next(iter(logs.values())), folder)
-            report["argoverse"] = time_converting(
-                folder / "argoverse", write_filter(folder / "all.yaml"), folder / "av2"
-            )
-        report["town"] = time_converting(folder / "town", write_town(folder / "town"), folder / "small")
-    if not (folder / "large").exists():
-        write_large(open_scenes(folder / "small"), folder / "large")
-    with ProcessPoolExecutor(1, get_context("spawn")) as process:
-        report["large"] = process.submit(time_stepping, folder / "large", ENVS).result()
+@app.command()
+def convert(folder: Path):
+    """Time converting and encoding, and write FOLDER/large, a store of navtrain's size. FOLDER needs 14 GB."""
+    root = folder / "argoverse"
+    logs = write_argoverse(shared("data/av2"), root)
+    report = {
+        "encoding": time_encoding(root, next(iter(logs.values())), folder),
+        "argoverse": time_converting(root, write_filter(folder / "all.yaml"), folder / "av2"),
+        "town": time_converting(folder / "town", write_town(folder / "town"), folder / "small"),
+    }
     print(json.dumps(report, indent=2))
+    write_large(open_scenes(folder / "small"), folder / "large")
+
+
+@app.command()
+def score(folder: Path, seconds: float = 30.0):
+    """Time scoring 64 plans in each recorded scene, on one thread. The scenes are written to FOLDER."""
+    torch.set_num_threads(1)
+    recordings, official = Recordings(folder), {}
+    plans = recordings["plans"][:, np.arange(PLANS) % recordings["plans"].shape[1]]
+    anchors = [(scene, ANCHOR) for scene in range(len(plans))]
+    if find_spec("navsim"):
+        from support.official import VERSION, official_scorer
+
+        scorers = list(map(official_scorer, recordings.data))
+        for scorer, data in zip(scorers, recordings.data, strict=True):  # it must have been given the real scene
+            np.testing.assert_array_equal(scorer(data["plans"]), data[f"{VERSION}_nc"])
+        turns = cycle(map(partial, scorers, plans))
+        official[f"official_{VERSION}"] = lambda: len(next(turns)()) / PLANS
+
+    def one_by_one(store):
+        return len([score_plans(store, [anchor], plans[[anchor[0]]], device="cpu") for anchor in anchors])
+
+    for name, work in {
+        "all_scenes_in_one_call": lambda: len(score_plans(recordings.store, anchors, plans, device="cpu")["pdms"]),
+        "a_call_for_each_scene": lambda: one_by_one(recordings.store),
+        "first_call_at_an_anchor": lambda: one_by_one(open_scenes(folder)),  # a store opened anew has nothing cached
+    }.items():
+        rates = race({name: work} | official, seconds, CPU)
+        print(json.dumps({f"{key}_ms": round(1000 / rate, 2) for key, rate in rates.items()}))
 
 
 if __name__ == "__main__":
-    main()
+    run_app(app)
