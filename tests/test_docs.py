@@ -137,6 +137,6 @@ def test_documented_commands_parse():
 
 
 def test_the_architecture_page_lists_the_layers_that_lint_enforces():
-    packages = re.findall(r"^\| `(\w+)` \|", text("docs/architecture.md"), re.MULTILINE)
+    packages = re.findall(r"^\| `([a-z]\w*)` \|", text("docs/architecture.md"), re.MULTILINE)
     layers = tomllib.loads(text("pyproject.toml"))["tool"]["importlinter"]["contracts"][0]["layers"]
     assert packages == [name for name in reversed(layers) if (ROOT / "flowsim_gym" / name).is_dir()]

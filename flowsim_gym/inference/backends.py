@@ -90,11 +90,11 @@ class _FrozenCall(nn.Module):
 
     def __init__(self, function: Callable[..., Tensor], network: nn.Module, device: torch.device, precision: str):
         super().__init__()
-        self.function, self.network, self.device, self.bfloat16 = function, network, device, precision == "bfloat16"
+        self.function, self.network, self.device, self.precision = function, network, device, precision
 
     def forward(self, *inputs: Tensor) -> Tensor:
-        autocast = torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16, cache_enabled=False)
-        with torch.inference_mode(), autocast:
+        enabled = self.precision == "bfloat16"
+        with torch.inference_mode(), torch.autocast(self.device.type, torch.bfloat16, enabled, cache_enabled=False):
             return self.function(*inputs)
 
 
