@@ -121,7 +121,7 @@ class Store(Sequence[Scene]):
         """Return the scene and the frame that the data set calls `token`."""
         if isinstance(token, str) and token in self.tokens:
             if len(self.tokens) < len(self.summary.tokens) and token_names(self.summary).count(token) > 1:
-                raise InputError(f"Several edits in {self.label} have the anchor {token!r}. Give a scene and a frame.")
+                raise InputError(f"Several scenes of {self.label} have the anchor {token!r}. Give a scene and frame.")
             return self.tokens[token]
         reason = next((f" It was skipped: {s.reason}" for s in self.skipped if token in s.anchors), "")
         cure = "Choose one of `Store.tokens`." if self.tokens else "It has no tokens; give a scene and a frame."

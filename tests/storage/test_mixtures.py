@@ -3,13 +3,16 @@
 import runpy
 import shutil
 import sys
+import tarfile
 from collections import Counter
+from dataclasses import replace
 
 import gymnasium as gym
 import numpy as np
 import pytest
 from PIL import Image
 from scipy.stats import binomtest
+from support.kept_formats import FOLDER
 from support.own_logs import CAMERA, CITY, boxes, ego
 from support.paths import CPU, ROOT
 
@@ -127,6 +130,23 @@ def test_each_scene_keeps_its_own_data_and_gets_a_distinct_name(store, own, cras
         assert np.array_equal(mixed[at].anchors, member[index].anchors)
         assert np.array_equal(latents.read(at, 2, 5), open_latents(member, planner).read(index, 2, 5))
     assert np.flatnonzero(~mixed.mapped).tolist() == [mixed.find("seen")]
+
+
+def test_a_version_1_store_mixes_with_a_newer_one(own, tmp_path):
+    with tarfile.open(FOLDER / "store-1-latents-1-weights-1.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    mixed = open_scenes([own, old := open_scenes(tmp_path / "edited")])
+    assert mixed.edited and np.array_equal(mixed[2].tracks, old[0].tracks)
+    assert np.array_equal(mixed.anchors[2], old.anchors[0])
+
+
+def test_a_token_is_found_in_its_member_unless_two_have_it(own, tmp_path):
+    scene = make_scene("listed", ego(), boxes(), CITY)
+    tokens = np.array([f"t{frame}" for frame in range(20)], "S32")[:, None].view(np.uint8)
+    listed = save_scenes(tmp_path, [replace(scene, recording=scene.recording._replace(tokens=tokens))], split="train")
+    assert open_scenes([own, listed]).find_token("t4") == (2, 4)
+    with pytest.raises(InputError, match="Several scenes"):
+        open_scenes([listed, [SceneEdit(listed, 0)]]).find_token("t4")
 
 
 def test_every_member_must_be_trainable_and_encoded(store, planner, tmp_path):
