@@ -12,7 +12,7 @@ from support.roads import road_scene, store_of
 from flowsim_gym import save_planner
 from flowsim_gym.errors import InputError
 from flowsim_gym.files import dump_header
-from flowsim_gym.storage.latents import HEADER, Latents
+from flowsim_gym.storage.latents import HEADER, VERSION, Latents
 from flowsim_gym.training import run as runs
 
 FRAMES, SHAPE = 9, (2, 2, 3)
@@ -84,7 +84,7 @@ def test_latents_of_other_scenes_with_the_same_names_are_refused(tmp_path):
 
 def test_a_later_releases_latents_are_neither_read_nor_written_over(tmp_path):
     header = encode(store := roads(tmp_path)).folder / HEADER
-    header.write_text(later := json.dumps(json.loads(header.read_text()) | {"version": 2}))
+    header.write_text(later := json.dumps(json.loads(header.read_text()) | {"version": VERSION + 1}))
     for use in (assert_reads_right, encode):
         with pytest.raises(InputError, match="Upgrade"):
             use(store)
