@@ -81,7 +81,8 @@ def drive(
     )
 
     report |= {"scenes_driven": len(np.unique(played.scene)), "ends": played.count_ends(store)}
-    measures = _measures(played, expert)
+    mapped = bool(store.mapped[played.scene].any())
+    measures = _measures(played, expert, mapped)
     for name, values in measures.items():
         report[name], report[f"{name}_95"] = estimate(values, played.scene)
     report["expert_progress_m"] = float(expert.progress_m.mean())
@@ -89,7 +90,7 @@ def drive(
         other = play(rival, DRIVERS["planner"], episodes, seed, "The other planner", scored=scored, dist=dist)
         report |= {"against": rival.planner.name, "against_source": rival.source.name}
         report["against_ends"] = other.count_ends(store)
-        report |= _compare(measures, _measures(other, expert), played.scene)
+        report |= _compare(measures, _measures(other, expert, mapped), played.scene)
     worst = _worst_first(played, other.failed if rival else played.failed)
     if video:
         film(opened, video, worst[:filmed], seed, [played.plans[n] for n in worst[:filmed]])
@@ -109,14 +110,14 @@ def _worst_first(played: Episodes, other_failed: np.ndarray) -> list[int]:
     return [number for tier in range(3) for number in in_turns(order[tiers[order] == tier].tolist(), played.scene)]
 
 
-def _measures(played: Episodes, expert: Episodes) -> dict[str, np.ndarray]:
+def _measures(played: Episodes, expert: Episodes, mapped: bool) -> dict[str, np.ndarray]:
     success = played.end == ENDED_AT_HORIZON
     return {
         "failure_rate": played.failed,
         "other_early_end_rate": ~played.failed & ~success,
         "success_rate": success,
         "success_at_pace_rate": success & (played.progress_m >= KEPT_PACE * expert.progress_m),
-        "red_light_rate": played.ran_red,
+        "red_light_rate": played.ran_red if mapped else np.full(len(success), np.nan),  # lights are part of a map
         "progress_m": played.progress_m,
         "comfort": played.comfort,
         "pdms": played.pdms,

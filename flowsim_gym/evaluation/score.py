@@ -110,9 +110,9 @@ class _Library:
         self._frames = store.summary.frames
         self._first_frames = self._frames.cumsum() - self._frames
         self._references_m = torch.full((self._frames.sum(), 2), torch.nan, dtype=torch.float64, device=device)
-        self._bank = SceneBatch(device, [cut_window(store[0], 0, 1)])
+        self._scene_batch = SceneBatch(device, [cut_window(store[0], 0, 1)])
         self._slot_of: dict[tuple[int, int], int] = {}  # by scene and window, the most recently used last
-        self._scorer_for = lru_cache(4)(lambda envs: Scorer(Simulator(self._bank, envs)))
+        self._scorer_for = lru_cache(4)(lambda envs: Scorer(Simulator(self._scene_batch, envs)))
 
     def locate(self, anchors: Any) -> np.ndarray:
         """Return each anchor's scene, window, frame within the window, and frame within the store. (anchors, 4)
@@ -166,7 +166,7 @@ class _Library:
             windows = [_window(read_scene(scene), number) for scene, number in missing]
             for key in missing:
                 slot_of[key] = len(slot_of) if len(slot_of) < KEPT_WINDOWS else slot_of.pop(next(iter(slot_of)))
-            self._bank.put([slot_of[key] for key in missing], windows)
+            self._scene_batch.put([slot_of[key] for key in missing], windows)
         return [slot_of[key] for key in keys]
 
 
