@@ -1,6 +1,5 @@
 """Rollout storage for large latents."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -27,17 +26,18 @@ class LatentRolloutBuffer(DictRolloutBuffer):
         n_envs: int = 1,
         **keywords: Any,
     ) -> None:
-        self._shapes: Any = {key: box.shape for key, box in observation_space.items() if key.split("_")[0] == LATENT}
+        self._keys = [key for key in observation_space if key.split("_")[0] == LATENT]
         self._latents: Tensors = {}  # until the first rollout, which a model that is loaded to drive never makes
-        others = spaces.Dict({key: space for key, space in observation_space.items() if key not in self._shapes})
+        others = spaces.Dict({key: space for key, space in observation_space.items() if key not in self._keys})
         super().__init__(buffer_size, others, action_space, device, n_envs=n_envs, **keywords)
 
     def add(self, obs: dict[str, np.ndarray], *rest: Any, **named: Any) -> None:  # type: ignore[override]
         if not self._latents:
-            envs, steps, values = self.n_envs, self.buffer_size, sum(map(math.prod, self._shapes.values()))
-            check_room(2 * envs * steps * values, self.device, f"{steps} steps of {envs} envs", "n_steps or num_envs")
-            for key, shape in self._shapes.items():
-                self._latents[key] = torch.empty((envs, steps, *shape), dtype=torch.float16, device=self.device)
+            envs, steps, values = self.n_envs, self.buffer_size, sum(obs[key].size for key in self._keys)
+            check_room(2 * steps * values, self.device, f"{steps} steps of {envs} envs", "n_steps or num_envs")
+            for key in self._keys:
+                shape = envs, steps, *obs[key].shape[1:]
+                self._latents[key] = torch.empty(shape, dtype=torch.float16, device=self.device)
         for key, latents in self._latents.items():
             latents[:, self.pos] = torch.from_numpy(obs[key]).to(self.device)  # a GPU halves them faster
         super().add(obs, *rest, **named)

@@ -106,7 +106,7 @@ def test_kinds_follow_from_what_the_agent_was_doing():
 
 def test_a_killed_search_resumes_to_the_same_store(store, flowsim, monkeypatch):
     monkeypatch.setitem(campaign.ENVS, "cpu", 8)
-    options, confirm, calls = ("--scenes", 4, "--rollouts", 24, "--device", "cpu"), campaign.Search.run, []
+    options, confirm, calls = ("--scenes", 4, "--rollouts", 24, "--device", "cpu"), campaign.GroupSearch.run, []
 
     def dying(search):
         calls.append(search.searches[0].scene)
@@ -115,7 +115,7 @@ def test_a_killed_search_resumes_to_the_same_store(store, flowsim, monkeypatch):
         confirm(search)
 
     whole = flowsim("attack", store.path, "whole", *options)
-    monkeypatch.setattr(campaign.Search, "run", dying)
+    monkeypatch.setattr(campaign.GroupSearch, "run", dying)
     assert "killed" in flowsim("attack", store.path, "out", *options) and not Path("out").exists()
     assert "other settings: {'seed': 0}" in flowsim("attack", store.path, "out", *options, "--seed", 1)
     assert flowsim("attack", store.path, "out", *options)["kept"] == whole["kept"] > 0
