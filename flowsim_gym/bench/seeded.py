@@ -35,7 +35,7 @@ class _Seeded(Planner, ABC):
 
     @property
     def fingerprint(self) -> str:
-        return self.name
+        return type(self).name  # one that is loaded as FILE.py:CLASS is renamed
 
     def encode(self, sensors: Tensors) -> Tensor:
         channels = torch.arange(self.latent_shape[0], device=sensors["bev"].device) % CHANNELS

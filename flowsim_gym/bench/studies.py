@@ -49,7 +49,7 @@ def _launches(setup: Setup) -> Row:
 def _long_run(setup: Setup) -> Row:
     """Step the vector env with nothing beside it, and note the most memory held in each tenth of the time."""
     process, start = psutil.Process(), time.perf_counter()
-    before, peaks, steps = process.memory_info().rss, np.zeros(10), 0
+    before, peaks, steps = process.memory_info().rss, [0] * 10, 0
     engine, step = _vector(setup)
     ready = time.perf_counter()
     while (share := (time.perf_counter() - ready) / setup.seconds) < 1 or not steps:
@@ -60,7 +60,7 @@ def _long_run(setup: Setup) -> Row:
         "steps_per_s": steps / (share * setup.seconds),
         "pool_swaps": engine.pool_swaps,
         "before_gb": before / 1e9,
-        "peak_gb_by_tenth": (peaks[peaks > 0] / 1e9).tolist(),
+        "memory": [{"tenth": tenth, "peak_gb": peak / 1e9} for tenth, peak in enumerate(peaks, 1) if peak],
     }
 
 

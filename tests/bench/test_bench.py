@@ -35,7 +35,7 @@ def test_the_studies_report_their_figures(flowsim, store):
     only = [part for name in STUDIES for part in ("--only", name)]
     report = flowsim("bench", store.path, "--envs", 2, "--seconds", 0.01, "--device", "cpu", *only)
     assert report["torch_operations_per_step"] > 100 and report["launches_per_step"] is None
-    assert report["steps_per_s"] > 0 and min(report["peak_gb_by_tenth"]) > 0.5 * report["before_gb"] > 0
+    assert report["steps_per_s"] > 0 and report["memory"][-1]["peak_gb"] > 0.5 * report["before_gb"] > 0
     ratios = report["reactive_over_log"] | report["scoring_time_with_ten_times_the"]
     assert list(ratios) == ["env", "simulator", "agents", "polygons"] and min(ratios.values()) > 0
     assert report["worker_ms_per_call"] > 0 and not report["stepping"] and not report["jobs"]

@@ -1,6 +1,12 @@
+import sys
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
 import imageio.v3 as imageio
 import pytest
 from support.paths import shared
+
+from flowsim_gym.tuning.program import TuningArgs, run_program
 
 
 def test_from_generated_scenes_to_a_driven_predictor_of_ones_own(flowsim):
@@ -40,3 +46,25 @@ def test_the_demo_writes_a_video_and_keeps_an_older_one(flowsim, tmp_path):
     frames = imageio.imread(report["video"])
     assert frames.shape[1:] == (512, 896, 3) and abs(frames[0].astype(int) - frames[-1]).mean() > 1
     assert (tmp_path / "demo.mp4").read_text() == "mine"
+
+
+def test_options_win_over_the_recipe_only_where_they_are_given(flowsim, store, monkeypatch):
+    monkeypatch.setattr("flowsim_gym.latent.training.train_predictor", lambda *given: asdict(given[3]))
+    settings = flowsim("train", store.path, "out", "--recipe", "paper", "--no-association", "--min-gap-s", -2)
+    assert (settings["association"], settings["min_gap_s"]) == (False, -2)
+    assert (settings["max_gap_s"], settings["passes"], settings["validation_share"]) == (4, 4, 0.05)
+    assert flowsim("train", store.path, "out", "--steps", 0) == flowsim("train", store.path, "out", "--seed", -1) == 2
+
+
+def test_a_field_that_a_user_adds_to_a_programs_args_is_an_option(monkeypatch, capsys):
+    @dataclass(kw_only=True)
+    class Args(TuningArgs):
+        patience: int = 3
+
+    seen = []
+    for arguments in (["out", "--patience", "5", "--allow-test-split"], ["-h"]):
+        monkeypatch.setattr(sys, "argv", ["mine.py", *arguments])
+        with pytest.raises(SystemExit, match="0"):
+            run_program(seen.append, Args)
+    assert seen == [Args(out=Path("out"), patience=5, allow_test_split=True)]
+    assert "By default 3." in capsys.readouterr().out
