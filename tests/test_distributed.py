@@ -129,7 +129,7 @@ def test_a_process_that_never_comes_is_not_awaited_for_ever(flowsim, store, monk
 
 @pytest.mark.parametrize("size", [1, 2, 3, 7])
 def test_shares_cover_a_batch_once_and_evenly(size):
-    shares = [np.arange(17)[DistributedContext(rank, size).share(17, "rows")] for rank in range(size)]
+    shares = [np.arange(17)[DistributedContext(rank, size).shard(17, "rows")] for rank in range(size)]
     assert np.concatenate(shares).tolist() == list(range(17)) and np.ptp(list(map(len, shares))) <= 1
     with pytest.raises(InputError, match=f"Give {size} or more"):
         DistributedContext(0, size).share(size - 1, "rows")
