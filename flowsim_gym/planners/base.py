@@ -24,12 +24,12 @@ if TYPE_CHECKING:
 Tensors = Dict[str, Tensor]
 MEMORY = "memory_"  # in an observation, before the name of each part of the planner's state
 ODOMETRY = "odometry"  # the part of a state that `odometry.with_motion` moves on
-BUILTIN_RANGE_M, CAMERA_RANGE_M = 32.0, 64.0  # how far sensors see, unless their planner says
+BUILTIN_RANGE_M, CAMERA_RANGE_M = 32.0, 64.0  # how far sensors see, unless their planner says otherwise
 Module = TypeVar("Module", bound=nn.Module)
 
 
 class Frame(NamedTuple):
-    """What a planner is given at one moment of a log, as a batch of one."""
+    """Holds what a planner is given at one moment of a log, as a batch of one."""
 
     sensors: Tensors
     status: Tensor
@@ -48,64 +48,105 @@ class _ShapeOfSpec:
 
 
 class Planner(nn.Module, ABC):
-    """A driving stack, cut in two at its latent. Everything is batched along the first axis."""
+    """A driving model, cut in two at its latent: `encode` makes the latent, and `decode` plans from it.
+
+    The env stores the latents of logged frames and predicts all others, so only `decode` runs in closed loop.
+    Tensors have the batch first. Poses are the rear axle's: x ahead, y to the left, in metres and radians.
+
+    A subclass defines `latent_spec` (or `latent_shape`), `fingerprint`, `encode` and `decode`. It also gives `encode`
+    its inputs in one of three ways: by setting `reads_builtin_sensor`, by setting `sensors` and defining
+    `read_sensors`, or by defining `encode_log`. `flowsim_gym.check_planner` then tests it.
+
+    Attributes:
+        latent_spec: A `Grid`, `Views` or `Tokens`, or a dict of them.
+        latent_shape: The short way to declare one square top-down grid, as (channels, rows running ahead, columns
+            running left). A planner that sets `latent_spec` instead finds its shape here, or a dict of shapes.
+        latent_reach_m: How far that square reaches to each side of its centre.
+        latent_ahead_m: How far that centre is ahead of the rear axle.
+        sensor_range_m: How far its sensors see, and so how much of the scene a predictor is told. By default it is
+            64 m, or 32 m for the built-in sensor.
+        poses: The number of poses in a plan, which are 0.5 s apart.
+        reads_builtin_sensor: If true, `encode` reads a simulated sensor, so any store can be encoded and
+            `source="sensor"` works.
+        builtin_sensor: Which simulated sensor that is. By default it is the top-down one.
+        sensors: The real sensors that it reads, each with its frames. {"CAM_F0": (-1, 0)} is that camera's previous
+            and present image.
+        reads_previous_latent: If true, `encode` gets real frames one at a time and in order. `sensors["previous"]`, or
+            "previous_NAME" for each part of a dict, holds the last frame's latent if `sensors["has_previous"]` is true.
+        has_gradient: Set this to False if the plan cannot be differentiated with respect to the latent.
+    """
 
     name: str = "custom"
-    latent_spec: LatentSpec | None = None  # a Grid, Views or Tokens, or a dict of them
-    # The short way to declare one square top-down grid: its channels, rows running ahead, and columns running left.
+    latent_spec: LatentSpec | None = None
     latent_shape: Any = _ShapeOfSpec()
-    latent_reach_m: float = 32.0  # that square reaches this far to each side of its centre
-    latent_ahead_m: float = 0.0  # how far that centre is ahead of the rear axle
-    sensor_range_m: float | None = None  # how far its sensors see; by default 64 m, or 32 m for the built-in one
-    poses: int = 8  # in a plan, 0.5 s apart
-    reads_builtin_sensor: bool = False  # if so, any store can be encoded, and source="sensor" works
-    builtin_sensor: Sensor | None = None  # which one that is; by default the top-down sensor
-    sensors: Mapping[str, Sequence[int]] | None = None  # the real ones that it reads, at frames 0 (now), -1 and so on
-    # If so, `encode` gets real frames one at a time, in order, with sensors["previous"] and sensors["has_previous"].
+    latent_reach_m: float = 32.0
+    latent_ahead_m: float = 0.0
+    sensor_range_m: float | None = None
+    poses: int = 8
+    reads_builtin_sensor: bool = False
+    builtin_sensor: Sensor | None = None
+    sensors: Mapping[str, Sequence[int]] | None = None
     reads_previous_latent: bool = False
-    has_gradient: bool = True  # of the plan by the latent
+    has_gradient: bool = True
 
     @property
     @abstractmethod
     def fingerprint(self) -> str:
-        """Names the encoder, and not the heads; see `fingerprint_of`."""
+        """Return a name for the encoder, under which its latents are stored. `fingerprint_of` makes one.
+
+        It must change when the encoder's weights do, and should not change when only the heads are fine-tuned.
+        """
 
     @abstractmethod
     def encode(self, sensors: Tensors) -> Any:
         """Return the latents of a batch of sensor data: a tensor, or a dict of them if `latent_spec` is a dict.
 
-        The built-in sensor arrives as `sensors["bev"]`.
+        `sensors` holds what `read_sensors` returned, stacked. The built-in sensor arrives as `sensors["bev"]`.
         """
 
     @abstractmethod
     def decode(
         self, latent: Any, status: Tensor, state: Tensors, generator: torch.Generator | None
     ) -> tuple[Tensors, Tensors]:
-        """Outputs, and the state for the next step. It must not change `state` in place.
+        """Return a dict of the heads' outputs, and the state for the next step. Change no argument in place.
 
-        The outputs hold "plan" (batch, poses, 3). Videos and `flowsim agreement` also use these, where given:
-        "boxes" (batch, boxes, 5) with "box_logits" (batch, boxes) and their "motion" (batch, boxes, steps, 2);
-        "segmentation" (batch, classes, rows, columns); the logits "lanes" and "drivable" (batch, rows, columns).
+        `status` (batch, 8) is as in NAVSIM: the command as one-hot left, straight, right or unknown; the velocity ahead
+        and to the left; and the acceleration in the same two directions. `state` is the episode's memory, which starts
+        as `initial_state`. Draw any noise from `generator`.
+
+        The outputs hold "plan" (batch, poses, 3), as x, y and heading in the ego's present frame. Videos and
+        `flowsim agreement` also use these, where given: "boxes" (batch, boxes, 5), as x, y, heading, length and width,
+        with "box_logits" (batch, boxes) and their "motion" (batch, boxes, steps, 2); "segmentation" (batch, classes,
+        rows, columns); and the logits "lanes" and "drivable" (batch, rows, columns).
         Maps have square pixels, span the width of the latent's grid, and end at its front.
         """
 
     def plan(
         self, latent: Any, status: Tensor, state: Tensors, generator: torch.Generator | None
     ) -> tuple[Tensor, Tensors]:
-        """The plan alone. Override this where leaving out the other heads saves time."""
+        """Return `decode`'s plan and next state. Override this where leaving out the other heads saves time."""
         outputs, state = self.decode(latent, status, state, generator)
         return outputs["plan"], state
 
     def uncut(self, frames: Sequence[Frame]) -> list[Tensors] | None:
-        """For `check_planner`: what the model's own forward pass gives on consecutive frames, from a fresh start."""
+        """Run the original model on consecutive frames from a fresh start, and return its outputs at each.
+
+        This is optional. `check_planner` compares the result with that of `encode` followed by `decode`.
+        """
         return None
 
     def initial_state(self, batch: int, device: torch.device) -> Tensors:
-        """The memory that each episode starts with. The env adds the ego's motion to any part called "odometry"."""
+        """Return the memory that episodes start with, as tensors of fixed shapes with the batch first.
+
+        At each step, the env adds the ego's x, y, heading and the seconds to any part called "odometry" (batch, 4).
+        """
         return {}
 
     def encode_log(self, scene: Scene, frames: range, device: torch.device) -> tuple[np.ndarray, Any]:
-        """Which of `frames` have sensor data, and their latents, for a planner with no `sensors`."""
+        """Compute the latents yourself, from the scene and the frame numbers, in a planner with no `sensors`.
+
+        Return a mask of those `frames` that have a latent, and the latents of just those.
+        """
         if not self.reads_builtin_sensor:
             raise NotImplementedError(
                 f"{type(self).__name__} needs `sensors`, `encode_log`, or `reads_builtin_sensor = True`."
@@ -113,11 +154,14 @@ class Planner(nn.Module, ABC):
         return np.ones(len(frames), bool), self.encode(builtin_sensor(self).render_log(scene, frames, device))
 
     def read_sensors(self, log: SensorLog, frame: int) -> Tensors:
-        """One frame's input to `encode`, on the CPU and not batched. Several threads call this at once."""
+        """Read one frame's input to `encode`, on the CPU and not batched. Several threads call this at once.
+
+        `log.path(sensor, frame)` is a sensor's file, and `log.rig[sensor]` its calibration.
+        """
         raise NotImplementedError(f"{type(self).__name__} names `sensors`, so it needs `read_sensors`.")
 
     def official_weights(self) -> Tensors:
-        """The `state_dict` of a checkpoint for the planner's home code."""
+        """Return the `state_dict` that `flowsim export` writes, for the planner's original code to load."""
         raise InputError(f"Planner {self.name} has no code of its own to go back to. TransFuser and NAVSIM agents do.")
 
 
@@ -139,6 +183,7 @@ def latent_space(planner: Planner) -> LatentSpace:
 
 
 def builtin_sensor(planner: Planner) -> Sensor:
+    """Return the simulated sensor that the planner reads."""
     from flowsim_gym.world.sensor import TopDownSensor  # which a worker could not import
 
     return planner.builtin_sensor or TopDownSensor()
@@ -165,19 +210,19 @@ def plan_afresh(planner: Planner, latent: Tensor, status: Tensor) -> Tensor:
 
 
 def fresh_start(planner: Planner, latent: Tensor) -> tuple[Tensors, torch.Generator]:
-    """A state and a generator with which outputs depend on latent and status alone, so that they can be compared."""
+    """Return a new state and a seeded generator, so that outputs depend on the latent and the status alone."""
     return planner.initial_state(len(latent), latent.device), torch.Generator(latent.device).manual_seed(0)
 
 
 def placed_on(module: Module, device: torch.device) -> Module:
-    """`module` in eval mode, or a copy if it is on another device, where something else may be using it."""
+    """Return `module` in eval mode. If it is on another device, where it may be in use, return a copy instead."""
     if any(tensor.device != device for tensor in chain(module.parameters(), module.buffers())):
         module = copy.deepcopy(module).to(device)
     return module.eval()
 
 
 def fingerprint_of(encoder: nn.Module | Tensors, preprocessing: str = "") -> str:
-    """A digest of an encoder's weights and of a name for what is done to its inputs."""
+    """Return a digest of an encoder's weights, and of `preprocessing`, any text that says how its inputs are made."""
     digest = hashlib.sha256(preprocessing.encode())
     for name, tensor in sorted((encoder.state_dict() if isinstance(encoder, nn.Module) else encoder).items()):
         digest.update(name.encode() + tensor.float().cpu().numpy().tobytes())

@@ -39,7 +39,7 @@ from flowsim_gym.storage.store import Store
 from flowsim_gym.world.opening import Scenes, open_scenes
 
 TOLERANCES = {"cpu": 1e-4, "cuda": 3e-3}  # a GPU's convolutions keep only 10 bits, and differ with the batch
-A, B = 0, 1
+A, B = 0, 1  # the two consecutive frames
 CURES = {
     "own forward pass": "`encode` and `decode` together are not the model. Compare them with its forward pass.",
     "state left alone": "`decode` changes its inputs in place. Clone them first.",
@@ -54,7 +54,7 @@ CURES = {
 
 
 class CheckError(InputError):
-    """A planner failed a check. `report` has them all."""
+    """Says that a planner failed a check. Its `report` lists every check, passed or not."""
 
     report: dict[str, Any]
 
@@ -67,7 +67,11 @@ def check_planner(
     tolerance: float | None = None,
     device: str | torch.device | None = None,
 ) -> dict[str, Any]:
-    """Returns a report, or raises `CheckError`. Differences are shares of a tensor's largest value."""
+    """Test that a planner keeps the promises that the env relies on. Return a report, or raise `CheckError`.
+
+    It runs on two consecutive frames of `scenes`, and needs no stored latents. `sensors` is the folder of the sensor
+    files, if they have moved. `tolerance`, like each reported difference, is a share of a tensor's largest value.
+    """
     where, store = choose_device(device), open_scenes(scenes)
     refuse_mixture(store, "A planner is checked on the sensors and latents of one store.")
     tolerance = TOLERANCES[where.type] if tolerance is None else tolerance
@@ -98,6 +102,8 @@ def check_planner(
 
 
 class _Trial:
+    """Finds two consecutive frames, A and B, that the planner can encode, and runs the checks on them."""
+
     def __init__(
         self, planner: Planner, store: Store, sensors: str | os.PathLike[str] | None, device: torch.device
     ) -> None:
@@ -122,7 +128,7 @@ class _Trial:
         self._sensors: dict[int, Tensors] = {}
 
     def run(self) -> Iterator[tuple[str, dict[str, float] | None]]:
-        """Each check's name, and how far apart each pair of tensors is."""
+        """Yield each check's name and the differences that it found, by tensor, or None if it does not apply."""
         planner, fresh = self.planner, self.planner.initial_state(1, self.device)
         latent_a = self._encode(A)
         outputs_a, after_a = self._decode(A, latent_a, fresh)
@@ -149,7 +155,7 @@ class _Trial:
 
         both = self.space.unpack(pair), torch.cat(self._status), _stacked(fresh, state), self._generator(A)
         # Noise differs with a row's place, and a worker does not tell whether it drew any.
-        draws = draws and _apart({"plan": self._reseeded(latent_b, state)}, {"plan": plan})["plan"] > 0
+        draws = draws and not plan.equal(planner.plan(*self._arguments(B, latent_b, state)[:3], self._generator(A))[0])
         singly = _stacked(_joined(outputs_a, after_a), result_b)
         yield "batch", None if draws else _apart(_joined(*planner.decode(*both)), singly)
 
@@ -189,9 +195,6 @@ class _Trial:
             self.costs |= {"worker": process.versions, "worker_added_share": added}
         return plan, state
 
-    def _reseeded(self, latent: Tensor, state: Tensors) -> Tensor:
-        return self.planner.plan(*self._arguments(B, latent, state)[:3], self._generator(A))[0]
-
     def _arguments(self, at: int, latent: Tensor, state: Tensors) -> tuple[Any, Tensor, Tensors, torch.Generator]:
         """Return copies of what `decode` and `plan` are given at frame A or B."""
         return self.space.unpack(latent.clone()), self._status[at].clone(), _cloned(state), self._generator(at)
@@ -200,6 +203,7 @@ class _Trial:
         return torch.Generator(self.device).manual_seed(at)
 
     def _moved(self, state: Tensors) -> Tensors:
+        """Add the ego's motion from A to B to a state's odometry."""
         late_s = self.scene.ego[self.first : self.first + 2, c.LATE_S].tolist()
         return with_motion(state, self._egos[A], self._egos[B], c.FRAME_S + late_s[B] - late_s[A])
 
@@ -211,18 +215,12 @@ class _Trial:
         if "boxes" in outputs and "box_logits" not in outputs:
             raise InputError(f'{name} decodes "boxes" but no "box_logits". Add them: above 0 for a box that is there.')
         boxes = outputs["boxes"].shape[1:2] if "boxes" in outputs else ()
-        heads: dict[str, tuple[int | None, ...]] = {
-            "boxes": (1, *boxes, 5),
-            "box_logits": (1, *boxes),
-            "motion": (1, *boxes, None, 2),
-        }
+        heads: dict[str, Any] = {"boxes": (1, *boxes, 5), "box_logits": (1, *boxes), "motion": (1, *boxes, None, 2)}
         heads |= {"segmentation": (1, None, None, None), "lanes": (1, None, None), "drivable": (1, None, None)}
         for key in heads.keys() & outputs.keys():
-            shape = tuple(outputs[key].shape)
-            if len(shape) != len(heads[key]) or any(
-                n not in (None, own) for n, own in zip(heads[key], shape, strict=True)
-            ):
-                raise InputError(f"{name} decodes {key!r} of shape {shape}. Make it {heads[key]}, where None is any.")
+            shape, form = tuple(outputs[key].shape), heads[key]
+            if len(shape) != len(form) or any(n not in (None, own) for n, own in zip(form, shape, strict=True)):
+                raise InputError(f"{name} decodes {key!r} of shape {shape}. Make it {form}, where None is any.")
         layouts = [{key: (tuple(part.shape), part.dtype) for key, part in each.items()} for each in (state, fresh)]
         if layouts[0] != layouts[1] or any(part.shape[:1] != (1,) for part in fresh.values()):
             raise InputError(
@@ -241,6 +239,7 @@ def _cloned(tensors: Tensors) -> Tensors:
 
 
 def _joined(outputs: Tensors, state: Tensors) -> Tensors:
+    """Copy outputs and a state into one dict, under the names that an error gives them."""
     return _cloned(outputs | {f"state[{name!r}]": part for name, part in state.items()})
 
 
@@ -249,7 +248,7 @@ def _stacked(first: Tensors, second: Tensors) -> Tensors:
 
 
 def _apart(found: Tensors, expected: Tensors) -> dict[str, float]:
-    """Infinite for NaN, or for shapes that differ."""
+    """Return each tensor's largest error as a share of its largest value. NaN or a wrong shape gives infinity."""
 
     def share(ours: Tensor | None, theirs: Tensor) -> float:
         if ours is None or ours.shape != theirs.shape:

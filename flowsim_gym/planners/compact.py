@@ -1,4 +1,4 @@
-"""What the compact planners share: an encoder of the built-in sensor."""
+"""The base of the compact planners, whose encoders read the built-in sensor."""
 
 from torch import Tensor, nn
 

@@ -55,7 +55,7 @@ class PlanHead(nn.Module):
 
 
 class PerceptionHeads(nn.Module):
-    """Detection, motion and the map, from one trunk."""
+    """Detects road users, forecasts their motion and segments the map, from one shared trunk."""
 
     centres: Tensor
 
@@ -68,7 +68,7 @@ class PerceptionHeads(nn.Module):
         self.road = nn.Sequential(nn.Conv2d(width, 8, 3, padding=2, dilation=2), nn.PixelShuffle(2))
 
     def fields(self, latent: Tensor) -> tuple[Tensors, Tensor]:
-        """FIELDS, each (batch, cells, n), and the logits of lanes and drivable area (batch, 2, 64, 64)."""
+        """Return each of FIELDS (batch, cells, n), and the logits of lanes and drivable area (batch, 2, 64, 64)."""
         features = self.trunk(latent)
         values = self.agents(features.flatten(2).mT).split(list(FIELDS.values()), -1)
         return dict(zip(FIELDS, values, strict=True)), self.road(features)

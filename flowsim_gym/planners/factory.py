@@ -1,4 +1,4 @@
-"""A user's planner or traffic model, named as FILE.py:FUNCTION. Workers import this too."""
+"""Makes a user's planner or traffic model, which is named as FILE.py:FUNCTION. Workers import this module too."""
 
 from __future__ import annotations
 

@@ -50,12 +50,10 @@ class Grid:
         return cls(channels, rows, columns, (ahead_m - reach_m, ahead_m + reach_m), (-reach_m, reach_m))
 
     @property
-    def shape(self) -> tuple[int, ...]:
+    def shape(self) -> tuple[int, int, int]:
         return self.channels, self.rows, self.columns
 
-    @property
-    def image_shape(self) -> tuple[int, int, int]:
-        return self.channels, self.rows, self.columns
+    image_shape = shape
 
     def as_image(self, latent: Tensor) -> Tensor:
         """Return a batch as networks read it, which for a grid changes nothing. (batch, *image_shape)"""
@@ -99,7 +97,7 @@ class Views:
 
     @property
     def crops(self) -> tuple[tuple[float, ...], ...]:
-        """The crop of each camera."""
+        """Return the crop of each camera."""
         return self.crop if isinstance(self.crop[0], tuple) else (self.crop,) * len(self.cameras)
 
     @property
@@ -152,7 +150,7 @@ PART_KINDS = {kind.kind: kind for kind in (Grid, Views, Tokens)}
 
 
 class LatentSpace:
-    """A declared latent, and the conversions between its forms.
+    """Converts a declared latent between the forms that stores, networks, planners and observations use.
 
     Stores, the pool and the engine hold any latent as one *packed* tensor, so that it costs one read and one copy.
     A single part keeps its own shape there. Several are flattened and laid end to end, in the order of their names.
@@ -182,13 +180,13 @@ class LatentSpace:
 
     @property
     def cameras(self) -> list[str]:
-        """The cameras of all the `Views`, in the order in which conditions list their calibration."""
+        """Return the cameras of all the `Views`, in the order in which conditions list their calibration."""
         views = (part for part in self.parts.values() if isinstance(part, Views))
         return list(dict.fromkeys(camera for part in views for camera in part.cameras))
 
     @property
     def top_down(self) -> Grid | None:
-        """The first part that is a `Grid`, if there is one."""
+        """Return the first part that is a `Grid`, if there is one."""
         return next((part for part in self.parts.values() if isinstance(part, Grid)), None)
 
     def split(self, packed: Tensor) -> dict[str, Tensor]:
@@ -260,6 +258,7 @@ class LatentSpace:
 
 
 def _take_counts(part: Part, *names: str) -> None:
+    """Refuse any of these fields that is not a positive whole number, and store the others as plain ints."""
     for name in names:
         count = getattr(part, name)
         if not isinstance(count, Integral) or int(count) < 1:
@@ -268,6 +267,7 @@ def _take_counts(part: Part, *names: str) -> None:
 
 
 def _numbers(values: Any, count: int) -> tuple[float, ...] | None:
+    """Return `values` as floats, or None unless they are a sequence of `count` numbers."""
     fits = isinstance(values, (tuple, list)) and len(values) == count and all(isinstance(v, Real) for v in values)
     return tuple(map(float, values)) if fits else None
 

@@ -20,7 +20,7 @@ ZIP_MAGIC, OLD_MAGIC = b"PK\3\4", torch.serialization.MAGIC_NUMBER.to_bytes(10, 
 
 
 def download(address: str) -> Path:
-    """The file at hf://OWNER/REPOSITORY/FILE, from the hub's cache where it is there."""
+    """Download the file at hf://OWNER/REPOSITORY/FILE, unless the hub's cache has it, and return its path."""
     require("navsim", f"Downloading {address}", "huggingface_hub")
     import huggingface_hub
 
@@ -45,9 +45,8 @@ def _first_bytes(path: Path) -> bytes:
 
 
 def read_state_dict(path: Path) -> Tensors:
-    """Mapped, so the optimiser's state beside it takes no memory."""
-    if not _first_bytes(path).startswith(ZIP_MAGIC):
-        raise _not_an_archive(path)
+    """Read a checkpoint's weights without running its code. The file is mapped, so its optimiser takes no memory."""
+    _check_format(path)
     _check_archive(path)
     try:
         saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
@@ -68,20 +67,21 @@ def read_state_dict(path: Path) -> Tensors:
     return weights
 
 
-def _not_an_archive(path: Path) -> InputError:
-    """Tell torch's old format, whose first pickle is a magic number, from a file that is no checkpoint at all."""
-    if OLD_MAGIC not in _first_bytes(path):
-        return InputError(f"{path} is damaged or is not a checkpoint. Check the path, or get the file again.")
-    new = free_path(path.with_stem(f"{path.stem}-new"))
-    return InputError(
-        f"{path} is in the format that torch used before 1.6, which today's torch cannot read without running any code "
-        "that the file holds. If you trust the file, save it again in Python, and use the new file: "
-        f"torch.save(torch.load({str(path)!r}, map_location='cpu', weights_only=False), {str(new)!r})"
-    )
+def _check_format(path: Path) -> None:
+    """Refuse a file that is no checkpoint, or is in torch's old format, whose first pickle is a magic number."""
+    if not is_checkpoint(path):
+        raise InputError(f"{path} is damaged or is not a checkpoint. Check the path, or get the file again.")
+    if not _first_bytes(path).startswith(ZIP_MAGIC):
+        new = free_path(path.with_stem(f"{path.stem}-new"))
+        raise InputError(
+            f"{path} is in the format that torch used before 1.6, which today's torch cannot read without running any "
+            "code that the file holds. If you trust the file, save it again in Python, and use the new file: "
+            f"torch.save(torch.load({str(path)!r}, map_location='cpu', weights_only=False), {str(new)!r})"
+        )
 
 
 def _check_archive(path: Path) -> None:
-    """torch writes a checksum for each part, unless told not to, but never compares it."""
+    """Compare the checksum of each part of the archive. torch writes them, unless told not to, but never reads them."""
     try:
         with zipfile.ZipFile(path) as archive:
             if any(part.CRC for part in archive.infolist()) and (part := archive.testzip()):
@@ -91,7 +91,7 @@ def _check_archive(path: Path) -> None:
 
 
 def export_planner(planner: Planner, path: str | os.PathLike[str]) -> None:
-    """Write a checkpoint that the planner's home code loads unchanged."""
+    """Write a checkpoint that the planner's original code loads unchanged."""
     weights = {name: tensor.detach().cpu().contiguous() for name, tensor in planner.official_weights().items()}
     check_free(out := Path(path).expanduser())
     torch.save({"state_dict": weights}, file := io.BytesIO())

@@ -14,7 +14,7 @@ from flowsim_gym.planners.compact_sparse import CompactSparse
 from flowsim_gym.planners.factory import names_a_factory, run_factory
 from flowsim_gym.planners.lightning import HUB, HUB_PLANNERS, download, is_checkpoint, read_state_dict
 from flowsim_gym.planners.transfuser.planner import TransFuser
-from flowsim_gym.planners.worker.recipe import read_recipe
+from flowsim_gym.planners.worker.config import read_worker_config
 from flowsim_gym.weights.format import (
     WEIGHTS,
     check_finite,
@@ -38,7 +38,7 @@ def architecture_of(planner: Planner) -> str:
 
 
 def save_planner(planner: Planner, path: str | os.PathLike[str], /, **training: Any) -> None:
-    """Write a planner's weights. One of a class that is not ours loads only through `load_planner`'s `weights`."""
+    """Write a planner's weights. For a class of your own, read them back with `load_planner(planner, weights=path)`."""
     check_free(Path(path).expanduser())
     weights = planner.official_weights() if type(planner) is TransFuser else planner.state_dict()
     save_weights(path, "planner", weights, architecture=architecture_of(planner), training=training)
@@ -47,15 +47,13 @@ def save_planner(planner: Planner, path: str | os.PathLike[str], /, **training: 
 def load_planner(
     planner: str | os.PathLike[str] | Planner = DEFAULT_PLANNER, weights: str | os.PathLike[str] | None = None
 ) -> Planner:
-    """A planner by name, a checkpoint by path or hub address, FILE.py:FUNCTION, or a worker's TOML file; frozen.
+    """Load a frozen planner from a name, a checkpoint's path or hub address, FILE.py:FUNCTION or a worker's TOML file.
 
-    A `Planner` is returned as it is, or as a copy with the fine-tuned `weights` that were saved of it.
+    A `Planner` is returned as it is. With `weights`, a file from `save_planner`, the result is a copy that has them.
     """
     if weights is not None:
-        loaded, (header, tensors) = (
-            copy.deepcopy(load_planner(planner)),
-            read_weights(Path(weights).expanduser(), "planner"),
-        )
+        loaded = copy.deepcopy(load_planner(planner))
+        header, tensors = read_weights(Path(weights).expanduser(), "planner")
         if differing_tensors(loaded.state_dict(), tensors):
             cure = "Give the planner that it was tuned from" if header["architecture"] == CUSTOM else "Load it alone"
             raise InputError(f"The weights in {weights} are not those of planner {loaded.name}. {cure}.")
@@ -74,7 +72,7 @@ def load_planner(
     elif address.endswith(".py"):
         raise InputError(f"Name the function or class in {address} that makes the planner, as {address}:FUNCTION.")
     elif address.lower().endswith(".toml"):
-        loaded = read_recipe(Path(address).expanduser())
+        loaded = read_worker_config(Path(address).expanduser())
     else:
         loaded = _read_planner(download(address) if address.startswith(HUB) else Path(address).expanduser())
     loaded.name = str(planner)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -26,7 +27,7 @@ OUTPUTS = {
 
 
 class NavsimAgent(Planner):
-    """An initialised agent, cut in two. One on TransFuser's backbone needs no other argument.
+    """Cuts an initialised NAVSIM agent in two. An agent on TransFuser's backbone needs no other argument.
 
     Args:
         agent: Its own sensor configuration and feature builders make its inputs.
@@ -69,9 +70,8 @@ class NavsimAgent(Planner):
         self.sensors: dict[str, list[int]] = {}
         for step in range(HISTORY):
             for sensor in self._config.get_sensors_at_iteration(step):
-                self.sensors.setdefault(LIDAR if sensor == "lidar_pc" else sensor.upper(), []).append(
-                    step + 1 - HISTORY
-                )
+                name = LIDAR if sensor == "lidar_pc" else sensor.upper()
+                self.sensors.setdefault(name, []).append(step + 1 - HISTORY)
         self.eval()
 
     @property
@@ -117,7 +117,7 @@ class NavsimAgent(Planner):
 
 
 def _frame(log: SensorLog, frame: int) -> dict[str, Any]:
-    """What NAVSIM reads of a frame of a log pickle to make an agent's input."""
+    """Return a frame as NAVSIM's log pickles hold it, with just the fields from which an agent's input is made."""
     ego = log.scene.ego[frame].astype(float)
     cameras = {
         name: {key: np.array(value) for key, value in mounting.items()} | {"data_path": log.files[name][frame]}
@@ -145,18 +145,15 @@ def _encode_backbone(agent: nn.Module, features: Tensors) -> Tensor:
 
 
 def _decode_backbone(agent: nn.Module, latent: Tensor, status: Tensor) -> Tensors:
-    """The agent's own forward pass, with a backbone that answers with `latent` and the top-down features of it."""
+    """Run the agent's own forward pass, with a backbone that returns `latent` and the top-down features of it."""
     backbone, unused = _backbone(agent), latent.new_empty(len(latent), 0)
-    backbone.forward = lambda *_, **__: (backbone.top_down(latent), latent, None)
-    try:
+    with patch.object(backbone, "forward", lambda *_, **__: (backbone.top_down(latent), latent, None)):
         return agent({"camera_feature": unused, "lidar_feature": unused, "status_feature": status})
-    finally:
-        del backbone.forward
 
 
 @contextmanager
 def _drawing_from(generator: torch.Generator | None) -> Iterator[None]:
-    """Agents such as DiffusionDrive draw from torch's global generator, so that stands in for the env's."""
+    """Make torch's global generator, from which agents such as DiffusionDrive draw, continue the env's."""
     if generator is None:
         yield
         return

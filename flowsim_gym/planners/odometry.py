@@ -8,7 +8,7 @@ from flowsim_gym.scenes import columns as c
 
 
 def with_motion(state: Tensors, before: Tensor, after: Tensor, seconds: float = c.FRAME_S) -> Tensors:
-    """`state`, with the move between two poses of the ego (batch, 3 or more) added to its odometry, if it has one.
+    """Add the move between two poses of the ego (batch, 3 or more) to the odometry of `state`, if it has any.
 
     Odometry (batch, 4) is the ego's x, y and heading, and the seconds, since the moment at which it was zero.
     """

@@ -18,7 +18,10 @@ RIDGE_M2 = 0.1  # modes that hardly move the plan count for less, or their gradi
 
 
 class Perturbations:
-    """The modes around each of some plans (batch, poses, 3). An amount of 1 is a usual exploration step."""
+    """Changes plans (batch, poses, 3) along a few smooth directions, the *modes*.
+
+    A change is given as an amount of each mode. An amount of 1 is a usual step of exploration.
+    """
 
     def __init__(self, plans: Tensor) -> None:
         self.plans, poses = plans, plans.detach()
@@ -42,13 +45,13 @@ class Perturbations:
         self.modes = torch.stack(modes, 1)  # (batch, modes, poses, 3)
 
     def apply(self, amounts: Tensor) -> Tensor:
-        """The plans that some amounts (batch, count, modes) give. (batch, count, poses, 3)"""
+        """Return the plans that result from these amounts (batch, count, modes). (batch, count, poses, 3)"""
         return self.plans[:, None] + torch.einsum("bcm,bmpx->bcpx", amounts, self.modes)
 
     def measure(self, plans: Tensor) -> tuple[Tensor, Tensor]:
-        """The amounts (batch, count, modes) that come nearest to other plans, and the mean square of the rest, in m².
+        """Return the amounts (batch, count, modes) that best fit other plans, and the mean square left over, in m².
 
-        Gradients reach the plans that the modes are around.
+        Gradients reach the plans that were given to the constructor.
         """
         modes, change = _in_metres(self.modes), _in_metres(plans - self.plans[:, None])
         gram = modes.double() @ modes.double().mT + RIDGE_M2 * torch.eye(MODES, device=modes.device)

@@ -26,7 +26,7 @@ type Sketch = list[list[float]]  # for each part of a latent, its spread and the
 
 
 class Signature(NamedTuple):
-    """Its fields are of JSON's types."""
+    """Records what an encoder computed, in JSON's types, so that latents and predictors can store it."""
 
     device: str  # on which it was taken, "cpu" or "cuda"
     inputs: dict[str, dict[str, Any]]  # the type and the shape of each of `encode`'s inputs, and its range or values

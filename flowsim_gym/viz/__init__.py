@@ -1,1 +1,1 @@
-"""Arrays in, pictures out."""
+"""Draws arrays and figures as pictures, videos, plots and pages."""

@@ -44,7 +44,7 @@ def plot_agreement(report: dict[str, Any], path: Path) -> None:
 
 
 def agreement_plots(report: dict[str, Any]) -> dict[str, Plot]:
-    """By title: each metric by horizon, leaving the log, and closed loop, with 95% intervals."""
+    """Return plots by title: each metric by horizon, then errors off the log and in closed loop, with 95% intervals."""
     lines: Lines = defaultdict(list)
     for row in report["on_log"]:
         if row["horizon_s"]:
@@ -65,7 +65,7 @@ def _titled(title: str, plot: Plot, axes: Axes) -> None:
 
 
 def _column(rows: Rows, name: str) -> np.ndarray:
-    """The values, and the two ends of their intervals; NaN where there are none. (3, rows)"""
+    """Return a column's values and the two ends of their intervals, with NaN where there are none. (3, rows)"""
     return np.array([[row[name], *(row[f"{name}_95"] or [None, None])] for row in rows], float).T
 
 

@@ -16,7 +16,7 @@ ALARM = (200, 30, 45)
 
 
 def side_by_side(panels: dict[str, np.ndarray], note: str, ending: str = "", failed: bool = False) -> np.ndarray:
-    """The note and the ending lie on the first panel. (512, 448 × panels, 3)"""
+    """Lay out panels by title, with the note and the episode's ending on the first. (512, 448 × panels, 3)"""
     image = _surround(len(panels)).copy()
     pen = ImageDraw.Draw(image)
     for number, (title, panel) in enumerate(panels.items()):

@@ -8,19 +8,19 @@ from PIL import ImageFont
 
 @cache
 def font(size_px: int) -> ImageFont.FreeTypeFont:
-    """Matplotlib's own, which has more alphabets than Pillow's."""
+    """Return Matplotlib's own font, which has more alphabets than Pillow's."""
     import matplotlib
 
     return ImageFont.truetype(f"{matplotlib.get_data_path()}/fonts/ttf/DejaVuSans.ttf", size_px)
 
 
 def escaped(text: str, shown: Callable[[str], bool] = str.isprintable) -> str:
-    """With control characters spelt out, since they would steer a terminal or turn the text around."""
+    """Spell out control characters, since they would steer a terminal or turn the text around."""
     return "".join(each if shown(each) else ascii(each)[1:-1] for each in text)
 
 
 def legible(text: str, most: int) -> str:
-    """One line of at most `most` characters. One that the font lacks is spelt out, and not drawn as a box."""
+    """Shorten text to one line of at most `most` characters, and spell out those that the font lacks."""
     text = escaped(text, lambda each: each.isprintable() and ord(each) in _glyphs())
     return text if len(text) <= most else f"{text[: (most - 1) // 2]}…{text[len(text) - most // 2 :]}"
 

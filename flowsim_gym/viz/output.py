@@ -9,7 +9,7 @@ from flowsim_gym.files import check_free
 
 
 def check_output(path: Path, what: str, suffixes: Sequence[str]) -> None:
-    """It makes no folder, because that may be the store which the work is about to write."""
+    """Refuse a path that cannot take the file. Make no folder, since it may be a store that is about to be written."""
     if path.suffix.lower() not in suffixes:
         raise InputError(f"The {what}'s name must end in {' or '.join(suffixes)}, unlike {path}.")
     if len(os.fsencode(path.name)) > 255:

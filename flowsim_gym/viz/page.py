@@ -30,7 +30,7 @@ class Still(NamedTuple):
 
 
 class Clip(NamedTuple):
-    """An episode. Its tracks play side by side, and a short one waits at its end."""
+    """One episode on a page. Its tracks play side by side, and a short one waits at its end."""
 
     title: str
     facts: dict[str, Any]

@@ -16,7 +16,7 @@ FACE_OPACITY = 28  # of 255, so that the photograph shows through
 
 
 class Drawing(NamedTuple):
-    """What to draw into a photograph. Points are x, y and z in the world."""
+    """Holds what is drawn into a photograph. Points are x, y and z in the world."""
 
     boxes: np.ndarray  # (agents, 8, 3)
     colours: Sequence[Colour]  # one for each box

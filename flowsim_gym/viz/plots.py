@@ -30,7 +30,7 @@ STYLE = {
 
 
 def draw(plots: Sequence[Plot], file_format: str, columns: int = 1, title: str = "") -> bytes:
-    """A file of the plots in a grid."""
+    """Draw the plots in a grid, and return the bytes of the picture's file."""
     rows = -(-len(plots) // columns)
     with matplotlib.style.context(["default", STYLE]):
         figure = Figure(figsize=(WIDTH_IN * columns, HEIGHT_IN * rows), layout="constrained")
@@ -43,7 +43,7 @@ def draw(plots: Sequence[Plot], file_format: str, columns: int = 1, title: str =
 
 
 def bars(counts: Mapping[str, Mapping[str, int]], across: str) -> Plot:
-    """Counts by name and then by category."""
+    """Return a bar chart of counts, which are given by the name of a series and then by category."""
 
     def plot(axes: Axes) -> None:
         categories, height = list(next(iter(counts.values()))), 0.8 / len(counts)
@@ -60,7 +60,7 @@ def bars(counts: Mapping[str, Mapping[str, int]], across: str) -> Plot:
 
 
 def steps(points: Points, across: str, up: str) -> Plot:
-    """Running totals."""
+    """Return a step plot of running totals, with the axes labelled `across` and `up`."""
     return partial(_points, points, across, up, {"drawstyle": "steps-post"})
 
 

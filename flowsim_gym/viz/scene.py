@@ -51,7 +51,7 @@ class _Canvas:
         return self.size / 2 - (points[..., :2] - self.pose[:2]) @ left_and_ahead.T * self.scale
 
     def in_sight(self, shapes: np.ndarray) -> list[list[float]]:
-        """The pixels of those shapes (shapes, points, 2) that come near the picture."""
+        """Return the pixels of those shapes (shapes, points, 2) that come near the picture."""
         pixels = self.pixels(shapes)
         near = ((pixels.max(1) > -self.size / 8) & (pixels.min(1) < self.size * 9 / 8)).all(1)
         return pixels[near].reshape(-1, 2 * shapes.shape[1]).tolist()
@@ -68,7 +68,7 @@ class _Canvas:
         self.lines(boxes[:, [0, 1, 2, 3, 0]], colour, width_m)
 
     def bodies(self, boxes: np.ndarray, colour: Colour, facing: bool) -> None:
-        """Boxes (boxes, 4, 2), with a windscreen if it matters which way they face."""
+        """Draw boxes (boxes, 4, 2), with a windscreen if it matters which way they face."""
         self.polygons(boxes, colour)
         self.outlines(boxes, INK, 0.15)
         if facing:
@@ -95,7 +95,7 @@ class _Canvas:
 def draw_scene(
     window: Window, frame: int, ego: np.ndarray, agents: np.ndarray, plan: np.ndarray | None, mapped: bool = True
 ) -> np.ndarray:
-    """The simulator's state: the ego (11,), the agents (agents, 8) and a plan (poses, 3). (448, 448, 3)"""
+    """Draw the simulator's state: the map, the ego, the agents and a plan (poses, 3). (448, 448, 3)"""
     canvas = _Canvas(ego)
     if not mapped:  # its drivable area is then open ground, which must not look like a road
         canvas.squares()
@@ -151,7 +151,7 @@ def draw_decoded(
 
 
 def _best_classes(scores: np.ndarray, front_m: float, y_m: tuple[float, float]) -> Image.Image:
-    """Scores (classes, rows, columns) that end at the grid's front, interpolated over the panel."""
+    """Colour the panel by the class with the highest of the scores (classes, rows, columns), interpolated."""
     (_, rows, columns), panel_m = scores.shape, REACH_M * (1 - (2 * np.arange(PANEL_PX) + 1) / PANEL_PX)
 
     def weights(count: int, far_edge_m: float) -> np.ndarray:

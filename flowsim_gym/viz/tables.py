@@ -20,13 +20,13 @@ class Table(NamedTuple):
 
 
 def summary(report: dict[str, Any]) -> dict[str, str]:
-    """Everything but the tables."""
+    """Return the text of each of a report's values, by label, leaving out its tables."""
     keys = [key for key, value in report.items() if not key.endswith("_95") and not _is_table(value)]
     return {_words(key): cell(report, key) for key in keys}
 
 
 def tables(report: dict[str, Any]) -> dict[str, list[Table]]:
-    """By key. Rows that have a horizon give a table for each metric."""
+    """Return a report's tables, by key. Rows that have a horizon give one table for each metric."""
     return {
         key: [
             _table(": ".join(map(_words, filter(None, [key, metric]))), part)
@@ -38,7 +38,7 @@ def tables(report: dict[str, Any]) -> dict[str, list[Table]]:
 
 
 def cell(row: dict[str, Any], name: str) -> str:
-    """A value, followed by its interval if it has one."""
+    """Format a value, followed by its interval if it has one."""
     kind = row.get("measure", name)  # a row that names a measure is all in that one's unit
     if not (interval := row.get(f"{name}_95")):
         return _format(kind, row.get(name))

@@ -19,7 +19,7 @@ def check_video(path: Path) -> None:
 
 
 def write_video(path: Path, pictures: Iterable[np.ndarray], fps: float) -> None:
-    """An H.264 MP4, whose RGB pictures are encoded as they come, or a looping GIF."""
+    """Write RGB pictures as an H.264 MP4, which is encoded as they come, or as a looping GIF."""
     check_video(path)
     file = io.BytesIO()
     if path.suffix.lower() == ".gif":

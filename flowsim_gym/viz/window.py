@@ -14,7 +14,7 @@ UNSEEN_DRIVERS = ("offscreen", "dummy", "evdev")  # what SDL falls back on, in s
 
 
 class Viewer:
-    """The window opens at the first picture. Once the user closes it, pictures are dropped without waiting."""
+    """Shows pictures in a window, which opens at the first. Once the user closes it, they are dropped at once."""
 
     _open: ClassVar[list[Any]] = []  # the windows of all viewers, which share one queue of events
 
@@ -23,7 +23,7 @@ class Viewer:
         self._window: Any = None
 
     def show(self, picture: np.ndarray, fps: float) -> None:
-        """An RGB picture (rows, columns, 3), no sooner than 1 / fps after the last."""
+        """Show an RGB picture (rows, columns, 3), no sooner than 1 / fps after the last."""
         if self._window is None:
             self._window = _new_window(picture.shape[1::-1])
             self._open.append(self._window)
@@ -40,7 +40,7 @@ class Viewer:
             self._due_s = time.monotonic() + 1 / fps
 
     def close(self) -> None:
-        """A later picture opens a new window."""
+        """Close the window. A later picture opens a new one."""
         self._destroy(self._window)
         self._window = None
 

@@ -29,7 +29,7 @@ class FusionBlock(nn.Module):
 
 
 class Fusion(nn.Module):
-    """The cells of two coarse grids attend to each other."""
+    """Lets the cells of the coarse camera and lidar grids attend to each other."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -55,7 +55,7 @@ class Backbone(nn.Module):
         self.lidar_latent = None if reads_lidar else nn.Parameter(torch.zeros(1, 1, 256, 256))
 
     def forward(self, camera: Tensor, lidar: Tensor | None) -> Tensor:
-        """From (batch, 3, 256, 1024) and (batch, 1, 256, 256), for which LTF has a learned stand-in."""
+        """Encode a panorama (batch, 3, 256, 1024) and a lidar image (batch, 1, 256, 256), which LTF does not read."""
         cameras, lidars = _stages(self.image_encoder), _stages(self.lidar_encoder)
         cells = lidar if self.lidar_latent is None else self.lidar_latent
         for scale, fuse in enumerate(self.transformers):
@@ -67,7 +67,7 @@ class Backbone(nn.Module):
 
 
 def _stages(resnet: nn.Module) -> list[nn.Module]:
-    """The four layers, the first with the stem."""
+    """Split a ResNet into its four stages, of which the first includes the stem."""
     parts = list(resnet.children())
     return [nn.Sequential(*parts[:-3]), *parts[-3:]]
 

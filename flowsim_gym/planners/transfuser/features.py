@@ -15,7 +15,7 @@ GROUND_M, SKY_M = 0.2, 100.0
 
 
 def camera_feature(images: dict[str, np.ndarray]) -> np.ndarray:
-    """A panorama at a quarter of the size, from (1080, 1920, 3) images. (256, 1024, 3), uint8
+    """Stitch (1080, 1920, 3) images into a panorama at a quarter of their size. (256, 1024, 3), uint8
 
     NAVSIM shrinks with OpenCV's bilinear filter, which at this factor takes the middle four of each 4×4 pixels.
     """
@@ -28,7 +28,7 @@ def camera_feature(images: dict[str, np.ndarray]) -> np.ndarray:
 
 
 def lidar_feature(points: np.ndarray) -> np.ndarray:
-    """How full each cell is of points (points, 3) above the ground. (1, 256, 256)"""
+    """Count the points (points, 3) above the ground in each top-down cell, from 0 to 1 for full. (1, 256, 256)"""
     x, y, z = points.T
     kept = (z > GROUND_M) & (z < SKY_M) & (np.abs(x) <= REACH_M) & (np.abs(y) <= REACH_M)
     row, column = (np.floor(axis[kept] * (CELLS / 2 / REACH_M)).astype(int) + CELLS // 2 for axis in (x, y))
@@ -47,7 +47,7 @@ def read_image(path: Path) -> np.ndarray:
 
 
 def read_points(path: Path) -> np.ndarray:
-    """(points, 3), float32"""
+    """Read the x, y and z of a PCD file's points. (points, 3), float32"""
     from pypcd4 import PointCloud
 
     try:

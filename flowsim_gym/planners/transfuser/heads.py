@@ -29,7 +29,7 @@ class HeadSizes:
 
 
 def attend(attention: nn.MultiheadAttention, queries: Tensor, memory: Tensor) -> Tensor:
-    """`attention(queries, memory, memory)`, batch first, without the module's copies and checks."""
+    """Compute `attention(queries, memory, memory)`, batch first, without the module's copies and checks."""
     weight, bias, width = attention.in_proj_weight, attention.in_proj_bias, attention.embed_dim
     query = functional.linear(queries, weight[:width], bias[:width]).unflatten(2, (attention.num_heads, -1))
     pairs = functional.linear(memory, weight[width:], bias[width:]).unflatten(2, (2, attention.num_heads, -1))
@@ -66,7 +66,7 @@ class TransFuserHeads(nn.Module):
         )
 
     def forward(self, latent: Tensor, status: Tensor, boxes: bool = True) -> Tensors:
-        """The plan, and the boxes if asked for. `segment(latent)` gives the third output."""
+        """Return the plan, and the boxes if asked for. The segmentation comes from `segment(latent)`."""
         cells = self.project_latent(latent.flatten(2).mT)
         memory = torch.cat([cells, self.project_status(status)[:, None]], 1) + self.positions
         tokens = self.queries[None]  # the same for the whole batch until they have met the memory
@@ -89,7 +89,7 @@ class TransFuserHeads(nn.Module):
 
 
 class TransFuserPlanner(Planner):
-    """Any planner that ends in these heads."""
+    """The base of planners that end in `TransFuserHeads`."""
 
     heads: TransFuserHeads
 

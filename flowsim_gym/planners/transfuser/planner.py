@@ -14,6 +14,7 @@ from flowsim_gym.planners.transfuser import features
 from flowsim_gym.planners.transfuser.heads import GRID, HeadSizes, TransFuserHeads, TransFuserPlanner
 from flowsim_gym.readers.navsim.logs import LIDAR
 from flowsim_gym.scenes.sensors import SensorLog
+from flowsim_gym.weights.format import differing_tensors
 
 MODEL, BACKBONE = "agent._transfuser_model.", "_backbone."
 # The top-down layers belong to the official backbone, but come after the latent.
@@ -34,7 +35,7 @@ CONVOLUTION = "project_latent.weight"  # of size 1×1 in the official model
 
 
 def encoder_weights(backbone: Tensors) -> Tensors:
-    """Those of a backbone's weights that come before the latent."""
+    """Return those of a backbone's weights that come before the latent."""
     return {name: tensor for name, tensor in backbone.items() if not name.startswith(tuple(TOP_DOWN.values()))}
 
 
@@ -53,7 +54,7 @@ def backbone_inputs(sensors: Tensors) -> tuple[Tensor, Tensor | None]:
 
 
 class _Encoder:
-    """Frozen weights that stay on the host and are never copied. The network is built only to encode."""
+    """Holds the encoder's frozen weights on the host, uncopied, and builds its network only when asked to encode."""
 
     def __init__(self, weights: Tensors) -> None:
         self.weights, self.reads_lidar = weights, "lidar_latent" not in weights
@@ -80,7 +81,10 @@ class _Encoder:
 
 
 class TransFuser(TransFuserPlanner):
-    """Its parameters are the heads alone. With a `lidar_latent` among the weights, it is Latent TransFuser."""
+    """Runs TransFuser from the `state_dict` of NAVSIM's agent, or Latent TransFuser if that has a `lidar_latent`.
+
+    Only the heads are among its parameters, so fine-tuning leaves the encoder alone.
+    """
 
     architecture = "transfuser"
     # NAVSIM stretches these 8 rows over a segmentation of 0 to 32 m ahead. It does so even where they come from the
@@ -116,7 +120,7 @@ class TransFuser(TransFuserPlanner):
         return sensors
 
     def encode(self, sensors: Tensors) -> Tensor:
-        """From "camera" (batch, 3, 256, 1024), as bytes or from 0 to 1, and "lidar" (batch, 1, 256, 256)."""
+        """Encode "camera" (batch, 3, 256, 1024), as bytes or from 0 to 1, and "lidar" (batch, 1, 256, 256)."""
         camera, lidar = backbone_inputs(sensors)
         return self._encoder.on(camera.device)(camera.contiguous(memory_format=torch.channels_last), lidar)
 
@@ -135,8 +139,8 @@ def _official(name: str) -> str:
 
 
 def _check_fit(expected: Tensors, given: Tensors, part: str) -> None:
-    shapes = [{name: tuple(tensor.shape) for name, tensor in each.items()} for each in (expected, given)]
-    if odd := sorted({name for name, _ in shapes[0].items() ^ shapes[1].items()}):
+    # Counters are never read, and are floats in a checkpoint that was converted to half precision whole.
+    if odd := [name for name in differing_tensors(expected, given) if not name.endswith("num_batches_tracked")]:
         raise InputError(
             f"The checkpoint's {part} and TransFuser's differ in {len(odd)} tensors, such as {odd[0]}. "
             "Another agent or configuration needs flowsim_gym.NavsimAgent."

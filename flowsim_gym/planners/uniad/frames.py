@@ -1,4 +1,4 @@
-"""Between UniAD's frame (at the lidar; x right, y ahead) and ours (at the rear axle; x ahead, y left)."""
+"""Converts between UniAD's frame (at the lidar; x right, y ahead) and ours (at the rear axle; x ahead, y left)."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ SUBSTEPS = 8
 
 
 def latent_of(bev: Tensor, side: int) -> Tensor:
-    """From UniAD's (cells, batch, C), whose rows run ahead and columns to the right. (batch, C, side, side)"""
+    """Turn UniAD's BEV (cells, batch, C), whose columns run to the right, into our latent. (batch, C, side, side)"""
     return bev.permute(1, 2, 0).reshape(bev.shape[1], -1, side, side).flip(-1)
 
 
@@ -22,21 +22,21 @@ def bev_of(latent: Tensor) -> Tensor:
 
 
 def points_of(points: Tensor) -> Tensor:
-    """UniAD's points (..., 2) in our frame."""
+    """Return UniAD's points (..., 2) in our frame."""
     return torch.stack([points[..., 1] + LIDAR_AHEAD_M, -points[..., 0]], -1)
 
 
 def boxes_of(boxes: Tensor, second_yaw: bool) -> Tensor:
-    """Centre, heading, length and width, from UniAD's x, y, z, width, length, height, yaw. (boxes, 5)
+    """Turn UniAD's x, y, z, width, length, height and yaw into our x, y, heading, length and width. (boxes, 5)
 
-    SECOND's yaw is -π/2 less the angle from the x axis.
+    With `second_yaw`, the yaw is as in the SECOND detector: -π/2 less the angle from the x axis.
     """
     heading = (-math.pi / 2 - boxes[:, 6] if second_yaw else boxes[:, 6]) - math.pi / 2
     return torch.cat([points_of(boxes[:, :2]), heading.sin().atan2(heading.cos())[:, None], boxes[:, [4, 3]]], 1)
 
 
 def lidar_motion(odometry: Tensor) -> tuple[Tensor, Tensor]:
-    """R (1, 3, 3) and t (1, 3), such that p @ R + t takes a point from the present lidar frame to the earlier one."""
+    """Return R (1, 3, 3) and t (1, 3), such that p @ R + t takes p from the present lidar frame to the earlier one."""
     x, y, turn, _ = odometry.tolist()
     cos, sin = math.cos(turn), math.sin(turn)
     rotation = [[cos, sin, 0], [-sin, cos, 0], [0, 0, 1]]
@@ -45,7 +45,7 @@ def lidar_motion(odometry: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def plan_of(points: Tensor) -> Tensor:
-    """Poses of the rear axle, from where the lidar is to be (poses, 2). (poses, 3)
+    """Turn the lidar's planned positions (poses, 2) into poses of the rear axle. (poses, 3)
 
     The axle trails the lidar and cannot slide sideways, which fixes the heading. Unlike the direction from one point
     to the next, that is steady when the points jitter around a standing car.

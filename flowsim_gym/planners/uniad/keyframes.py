@@ -11,7 +11,7 @@ from flowsim_gym.scenes.sensors import CAMERAS, LIDAR, SensorLog
 
 
 def projections(log: SensorLog, frame: int) -> np.ndarray:
-    """From the lidar's frame to each camera's pixels, with the ego where it was as that camera fired. (6, 4, 4)"""
+    """Return the matrix from the lidar's frame to each camera's pixels, at the moment that camera fired. (6, 4, 4)"""
     poses = log.reading(frame)["ego_pose"]
     placed = {name: _matrix(poses[name]) @ _matrix(log.rig[name]) for name in (*CAMERAS, LIDAR)}
     lenses = np.tile(np.eye(4), (len(CAMERAS), 1, 1))
@@ -20,7 +20,10 @@ def projections(log: SensorLog, frame: int) -> np.ndarray:
 
 
 def can_bus(log: SensorLog, frame: int) -> np.ndarray:
-    """Position, orientation, the bus's acceleration, turn rates and velocity, and yaw in radians and degrees. (18,)"""
+    """Return UniAD's CAN bus vector: position, quaternion, acceleration, turn rates, velocity and yaw. (18,)
+
+    The yaw stands twice, in radians and then in degrees.
+    """
     reading = log.reading(frame)
     pose, signals = reading["ego_pose"][LIDAR], reading["can_bus"] or [0.0] * 18
     rotation = _matrix(pose)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -36,7 +36,7 @@ ABSENT_LOGIT, PADDING_PX = -20.0, 32
 
 
 class UniAD(Planner):
-    """Made in UniAD's checkout.
+    """Runs UniAD's own code, so the current folder must be UniAD's checkout.
 
     Args:
         weights: The `state_dict` of a second-stage checkpoint.
@@ -44,7 +44,7 @@ class UniAD(Planner):
         anchors: The motion anchors' file, if it is not where the configuration says.
         box_yaw: As in the boxes that it was trained on: "second" for the released info files and checkpoint, and
             "lidar" for info files that UniAD 2.0's converter wrote.
-        tracks: The most that an episode's state holds.
+        tracks: The most tracks that an episode's state holds.
     """
 
     name, reads_previous_latent, has_gradient = "uniad", True, False
@@ -108,7 +108,7 @@ class UniAD(Planner):
         return outputs["plan"], state
 
     def uncut(self, frames: Sequence[Frame]) -> list[Tensors]:
-        """The model keeps its own tracks and last BEV here, and is told poses in the first frame's lidar frame."""
+        """Run the model with its own memory of tracks and the last BEV, giving it poses in the first lidar frame."""
         outputs, self.model.test_track_instances = [], None
         pose = convert.lidar_motion(0 * frames[0].odometry[0])
         for number, frame in enumerate(frames):
@@ -126,7 +126,7 @@ class UniAD(Planner):
         return {name: part.to(device) for name, part in state.items()}
 
     def _inputs(self, sensors: Tensors) -> tuple[Tensor, dict[str, Any], np.ndarray]:
-        """Images and their description, as UniAD's test pipeline makes them, and the last frame's CAN bus."""
+        """Return the images and their metadata, as UniAD's test pipeline makes them, and the last frame's CAN bus."""
         images = sensors["images"].float().flip(-1) if self._colours["to_rgb"] else sensors["images"].float()
         images = (images - images.new_tensor(self._colours["mean"])) / images.new_tensor(self._colours["std"])
         padding = (0, -images.shape[3] % PADDING_PX, 0, -images.shape[2] % PADDING_PX)
@@ -137,13 +137,13 @@ class UniAD(Planner):
         return images, {**metas, "can_bus": now.copy()}, before if sensors["has_previous"] else now
 
     def _decode(self, latent: Tensor, status: Tensor, state: Tensors, maps: bool) -> tuple[Tensors, Tensors]:
-        """UniAD takes one episode at a time."""
+        """Decode row by row, because UniAD takes one episode at a time."""
         places = self.model.pts_bbox_head.positional_encoding(latent.new_zeros(1, self._side, self._side))
         outputs, states = [], []
         for row in range(len(latent)):
             pose = tracks.put_tracks(self.model, {name: part[row] for name, part in state.items()})
             encoded = convert.bev_of(latent[row : row + 1]), places
-            with _answering(self.model, "get_bevs", lambda *_, encoded=encoded, **__: encoded):
+            with patch.object(self.model, "get_bevs", lambda *_, encoded=encoded, **__: encoded):
                 outputs.append(self._forward(latent[:1], {"can_bus": np.zeros(18)}, status[row], pose, maps))
             states.append(tracks.take_tracks(self.model, self._capacity))
         return _stacked(outputs), _stacked(states)
@@ -151,7 +151,7 @@ class UniAD(Planner):
     def _forward(
         self, images: Tensor, metas: dict[str, Any], status: Tensor, pose: tuple[Tensor, Tensor, Tensor], maps: bool
     ) -> Tensors:
-        """One frame through the model's test pass, which wants labels for its own metrics and drops the map."""
+        """Run the model's test pass on one frame. It wants labels for its metrics, and would drop the map."""
         from mmdet3d.core import LiDARInstance3DBoxes
 
         head, found = self.model.seg_head, {}
@@ -167,7 +167,7 @@ class UniAD(Planner):
                 found["drivable"] = masks["score_list"][-1].flip(-1) - 0.5
             return [{"args_tuple": queries["args_tuple"]}]
 
-        with _answering(head, "forward_test", read_map):
+        with patch.object(head, "forward_test", read_map):
             (result,) = self.model.forward_test(
                 img=[images],
                 img_metas=[[metas]],
@@ -183,7 +183,7 @@ class UniAD(Planner):
         return {name: values.to(status.device) for name, values in {**found, **self._agents(result)}.items()}
 
     def _agents(self, result: dict[str, Any]) -> Tensors:
-        """The tracks that UniAD reports, the surest first, each with its likeliest forecast; then padding."""
+        """Return the tracks that UniAD reports, the surest first, with their likeliest forecasts, and then padding."""
         boxes, count = result["boxes_3d"].tensor, len(result["scores_3d"])
         offsets = result["traj"][torch.arange(count), result["traj_scores"][:count].argmax(1), :, :2]
         least = torch.tensor(self.model.track_base.filter_score_thresh)
@@ -200,7 +200,7 @@ class UniAD(Planner):
 
 
 def _build(config: Path, anchors: str | None, weights: Tensors) -> tuple[Any, dict[str, Any]]:
-    """The model, and how its images are normalised."""
+    """Build the model, and return it with the settings that normalise its images."""
     if not Path(*PLUGIN.split(".")).is_dir():
         raise MissingError(f"{Path.cwd()} is not a checkout of UniAD. Give the worker that as its `folder`.")
     try:
@@ -236,7 +236,7 @@ def _build(config: Path, anchors: str | None, weights: Tensors) -> tuple[Any, di
 
 
 def _check_anchors(path: Path) -> None:
-    """UniAD unpickles them, which is safe once they are known to name nothing but arrays."""
+    """Refuse a file of anchors that names anything but arrays, because UniAD is about to unpickle it."""
     try:
         with path.open("rb") as file:
             ArraysOnly(file).load()
@@ -246,12 +246,3 @@ def _check_anchors(path: Path) -> None:
 
 def _stacked(rows: Sequence[Tensors]) -> Tensors:
     return {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
-
-
-@contextmanager
-def _answering(module: Any, method: str, answer: Any) -> Iterator[None]:
-    setattr(module, method, answer)
-    try:
-        yield
-    finally:
-        delattr(module, method)

@@ -16,14 +16,14 @@ SCENE = "episode"
 
 
 def no_tracks(model: Any, capacity: int) -> Tensors:
-    """One episode's state, not batched."""
+    """Return the state of one episode that has no tracks yet, not batched."""
     empty = model._generate_empty_tracks()
     state = {name: empty.get(name).new_zeros(capacity, *empty.get(name).shape[1:]) for name in KEPT}
     return {**state, "tracks": empty.obj_idxes.new_zeros(()), ODOMETRY: empty.scores.new_zeros(4)}
 
 
 def put_tracks(model: Any, state: Tensors) -> tuple[Tensor, Tensor, Tensor]:
-    """Make the model as it was after the last frame. Returns the present lidar's rotation, translation and time."""
+    """Restore the model's tracks from `state`, and return the present lidar's rotation, translation and time."""
     empty, count, odometry = model._generate_empty_tracks(), int(state["tracks"]), state[ODOMETRY]
     live = empty[empty.obj_idxes.new_zeros(count)]
     for name in KEPT:
@@ -35,7 +35,7 @@ def put_tracks(model: Any, state: Tensors) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def take_tracks(model: Any, capacity: int) -> Tensors:
-    """The state after a frame. If there are too many tracks, the least sure are dropped."""
+    """Return the model's tracks as a state. If there are too many, the least sure are dropped."""
     state, tracks = no_tracks(model, capacity), model.test_track_instances
     live = tracks[tracks.obj_idxes >= 0]
     live = live[live.scores.topk(min(capacity, len(live))).indices.sort().values]

@@ -22,12 +22,12 @@ TENSOR, ALIGNMENT = "__tensor__", 64
 
 class Channel:
     def __init__(self, incoming: int, outgoing: int, memory: int) -> None:
-        """Takes over three file descriptors."""
+        """Take over the file descriptors of the two pipes and of the shared memory."""
         self._incoming, self._outgoing = Connection(incoming, writable=False), Connection(outgoing, readable=False)
         self._file, self._bytes = open(memory, "r+b", 0), np.zeros(0, np.uint8)  # noqa: SIM115
 
     def send(self, message: Any, device: torch.device | str = "cpu") -> None:
-        """Its tensors arrive on `device`."""
+        """Send JSON's types and tensors. The other side receives the tensors on `device`."""
         places: list[tuple[Tensor, list[Any]]] = []
         end = 0
 
@@ -52,11 +52,11 @@ class Channel:
         self._outgoing.send_bytes(f"{end} {device} {text}".encode())
 
     def ready(self, timeout_s: float) -> bool:
-        """Whether a message, or the other side's end, comes in this time."""
+        """Wait this long at most, and return whether a message has come or the other side has ended."""
         return self._incoming.poll(timeout_s)
 
     def receive(self) -> Any:
-        """Raises EOFError if the other side has ended."""
+        """Wait for a message and return it, or raise EOFError if the other side has ended."""
         size, device, text = self._incoming.recv_bytes().decode().split(" ", 2)
         self._map(int(size))
 
@@ -68,7 +68,7 @@ class Channel:
         return json.loads(text, object_hook=restore)
 
     def release_memory(self) -> None:
-        """Between exchanges only. The next message takes what it needs."""
+        """Free the shared memory, which is safe only between exchanges. The next message takes what it needs."""
         self._file.truncate(0)
 
     def close(self) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 
 def _end_with_host() -> None:
-    """The host never writes to standard input, and closes it only by ending."""
+    """Kill this worker when the host ends. The host never writes to standard input, and closes it only by ending."""
     with contextlib.suppress(OSError):
         os.read(_lifeline, 1)
     os.killpg(0, signal.SIGKILL)  # it leads a session of its own, so this also ends what it has started

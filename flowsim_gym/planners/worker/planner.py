@@ -86,7 +86,7 @@ class WorkerPlanner(Planner):
 
     @property
     def process(self) -> Process:
-        """Its `versions`, and the time that it took."""
+        """Return the running process, which knows its `versions` and how long the planner has computed."""
         return self._link.running()
 
     def close(self) -> None:
@@ -118,7 +118,7 @@ class WorkerPlanner(Planner):
         return self._call("uncut", frames[0].status.device, given)
 
     def initial_state(self, batch: int, device: torch.device) -> Tensors:
-        """The env asks at every step, so the worker was asked once, for one episode."""
+        """Repeat the state that the worker gave once for one episode, since the env asks for it at every step."""
         return {name: part.to(device).repeat_interleave(batch, 0) for name, part in self._state.items()}
 
     def _call(self, method: str, ours: torch.device, *arguments: Any) -> Any:
@@ -130,7 +130,7 @@ class WorkerPlanner(Planner):
 
 @dataclass
 class _Link:
-    """A process, and all that starts another like it."""
+    """Holds a worker's process, and all that is needed to start another like it."""
 
     python: Path
     folder: Path
@@ -169,22 +169,25 @@ class _Link:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Sent to another program, it starts a process of its own."""
+        """Pickle without the process, so that another program starts one of its own."""
         return _Link, tuple(value for name, value in vars(self).items() if name not in ("process", "lock"))
 
 
 def expanded(text: object) -> str:
-    """Unlike pathlib, it leaves a mistyped ~name alone, so that the error is of a missing file."""
+    """Expand ~ in a path. Unlike pathlib, leave a mistyped ~name alone, so that the error is of a missing file."""
     return os.path.expanduser(str(text))  # noqa: PTH111
 
 
 def _absolute(path: PathLike) -> Path:
-    """Links are kept, because a virtual environment's Python is one."""
+    """Make a path absolute without following links, because a virtual environment's Python is one."""
     return Path(expanded(path)).absolute()
 
 
 def _seed_from(generator: torch.Generator | None) -> int | None:
-    """States of generators differ between versions of torch. One that was just seeded, as the env's is, has a twin."""
+    """Return a seed for the worker's generator, since a generator's state differs between versions of torch.
+
+    One that was just seeded, as the env's is, gives its own seed, so the worker draws what it would have drawn.
+    """
     if generator is None:
         return None
     seed = generator.initial_seed()

@@ -25,7 +25,7 @@ KEPT_LINES, GRACE_S = 100, 1.0
 
 
 class Process:
-    """One child process, which ends with this object or with this program."""
+    """Runs one worker as a child process, which ends with this object or with this program."""
 
     def __init__(self, python: Path, folder: Path, environment: Mapping[str, str], timeout_s: float) -> None:
         if os.name != "posix":
@@ -58,11 +58,14 @@ class Process:
 
     @property
     def usable(self) -> bool:
-        """Not once stopped or dead, nor in a fork of the program that started it."""
+        """Return False once the worker is stopped or dead, and in a fork of the program that started it."""
         return self.stop.alive and self._owner == os.getpid() and self._child.poll() is None
 
     def call(self, method: str, *arguments: Any, device: torch.device | None, reply_on: torch.device | str) -> Any:
-        """The worker computes on `device`. With none, it is given CPU tensors and stays where it is."""
+        """Call a method of the worker's `Service` on `device`, and return its result with tensors on `reply_on`.
+
+        With no `device`, the worker is given CPU tensors and its planner stays where it is.
+        """
         call = {"method": method, "arguments": arguments, "device": device and str(device), "reply_on": str(reply_on)}
         result = self._exchange(method, call)
         if method == "load":  # the weights were far larger than any later message
@@ -90,7 +93,10 @@ class Process:
         raise WorkerError(f"The planner in {self._python} failed in `{method}`:\n\n{reply['error']}")
 
     def _answers(self) -> bool:
-        """Forks of a dead worker may hold its pipe open, so the process itself is watched too."""
+        """Wait for an answer, and return False if the worker dies or times out first.
+
+        Forks of a dead worker may hold its pipe open, so the process itself is watched too.
+        """
         deadline = time.monotonic() + self._timeout_s
         while not self._channel.ready(min(GRACE_S, self._timeout_s)):
             if self._child.poll() is not None or time.monotonic() > deadline:
@@ -116,7 +122,7 @@ class Process:
 
 
 def _shared_memory() -> int:
-    """A file with no name. A memfd is not bound by the small /dev/shm of containers."""
+    """Return the descriptor of a file with no name. A memfd is not bound by the small /dev/shm of containers."""
     if hasattr(os, "memfd_create"):
         return os.memfd_create("flowsim-worker")
     with tempfile.TemporaryFile() as file:
