@@ -10,6 +10,7 @@ from flowsim_gym.viz.lettering import font
 from flowsim_gym.viz.scene import EGO, INK, LEGEND, PANEL_PX, Colour
 
 BAR_PX, MARGIN_PX, SWATCH_PX = 32, 10, 15
+SIDE_BY_SIDE_PX = PANEL_PX + 2 * BAR_PX  # the height of the panels, with their titles and the legend
 TITLE_PX, NOTE_PX, LEGEND_PX = 15, 14, 12
 SCALE_M = 10
 ALARM = (200, 30, 45)
@@ -57,7 +58,7 @@ def _label(pen: ImageDraw.ImageDraw, row: int, text: str, colour: Colour) -> Non
 
 @cache
 def _surround(panels: int) -> Image.Image:
-    image = Image.new("RGB", (PANEL_PX * panels, PANEL_PX + 2 * BAR_PX), INK)
+    image = Image.new("RGB", (PANEL_PX * panels, SIDE_BY_SIDE_PX), INK)
     pen, y = ImageDraw.Draw(image), image.height - BAR_PX // 2
     widths = [SWATCH_PX + 5 + font(LEGEND_PX).getlength(name) for name in LEGEND]
     x = gap = (image.width - sum(widths)) / (len(widths) + 1)

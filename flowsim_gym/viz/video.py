@@ -9,9 +9,10 @@ import numpy as np
 from PIL import Image
 
 from flowsim_gym.files import write_new
+from flowsim_gym.viz.frame import SIDE_BY_SIDE_PX
 from flowsim_gym.viz.output import check_output
 
-GIF_COLOURS = 48
+GIF_COLOURS, PHOTOGRAPH_COLOURS = 48, 208
 
 
 def check_video(path: Path) -> None:
@@ -23,10 +24,21 @@ def write_video(path: Path, pictures: Iterable[np.ndarray], fps: float) -> None:
     check_video(path)
     file = io.BytesIO()
     if path.suffix.lower() == ".gif":
-        frames = (Image.fromarray(picture).quantize(GIF_COLOURS, Image.Quantize.FASTOCTREE) for picture in pictures)
+        frames = map(_with_palette, pictures)
         next(frames).save(file, "gif", save_all=True, append_images=frames, duration=1000 / fps, loop=0)
     else:
         with imageio.get_writer(file, "mp4", fps=fps, quality=7, ffmpeg_log_level="error") as writer:  # type: ignore[arg-type]
             for picture in pictures:
                 writer.append_data(picture)
     write_new(path, file.getvalue())
+
+
+def _with_palette(picture: np.ndarray) -> Image.Image:
+    """Reduce a picture to a GIF's colours. A photograph gets its own, or it would crowd out those of the legend."""
+    photograph, drawn = picture[:-SIDE_BY_SIDE_PX], picture[-SIDE_BY_SIDE_PX:]
+    reduced = Image.fromarray(drawn).quantize(GIF_COLOURS, Image.Quantize.FASTOCTREE)
+    if not len(photograph):
+        return reduced
+    own = Image.fromarray(photograph).quantize(PHOTOGRAPH_COLOURS, Image.Quantize.FASTOCTREE)
+    reduced.putpalette((reduced.getpalette() or []) + (own.getpalette() or []))
+    return Image.fromarray(picture).quantize(palette=reduced, dither=Image.Dither.NONE)

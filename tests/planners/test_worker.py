@@ -198,7 +198,7 @@ def test_a_bad_worker_file_says_what_to_do(tmp_path, text, message):
 
 def test_a_planners_file_imports_its_neighbours_and_names_arguments_that_it_lacks(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
-    (tmp_path / "its_model.py").write_text("from guests import Tracker")
+    (tmp_path / "its_model.py").write_text("from support.guests import Tracker")
     (tmp_path / "mine.py").write_text("from its_model import Tracker")
     assert load_planner(f"{tmp_path}/mine.py:Tracker").poses == 6
     with pytest.raises(InputError, match=r"mine\.py:FUNCTION"):

@@ -12,8 +12,10 @@ from flowsim_gym.env.settings import Settings
 from flowsim_gym.evaluation.drive import drive
 from flowsim_gym.planners.encoding import encode_store
 from flowsim_gym.viz import scene as top_down
+from flowsim_gym.viz.frame import captioned, side_by_side
 from flowsim_gym.viz.photograph import Drawing, draw_photograph
 from flowsim_gym.viz.tables import summary
+from flowsim_gym.viz.video import write_video
 
 FOCAL_PX, CAMERA_AHEAD_M, CAMERA_UP_M, GROUND_M = 300.0, 1.5, 1.6, 100.0
 CAMERA = {
@@ -115,3 +117,14 @@ def test_a_map_ends_at_the_front_of_a_grid_that_is_neither_square_nor_centred():
     assert (224 - np.array([road.max(0) + 1, road.min(0)])) / 7 == pytest.approx(
         np.array([[15, 15], [19, 20]]), abs=0.2
     )
+
+
+def test_a_photograph_leaves_a_gif_the_colours_of_its_legend(tmp_path):
+    rng = np.random.default_rng(0)
+    photograph = (rng.normal(128, 50, (448, 896, 1)) + rng.normal(0, 15, (448, 896, 3))).clip(0, 255).astype(np.uint8)
+    panels = side_by_side(dict.fromkeys("ab", np.full((448, 448, 3), top_down.GROUND, np.uint8)), "")
+    picture = np.vstack([captioned(photograph, "A photograph", ""), panels])
+    write_video(tmp_path / "clip.gif", [picture], 2)
+    legend, written = picture[-32:], imageio.imread(tmp_path / "clip.gif", index=0)[-32:].astype(int)
+    for colour in (colour for _, colours in top_down.LEGEND.values() for colour in colours):
+        assert np.abs(written[(legend == colour).all(-1)] - colour).max() <= 32
