@@ -132,4 +132,4 @@ def test_shares_cover_a_batch_once_and_evenly(size):
     shares = [np.arange(17)[DistributedContext(rank, size).shard(17, "rows")] for rank in range(size)]
     assert np.concatenate(shares).tolist() == list(range(17)) and np.ptp(list(map(len, shares))) <= 1
     with pytest.raises(InputError, match=f"Give {size} or more"):
-        DistributedContext(0, size).share(size - 1, "rows")
+        DistributedContext(0, size).shard(size - 1, "rows")

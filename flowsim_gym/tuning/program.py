@@ -124,7 +124,7 @@ def resumed_seed(args: TuningArgs, run: Run) -> int:
 
 
 def run_program[Args: TuningArgs](train: Callable[[Args], None], kind: type[Args]) -> None:
-    """Call `train` with the command line's options, and exit."""
+    """Call `train` with the command line's options. An error ends the program with a message."""
     app = new_app()
 
     @app.command(help=kind.__doc__)
@@ -134,4 +134,8 @@ def run_program[Args: TuningArgs](train: Callable[[Args], None], kind: type[Args
         args.check()
         train(args)
 
-    run_app(app)
+    try:
+        run_app(app)
+    except SystemExit as stopped:  # Typer exits after a success too, which would skip what the program does next
+        if stopped.code:
+            raise

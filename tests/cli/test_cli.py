@@ -64,7 +64,6 @@ def test_a_field_that_a_user_adds_to_a_programs_args_is_an_option(monkeypatch, c
     seen = []
     for arguments in (["out", "--patience", "5", "--allow-test-split"], ["-h"]):
         monkeypatch.setattr(sys, "argv", ["mine.py", *arguments])
-        with pytest.raises(SystemExit, match="0"):
-            run_program(seen.append, Args)
+        run_program(seen.append, Args)
     assert seen == [Args(out=Path("out"), patience=5, allow_test_split=True)]
     assert "By default 3." in capsys.readouterr().out

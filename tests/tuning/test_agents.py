@@ -36,10 +36,11 @@ def program(monkeypatch, capsys, flowsim):
         given = [part for key, value in options.items() for part in (f"--{key.replace('_', '-')}", value)]
         monkeypatch.setattr(sys, "argv", [name, OUT, *map(str, [*arguments, *given])])
         monkeypatch.syspath_prepend(ROOT / "agents")
-        with pytest.raises(SystemExit) as stopped:
+        try:
             runpy.run_path(str(ROOT / "agents" / f"{name}.py"), run_name="__main__")
-        assert stopped.value.code or f"Wrote {OUT}" in capsys.readouterr().out
-        return stopped.value.code
+        except SystemExit as stopped:
+            return stopped.code
+        assert f"Wrote {OUT}" in capsys.readouterr().out
 
     return run
 
