@@ -4,18 +4,18 @@ A manoeuvre is aimed at where the ego drove when it was not attacked. It is a li
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NewType
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from flowsim_gym.scenes import columns as c
-from flowsim_gym.scenes.window import Window
 from flowsim_gym.sim import adversaries, checks
 from flowsim_gym.sim import state as s
 from flowsim_gym.sim.geometry import (
     MISS,
+    Axes,
     agent_box,
     clamp,
     copy_row,
@@ -28,11 +28,13 @@ from flowsim_gym.sim.geometry import (
     route_row,
     seen_from,
 )
-from flowsim_gym.sim.kernels import Array, launch, scalar
-from flowsim_gym.sim.scene_batch import SceneArrays, SceneBatch, window_in
+from flowsim_gym.sim.kernels import launch, scalar
+from flowsim_gym.sim.rows import Row, Table, TableBatch
+from flowsim_gym.sim.scene_batch import SceneArrays, SceneBatch, WindowView, window_in
 from flowsim_gym.sim.vehicle import ego_box, planning_outline
 
 # A manoeuvre's genes, each from 0 to 1.
+Gene = NewType("Gene", int)
 (
     MEET,  # when the ego would come to the meeting point
     LEAD,  # how much sooner the adversary is there
@@ -42,16 +44,18 @@ from flowsim_gym.sim.vehicle import ego_box, planning_outline
     THEN_PATH,  # from the meeting point it follows the ego's route, goes straight on, or returns to its own path
     THEN_PACE,
     EFFORT,  # the share of its limits that it uses
-) = range(8)
+) = map(Gene, range(8))
 GENES = 8
+Place = NewType("Place", int)
+IN_SLOT, AT_FRAME, AS_AGENT, AGAINST_DRIVE = map(Place, range(4))
 SPEEDING = 1.2  # of the road's limit, at most
 LEAST_THREAT_MPS = 2.0
 
 
 class Drafts(NamedTuple):
-    actions: Any  # (drafts, steps, 2)
+    actions: TableBatch[s.Action] | Any  # (drafts, steps, 2)
     threatens: Any  # (drafts,), bool: it commits no foul, and an ego that took no notice would drive into it
-    work: Any  # (drafts, 2, 17), the adversary after and before a step
+    work: TableBatch[s.Adversary] | Any  # (drafts, 2, 17), the adversary after and before a step
 
 
 def draft(scene_batch: SceneBatch, places: Tensor, genes: Tensor, drives: Tensor, last_step: int) -> Drafts:
@@ -66,7 +70,7 @@ def draft(scene_batch: SceneBatch, places: Tensor, genes: Tensor, drives: Tensor
 
 
 @scalar
-def _on_own_path(track: Array, frame: int, last: int, own: tuple[float, ...], ahead_m: float) -> tuple[float, float]:
+def _on_own_path(track: Table[c.Track], frame: int, last: int, own: Axes, ahead_m: float) -> tuple[float, float]:
     """The first logged place that is far enough ahead, in the adversary's frame; or else straight on."""
     for row in range(frame + 1, last + 1):
         ahead, left = seen_from(own, np.float64(track[row, c.X]), np.float64(track[row, c.Y]))
@@ -76,18 +80,18 @@ def _on_own_path(track: Array, frame: int, last: int, own: tuple[float, ...], ah
 
 
 @scalar
-def _on_route(
-    route: Array, near_m: float, aside_m: float, own: tuple[float, ...], ahead_m: float
-) -> tuple[float, float]:
-    along, _, heading = project(route, own[0], own[1], near_m - 60, near_m + 60)
-    sense = 1.0 if own[2] * math.cos(heading) + own[3] * math.sin(heading) > 0 else -1.0
+def _on_route(route: Table[c.Route], near_m: float, aside_m: float, own: Axes, ahead_m: float) -> tuple[float, float]:
+    along, _, heading = project(route, own.x, own.y, near_m - 60, near_m + 60)
+    sense = 1.0 if own.cos * math.cos(heading) + own.sin * math.sin(heading) > 0 else -1.0
     x, y, heading = route_pose(route, along + sense * ahead_m)
     return seen_from(own, x - aside_m * math.sin(heading), y + aside_m * math.cos(heading))
 
 
 @scalar
-def _pursue(adversary: Array, ahead: float, left: float, wanted_mps: float, effort: float, action: Array) -> None:
-    kind, speed = int(adversary[s.KIND]), np.float64(adversary[s.SPEED])
+def _pursue(
+    adversary: Row[s.Adversary], ahead: float, left: float, wanted_mps: float, effort: float, action: Row[s.Action]
+) -> None:
+    kind, speed = int(adversary[s.ADVERSARY_KIND]), np.float64(adversary[s.ADVERSARY_SPEED])
     if kind == c.PEDESTRIAN:
         turn = math.atan2(left, ahead)
         change = (wanted_mps * max(math.cos(turn), 0.0) - speed) / c.FRAME_S
@@ -95,12 +99,12 @@ def _pursue(adversary: Array, ahead: float, left: float, wanted_mps: float, effo
         turn = 2 * left / (ahead**2 + left**2 + 1e-6) * max(speed, 0.5) * c.FRAME_S
         change = (wanted_mps - speed) / (c.FRAME_S if wanted_mps == 0 else 0.8)
     limit = adversaries.SPEEDING_UP_MPS2[kind] if change > 0 else adversaries.BRAKING_MPS2[kind]
-    action[0] = clamp(change / limit, -effort, effort)
-    action[1] = clamp(turn / adversaries.sharpest_turn(kind, max(speed, 0.5), max(speed, 0.5)), -1.0, 1.0)
+    action[s.PEDAL] = clamp(change / limit, -effort, effort)
+    action[s.WHEEL] = clamp(turn / adversaries.sharpest_turn(kind, max(speed, 0.5), max(speed, 0.5)), -1.0, 1.0)
 
 
 @scalar
-def _hits_someone(window: Window, frame: int, index: int, before: Array, adversary: Array) -> bool:
+def _hits_someone(window: WindowView, frame: int, index: int, before: Row[c.Pose], adversary: Row[s.Adversary]) -> bool:
     """Of the logged agents that are ahead of it; those behind will brake."""
     body, own = window.bodies[index], pose_of(before)
     for other in range(len(window.bodies)):
@@ -113,27 +117,41 @@ def _hits_someone(window: Window, frame: int, index: int, before: Array, adversa
 
 
 @scalar
-def _contact(vehicle: Array, ego_before: Array, ego: Array, before: Array, adversary: Array, body: Array) -> int:
+def _contact(
+    vehicle: Row[c.EgoVehicle],
+    ego_before: Row[c.Ego],
+    ego: Row[c.Ego],
+    before: Row[c.Pose],
+    adversary: Row[s.Adversary],
+    body: Row[c.Body],
+) -> int:
     """Whose fault it would be if the two touch in this step."""
     start, end, other = ego_box(ego_before, vehicle), ego_box(ego, vehicle), agent_box(adversary, body)
-    move_x, move_y = end[0] - start[0] - other[0] + before[c.X], end[1] - start[1] - other[1] + before[c.Y]
+    move_x, move_y = end.x - start.x - other.x + before[c.X], end.y - start.y - other.y + before[c.Y]
     other = placed(other, np.float64(before[c.X]), np.float64(before[c.Y]))
     share = first_touch(start, move_x, move_y, other)
     if share == MISS:
         return checks.NO_CONTACT
-    touching = placed(start, start[0] + share * move_x, start[1] + share * move_y)
-    other_speed = np.float64(adversary[s.SPEED])
+    touching = placed(start, start.x + share * move_x, start.y + share * move_y)
+    other_speed = np.float64(adversary[s.ADVERSARY_SPEED])
     return checks.blame(touching, vehicle[c.AXLE_TO_CENTRE], ego_before[c.SPEED], other, other_speed, 0.01)
 
 
 @scalar
 def write_draft(
-    item: int, slots: SceneArrays, places: Array, all_genes: Array, drives: Array, last_step: int, drafts: Drafts
+    item: int,
+    slots: SceneArrays,
+    places: Table[Place],
+    all_genes: Table[Gene],
+    drives: TableBatch[c.Ego],
+    last_step: int,
+    drafts: Drafts,
 ) -> None:
-    window, first, index = window_in(slots, places[item, 0]), places[item, 1], places[item, 2]
-    genes, drive, track, body = all_genes[item], drives[places[item, 3]], window.tracks[index], window.bodies[index]
+    place, genes = places[item], all_genes[item]
+    window, first, index = window_in(slots, place[IN_SLOT]), int(place[AT_FRAME]), int(place[AS_AGENT])
+    drive, track, body = drives[int(place[AGAINST_DRIVE])], window.tracks[index], window.bodies[index]
     adversary, before, last = drafts.work[item, 0], drafts.work[item, 1], int(body[c.LAST])
-    adversaries.seat(adversary, window, first, track[first], index)
+    adversaries.start_adversary(adversary, window, first, track[first], index)
 
     meeting = 3 + genes[MEET] * (last_step - 3.001)
     then, later, share = drive[int(meeting)], drive[int(meeting) + 1], meeting - int(meeting)
@@ -145,11 +163,18 @@ def write_draft(
     arrive_s = max(meeting * c.FRAME_S - 2.5 * genes[LEAD], c.FRAME_S)
     start_s = 0.8 * genes[START] ** 2 * arrive_s
     turn_s = start_s + 0.7 * genes[TURN] * (arrive_s - start_s) * (body[c.KIND] != c.PEDESTRIAN)
-    top_mps = max(SPEEDING * window.route[route_row(window.route, then[c.ROUTE_M]), c.LIMIT], adversary[s.SPEED])
+    top_mps = max(
+        SPEEDING * window.route[route_row(window.route, then[c.ROUTE_M]), c.LIMIT], adversary[s.ADVERSARY_SPEED]
+    )
 
     then_mps, contact, threat, fouled = -1.0, checks.NO_CONTACT, False, False
     for step in range(len(drive) - 1):
-        time_s, frame, own, speed = step * c.FRAME_S, first + step, pose_of(adversary), np.float64(adversary[s.SPEED])
+        time_s, frame, own, speed = (
+            step * c.FRAME_S,
+            first + step,
+            pose_of(adversary),
+            np.float64(adversary[s.ADVERSARY_SPEED]),
+        )
         to_ahead, to_left = seen_from(own, point_x, point_y)
         apart_m, look_m = norm(to_ahead, to_left), 3.0 + speed
         passed = to_ahead < 0 and (body[c.KIND] != c.PEDESTRIAN or apart_m < 1.5)
@@ -170,7 +195,7 @@ def write_draft(
         action = drafts.actions[item, step]
         _pursue(adversary, ahead, left, min(wanted_mps, top_mps), 0.4 + 0.6 * genes[EFFORT], action)
         copy_row(adversary, before)
-        adversaries.move(adversary, action[0], action[1])
+        adversaries.move(adversary, action[s.PEDAL], action[s.WHEEL])
 
         fouled = fouled or adversaries.leaves_road(window, adversary, agent_box(adversary, body))
         fouled = fouled or _hits_someone(window, frame, index, before, adversary)

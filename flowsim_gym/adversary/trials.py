@@ -57,7 +57,7 @@ class Trials:
                 taken[engine.running, number] = chosen[engine.running]
             return taken[:, number, None]
 
-        ego, lived, near = [sim.ego.clone()], torch.zeros_like(engine.end), torch.zeros_like(sim.status[:, 0])
+        ego, lived, near = [sim.ego.clone()], torch.zeros_like(engine.end), torch.zeros_like(sim.events[:, s.COLLISION])
         for _, moved, _ in rollout(engine, lambda engine: check_plans(engine, engine.own_plans()), steps, adversary):
             near, lived = near.maximum(sim.adversaries[:, 0, s.NEAR_MISS] * moved), lived + moved
             ego.append(sim.ego.clone())

@@ -30,6 +30,7 @@ from flowsim_gym.scenes.window import SCORED_FRAMES
 from flowsim_gym.sim import state as s
 from flowsim_gym.sim.kernels import Array, brief, launch
 from flowsim_gym.sim.noise import mix
+from flowsim_gym.sim.rows import Table
 from flowsim_gym.sim.scoring.comfort import STATES
 from flowsim_gym.sim.scoring.scorer import SCORES, Previous, Scorer
 from flowsim_gym.sim.simulator import Simulator
@@ -393,7 +394,7 @@ class Engine:
 def conclude_step(
     env: int,
     moving: Array,
-    events: Array,
+    events: Table[s.Event],
     frames: Array,
     first_frames: Array,
     horizons: Array,

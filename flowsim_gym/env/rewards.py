@@ -11,6 +11,7 @@ from flowsim_gym.errors import InputError
 from flowsim_gym.scenes.columns import FRAME_S
 from flowsim_gym.sim import state as s
 from flowsim_gym.sim.kernels import Array, brief, launch, scalar
+from flowsim_gym.sim.rows import Table
 from flowsim_gym.sim.scoring.comfort import HIGHEST, LOWEST
 from flowsim_gym.sim.scoring.scorer import SCORES
 
@@ -48,7 +49,7 @@ def dense(step: Step) -> dict[str, Tensor]:
 
 
 @brief
-def write_dense(env: int, all_events: Array, speeds_mps: Array, terms: Array) -> None:
+def write_dense(env: int, all_events: Table[s.Event], speeds_mps: Array, terms: Array) -> None:
     events = all_events[env]
     full_step_m = events[s.LIMIT_MPS] * FRAME_S
     discomfort = (
@@ -90,7 +91,8 @@ def adversary_terms(sim: s.SimState) -> dict[str, Tensor]:
         "ramming": -FOUL * columns[s.RAMMED],
         "off_road": -FOUL * columns[s.LEFT_ROAD],
         "hit_other": -FOUL * columns[s.HIT_OTHER],
-        "implausible": -(0.1 * columns[s.STRAIN] + (columns[s.SPEED] / step.limit_mps[:, None] - 1.3).relu()) * playing,
+        "implausible": -(0.1 * columns[s.STRAIN] + (columns[s.ADVERSARY_SPEED] / step.limit_mps[:, None] - 1.3).relu())
+        * playing,
     }
 
 

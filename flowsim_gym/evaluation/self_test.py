@@ -8,7 +8,7 @@ import torch
 from flowsim_gym.planners.base import Planner, fresh_start
 from flowsim_gym.planners.loading import load_planner
 from flowsim_gym.planners.transfuser.heads import STATUS
-from flowsim_gym.sim.geometry import first_touch
+from flowsim_gym.sim.geometry import Box, first_touch
 from flowsim_gym.sim.kernels import Array, launch, scalar
 from flowsim_gym.sim.noise import uniform
 from flowsim_gym.world import sensor
@@ -20,8 +20,8 @@ SWEEPS = 256
 def sweep_box(item: int, shares: Array) -> None:
     """Compute how far a car gets on its way through another, whose place and heading are drawn from `item`."""
     heading = math.pi * uniform(item, 0)
-    other = (5 + 10 * uniform(item, 1), 6 * uniform(item, 2) - 3, math.cos(heading), math.sin(heading), 2.0, 1.0)
-    shares[item] = first_touch((0.0, 0.0, 1.0, 0.0, 2.0, 1.0), 20.0, 0.0, other)
+    other = Box(5 + 10 * uniform(item, 1), 6 * uniform(item, 2) - 3, math.cos(heading), math.sin(heading), 2.0, 1.0)
+    shares[item] = first_touch(Box(0.0, 0.0, 1.0, 0.0, 2.0, 1.0), 20.0, 0.0, other)
 
 
 def kernel_error(device: torch.device) -> float:

@@ -13,6 +13,7 @@ from flowsim_gym.latent.sources import Source
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.sim.geometry import norm, wrap
 from flowsim_gym.sim.kernels import Array, brief
+from flowsim_gym.sim.rows import Table
 from flowsim_gym.sim.scene_batch import SceneArrays
 from flowsim_gym.sim.simulator import Simulator
 from flowsim_gym.sim.state import SimState
@@ -94,7 +95,8 @@ def find_anchor(
 ) -> None:
     """Find the nearest encoded frame, or only judge the one in `frames`. That stays where no frame is in range."""
     slot, ego, least = state.slot[env], state.ego[env], math.inf
-    log, first = slots.padded.ego[slot], frames[env]
+    log: Table[c.Ego] = slots.padded.ego[slot]
+    first = frames[env]
     distances_m[env] = norm(log[first, c.X] - ego[c.X], log[first, c.Y] - ego[c.Y])
     for frame in range(0 if search else first, encoded.shape[1] if search else first + 1):
         apart_m, gap = norm(log[frame, c.X] - ego[c.X], log[frame, c.Y] - ego[c.Y]), state.frame[env] - frame

@@ -13,19 +13,18 @@ from torch import Tensor
 from flowsim_gym.latent.conditions import Anchor, Condition
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.sim import raster
-from flowsim_gym.sim.geometry import Box, agent_box, norm, pose_of, seen_from, turn_into, wrap
+from flowsim_gym.sim.geometry import Axes, Box, agent_box, norm, pose_of, seen_from, turn_into, wrap, write_at
 from flowsim_gym.sim.kernels import Array, inlined, scalar
+from flowsim_gym.sim.rows import Row, Table, TableBatch
 from flowsim_gym.sim.scene_batch import SceneArrays, window_in
 from flowsim_gym.sim.simulator import Simulator
-from flowsim_gym.sim.state import PRESENT, SimState
+from flowsim_gym.sim.state import PRESENT, STATUS_AX, STATUS_AY, STATUS_VX, Agent, SimState
 
-# An agent's state is x, y, cos, sin, length, width, vx, vy. Its token holds the state now, in the ego's frame;
+# An agent's state is x, y, cos, sin, length, width, vx, vy. Its features hold the state now, in the ego's frame;
 # the state at the anchor, in the anchor's frame; its own motion between the two (x, y, turn); and flags.
 NOW, THEN, MOTION, MATCHED, KIND_FLAGS, NEARNESS = 0, 8, 16, 19, 20, 24
 AGENT_FEATURES = 25
 EGO_FEATURES = 7
-
-type Pose = tuple[float, ...]
 
 
 class Layout(NamedTuple):
@@ -33,14 +32,14 @@ class Layout(NamedTuple):
 
     pixels: int = 64  # along each side of the picture
     reach_m: float = raster.REACH_M  # to each side of the rear axle; the map and the agents beyond it are left out
-    agents: int = 24  # the nearest get a token; all are drawn in the picture
+    agents: int = 24  # the nearest get a row of features; all are drawn in the picture
 
 
 class SceneConditions(Condition):
     """Describes the present scene top-down. One kernel makes all three tensors, since they share most of the work.
 
     `picture` (envs, pixels, pixels, 10) shows the map, the lights and the agents, at half ink behind vehicles; see
-    `sim.raster`. `agents` (envs, agents, 25) has a token for each, the nearest first and then rows of zeros. `ego`
+    `sim.raster`. `agents` (envs, agents, 25) has a row for each, the nearest first and then rows of zeros. `ego`
     (envs, 7) is its x, y, cos and sin in the anchor's frame, its speed, and its acceleration ahead and to the left.
     """
 
@@ -55,24 +54,22 @@ class SceneConditions(Condition):
         # A CPU thread clears each picture itself, so that it is in its cache to draw on. A GPU thread is too slow.
         clearing = device.type == "cpu"
         picture = (torch.empty if clearing else torch.zeros)(count, pixels, pixels, raster.CHANNELS, device=device)
-        tokens = torch.zeros(count, agents, AGENT_FEATURES, device=device)
+        agent_rows = torch.zeros(count, agents, AGENT_FEATURES, device=device)
         ego = torch.empty(count, EGO_FEATURES, device=device)
         cleared = picture.flatten(1) if clearing else ego.new_empty(count, 0)
         depths = torch.full((count, 2, raster.BEARINGS), 2.0 * reach_m, device=device)
         then = anchor.frame, anchor.simulated is None, *(anchor.simulated or (state.ego, state.agents))
-        simulator.run_on(rows, write_conditions, *then, float(reach_m), depths, cleared, picture, tokens, ego)
-        return picture, tokens, ego
+        simulator.run_on(rows, write_conditions, *then, float(reach_m), depths, cleared, picture, agent_rows, ego)
+        return picture, agent_rows, ego
 
 
 @inlined
-def _write_state(token: Array, at: int, box: Box, vx: float, vy: float) -> None:
-    for column in range(6):
-        token[at + column] = box[column] * (1 if column < 4 else 2)
-    token[at + 6], token[at + 7] = vx, vy
+def _write_state(features: Array, at: int, box: Box, vx: float, vy: float) -> None:
+    write_at(features, at, (box.x, box.y, box.cos, box.sin, 2 * box.half_length, 2 * box.half_width, vx, vy))
 
 
 @inlined
-def _rank(agents: Array, count: int, ego: Array, index: int) -> int:
+def _rank(agents: Table[Agent], count: int, ego: Row[c.Ego], index: int) -> int:
     """How many present agents are nearer to the ego than this one."""
     own = (agents[index, c.X] - ego[c.X]) ** 2 + (agents[index, c.Y] - ego[c.Y]) ** 2
     rank = 0
@@ -83,12 +80,14 @@ def _rank(agents: Array, count: int, ego: Array, index: int) -> int:
 
 
 @inlined
-def _associate(token: Array, origin: Pose, agent: Array, anchor: Pose, then: Array, body: Array) -> None:
+def _associate(
+    features: Array, origin: Axes, agent: Row[c.Motion], anchor: Axes, then: Row[c.Motion], body: Row[c.Body]
+) -> None:
     vx, vy = turn_into(anchor, np.float64(then[c.VX]), np.float64(then[c.VY]))
-    _write_state(token, THEN, raster.box_seen_from(anchor, agent_box(then, body)), vx, vy)
+    _write_state(features, THEN, raster.box_seen_from(anchor, agent_box(then, body)), vx, vy)
     moved_x, moved_y = np.float64(agent[c.X] - then[c.X]), np.float64(agent[c.Y] - then[c.Y])
-    token[MOTION], token[MOTION + 1] = turn_into(origin, moved_x, moved_y)
-    token[MOTION + 2], token[MATCHED] = wrap(np.float64(agent[c.HEADING] - then[c.HEADING])), 1.0
+    features[MOTION], features[MOTION + 1] = turn_into(origin, moved_x, moved_y)
+    features[MOTION + 2], features[MATCHED] = wrap(np.float64(agent[c.HEADING] - then[c.HEADING])), 1.0
 
 
 @scalar
@@ -99,22 +98,22 @@ def write_conditions(
     state: SimState,
     anchor_frames: Array,
     logged: bool,
-    anchor_egos: Array,
-    anchor_agents: Array,
+    anchor_egos: Table[c.Ego],
+    anchor_agents: TableBatch[Agent],
     reach_m: float,
     all_depths: Array,
     cleared: Array,
     pictures: Array,
-    tokens: Array,
+    agent_rows: Array,
     changes: Array,
 ) -> None:
-    env = envs[row]
+    env: int = envs[row]
     window, ego, agents = window_in(slots, state.slot[env]), state.ego[env], state.agents[env]
     picture, depths, frame, change = pictures[row], all_depths[row], anchor_frames[env], changes[row]
     origin, anchor = pose_of(ego), pose_of(window.viewpoints[frame]) if logged else pose_of(anchor_egos[env])
-    change[0], change[1] = seen_from(anchor, origin[0], origin[1])
-    change[2], change[3] = turn_into(anchor, origin[2], origin[3])
-    change[4], change[5], change[6] = state.status[env, 4], state.status[env, 6], state.status[env, 7]
+    status = state.status[env]
+    motion = np.float64(status[STATUS_VX]), np.float64(status[STATUS_AX]), np.float64(status[STATUS_AY])
+    write_at(change, 0, seen_from(anchor, origin.x, origin.y) + turn_into(anchor, origin.cos, origin.sin) + motion)
     if len(picture) == 0:
         return
 
@@ -123,10 +122,10 @@ def write_conditions(
     for drawing in range(2):  # first every shadow, then every agent
         for index in range(len(window.bodies)):
             agent, body = agents[index], window.bodies[index]
-            if not agent[PRESENT] or abs(agent[c.X] - origin[0]) + abs(agent[c.Y] - origin[1]) > 2.5 * reach_m:
+            if not agent[PRESENT] or abs(agent[c.X] - origin.x) + abs(agent[c.Y] - origin.y) > 2.5 * reach_m:
                 continue
             box = raster.box_seen_from(origin, agent_box(agent, body))
-            if max(abs(box[0]), abs(box[1])) > reach_m + box[4]:
+            if max(abs(box.x), abs(box.y)) > reach_m + box.half_length:
                 continue
             if not drawing:
                 if body[c.KIND] == c.VEHICLE:
@@ -135,15 +134,15 @@ def write_conditions(
             vx, vy = turn_into(origin, np.float64(agent[c.VX]), np.float64(agent[c.VY]))
             raster.draw_agent(picture, reach_m, box, int(body[c.KIND]), raster.box_visibility(depths, box), vx, vy)
             rank = _rank(agents, len(window.bodies), ego, index)
-            if rank >= tokens.shape[1]:
+            if rank >= agent_rows.shape[1]:
                 continue
-            token = tokens[row, rank]
-            _write_state(token, NOW, box, vx, vy)
-            token[KIND_FLAGS + int(body[c.KIND])], token[NEARNESS] = 1.0, math.exp(-norm(box[0], box[1]) / 16)
+            features = agent_rows[row, rank]
+            _write_state(features, NOW, box, vx, vy)
+            features[KIND_FLAGS + int(body[c.KIND])], features[NEARNESS] = 1.0, math.exp(-norm(box.x, box.y) / 16)
             original = int(body[c.ORIGINAL])  # a logged latent shows the unedited log
             if not logged:
                 if anchor_agents[env, index, PRESENT]:
-                    _associate(token, origin, agent, anchor, anchor_agents[env, index], body)
+                    _associate(features, origin, agent, anchor, anchor_agents[env, index], body)
             elif original >= 0 and window.bodies[original, c.FIRST] <= frame <= window.bodies[original, c.LAST]:
-                _associate(token, origin, agent, anchor, window.tracks[original, frame], body)
+                _associate(features, origin, agent, anchor, window.tracks[original, frame], body)
     raster.draw_map(picture, reach_m, window, state.frame[env], ego, depths, 1.0)

@@ -5,13 +5,14 @@ import math
 import numpy as np
 
 from flowsim_gym.scenes import columns as c
-from flowsim_gym.scenes.window import Window
 from flowsim_gym.sim import state as s
 from flowsim_gym.sim.geometry import (
     MISS,
     Box,
     agent_box,
     clamp,
+    clear_row,
+    copy_row,
     first_touch,
     norm,
     pose_of,
@@ -22,7 +23,8 @@ from flowsim_gym.sim.geometry import (
 )
 from flowsim_gym.sim.kernels import Array, brief, scalar
 from flowsim_gym.sim.polygons import corners_on_road
-from flowsim_gym.sim.scene_batch import SceneArrays, window_in
+from flowsim_gym.sim.rows import Row, TableBatch
+from flowsim_gym.sim.scene_batch import SceneArrays, WindowView, window_in
 from flowsim_gym.sim.state import SimState
 from flowsim_gym.sim.vehicle import ego_box, extra_nose_m
 
@@ -42,8 +44,8 @@ NEAR_MISS_S, NEAR_MISS_M = 2.0, 0.4
 
 
 @scalar
-def wheels_on_road(window: Window, box: Box) -> int:
-    inner = (box[0], box[1], box[2], box[3], max(box[4] - KERB_M, 0.0), max(box[5] - KERB_M, 0.0))
+def wheels_on_road(window: WindowView, box: Box) -> int:
+    inner = Box(box.x, box.y, box.cos, box.sin, max(box.half_length - KERB_M, 0.0), max(box.half_width - KERB_M, 0.0))
     return corners_on_road(window.polygons, window.edges, inner)
 
 
@@ -73,29 +75,31 @@ def rate_agents(env: int, slots: SceneArrays, state: SimState, mask: Array, rati
 
 
 @scalar
-def seat(adversary: Array, window: Window, frame: int, agent: Array, index: int) -> None:
+def start_adversary(
+    adversary: Row[s.Adversary], window: WindowView, frame: int, agent: Row[c.Motion], index: int
+) -> None:
     """Start an adversary as an agent is now."""
     body, track = window.bodies[index], window.tracks[index]
     kind, speed = int(body[c.KIND]), norm(np.float64(agent[c.VX]), np.float64(agent[c.VY]))
-    for column in range(len(adversary)):
-        adversary[column] = agent[column] if column <= c.VY else 0.0
+    clear_row(adversary)
+    copy_row(agent, adversary[: c.VY + 1])
     if kind == c.PEDESTRIAN and speed > 0.3:  # annotated headings of people are unreliable
         adversary[c.HEADING] = math.atan2(agent[c.VY], agent[c.VX])
-    adversary[s.AGENT], adversary[s.KIND], adversary[s.TOP_MPS] = index, kind, max(TOP_MPS[kind], speed)
-    adversary[s.SPEED] = max(turn_into(pose_of(adversary), agent[c.VX], agent[c.VY])[0], 0.0)
+    adversary[s.AGENT], adversary[s.ADVERSARY_KIND], adversary[s.TOP_SPEED] = index, kind, max(TOP_MPS[kind], speed)
+    adversary[s.ADVERSARY_SPEED] = max(turn_into(pose_of(adversary), agent[c.VX], agent[c.VY])[0], 0.0)
     if frame > body[c.FIRST]:
         change = (speed - norm(track[frame - 1, c.VX], track[frame - 1, c.VY])) / c.FRAME_S
-        adversary[s.ACCELERATION] = clamp(change, -BRAKING_MPS2[kind], SPEEDING_UP_MPS2[kind])
+        adversary[s.ADVERSARY_ACCELERATION] = clamp(change, -BRAKING_MPS2[kind], SPEEDING_UP_MPS2[kind])
     adversary[s.CORNERS] = wheels_on_road(window, agent_box(agent, body))
 
 
 @brief
 def take_over(env: int, slots: SceneArrays, state: SimState, mask: Array, chosen: Array) -> None:
     for number in range(chosen.shape[1] if mask[env] else 0):
-        index = chosen[env, number]
+        index: int = chosen[env, number]
         if index >= 0:
             window, agent = window_in(slots, state.slot[env]), state.agents[env, index]
-            seat(state.adversaries[env, number], window, state.frame[env], agent, index)
+            start_adversary(state.adversaries[env, number], window, state.frame[env], agent, index)
             agent[s.DRIVEN] = s.STEERED
 
 
@@ -107,21 +111,29 @@ def sharpest_turn(kind: int, speed: float, new_speed: float) -> float:
 
 
 @scalar
-def move(adversary: Array, pedal: float, wheel: float) -> None:
+def move(adversary: Row[s.Adversary], pedal: float, wheel: float) -> None:
     """One step. The actions are shares of the hardest acceleration or braking, and of the sharpest turn to the left."""
-    kind, speed, before = int(adversary[s.KIND]), np.float64(adversary[s.SPEED]), adversary[s.ACCELERATION]
+    kind, speed, before = (
+        int(adversary[s.ADVERSARY_KIND]),
+        np.float64(adversary[s.ADVERSARY_SPEED]),
+        adversary[s.ADVERSARY_ACCELERATION],
+    )
     pedal, wheel, jolt = clamp(pedal, -1.0, 1.0), clamp(wheel, -1.0, 1.0), JERK_MPS3[kind] * c.FRAME_S
     acceleration = pedal * (SPEEDING_UP_MPS2[kind] if pedal > 0 else BRAKING_MPS2[kind])
     acceleration = clamp(acceleration, before - jolt, before + jolt)
     # It eases off before it stops, or the stop itself would break the limit on jerk.
     least = max(-speed / c.FRAME_S, -(speed / c.FRAME_S + jolt) / 2)
-    acceleration = clamp(acceleration, least, (adversary[s.TOP_MPS] - speed) / c.FRAME_S)
+    acceleration = clamp(acceleration, least, (adversary[s.TOP_SPEED] - speed) / c.FRAME_S)
     new_speed = speed + acceleration * c.FRAME_S
     turn, moved_m = wheel * sharpest_turn(kind, speed, new_speed), (speed + new_speed) / 2 * c.FRAME_S
     heading = adversary[c.HEADING] + turn
     adversary[c.X] += moved_m * math.cos(heading - turn / 2)
     adversary[c.Y] += moved_m * math.sin(heading - turn / 2)
-    adversary[c.HEADING], adversary[s.SPEED], adversary[s.ACCELERATION] = wrap(heading), new_speed, acceleration
+    adversary[c.HEADING], adversary[s.ADVERSARY_SPEED], adversary[s.ADVERSARY_ACCELERATION] = (
+        wrap(heading),
+        new_speed,
+        acceleration,
+    )
     adversary[c.VX], adversary[c.VY] = new_speed * math.cos(heading), new_speed * math.sin(heading)
     lateral = turn * moved_m / c.FRAME_S**2 / LATERAL_MPS2[kind]
     along = acceleration / (SPEEDING_UP_MPS2[kind] if acceleration > 0 else BRAKING_MPS2[kind])
@@ -129,17 +141,17 @@ def move(adversary: Array, pedal: float, wheel: float) -> None:
 
 
 @brief
-def steer(env: int, slots: SceneArrays, state: SimState, mask: Array, actions: Array) -> None:
+def steer(env: int, slots: SceneArrays, state: SimState, mask: Array, actions: TableBatch[s.Action]) -> None:
     for number in range(actions.shape[1] if mask[env] else 0):
-        adversary, pedal, wheel = state.adversaries[env, number], actions[env, number, 0], actions[env, number, 1]
+        adversary, action = state.adversaries[env, number], actions[env, number]
         if adversary[s.AGENT] >= 0:
-            move(adversary, -0.6 if adversary[s.OUT] else pedal, 0.0 if adversary[s.OUT] else wheel)
+            move(adversary, -0.6 if adversary[s.OUT] else action[s.PEDAL], 0.0 if adversary[s.OUT] else action[s.WHEEL])
 
 
 @scalar
-def leaves_road(window: Window, adversary: Array, box: Box) -> bool:
+def leaves_road(window: WindowView, adversary: Row[s.Adversary], box: Box) -> bool:
     """Whether fewer of its corners are on the road than have been. Pedestrians may go anywhere."""
-    if adversary[s.KIND] == c.PEDESTRIAN:
+    if adversary[s.ADVERSARY_KIND] == c.PEDESTRIAN:
         return False
     corners = wheels_on_road(window, box)
     adversary[s.CORNERS] = max(adversary[s.CORNERS], corners)
@@ -147,7 +159,14 @@ def leaves_road(window: Window, adversary: Array, box: Box) -> bool:
 
 
 @scalar
-def runs_into(own_before: Array, own: Array, body: Array, before: Array, other: Array, other_body: Array) -> bool:
+def runs_into(
+    own_before: Row[c.Pose],
+    own: Row[c.Pose],
+    body: Row[c.Body],
+    before: Row[c.Pose],
+    other: Row[c.Pose],
+    other_body: Row[c.Body],
+) -> bool:
     """Whether two agents that were apart touch during a step. Logs are full of boxes that overlap all along."""
     move_x = np.float64(own[c.X] - own_before[c.X] - other[c.X] + before[c.X])
     move_y = np.float64(own[c.Y] - own_before[c.Y] - other[c.Y] + before[c.Y])
@@ -160,19 +179,19 @@ def runs_into(own_before: Array, own: Array, body: Array, before: Array, other: 
 
 
 @scalar
-def near_miss(ego: Array, vehicle: Array, adversary: Array, box: Box) -> float:
+def near_miss(ego: Row[c.Ego], vehicle: Row[c.EgoVehicle], adversary: Row[s.Adversary], box: Box) -> float:
     """From 0 to 1: how soon the ego's front would hit it if both kept going. A slow ego counts for less."""
     own, speed = ego_box(ego, vehicle), max(ego[c.SPEED], 0.0)
-    if seen_from(own, box[0], box[1])[0] < own[4]:
+    if seen_from(own, box.x, box.y)[0] < own.half_length:
         return 0.0
-    move_x, move_y = speed * own[2] - adversary[c.VX], speed * own[3] - adversary[c.VY]
-    wider = (own[0], own[1], own[2], own[3], own[4] + NEAR_MISS_M, own[5] + NEAR_MISS_M)
+    move_x, move_y = speed * own.cos - adversary[c.VX], speed * own.sin - adversary[c.VY]
+    wider = Box(own.x, own.y, own.cos, own.sin, own.half_length + NEAR_MISS_M, own.half_width + NEAR_MISS_M)
     share = first_touch(wider, NEAR_MISS_S * move_x, NEAR_MISS_S * move_y, box)
     return max(1 - share, 0.0) * min(speed / 4, 1.0)
 
 
 @scalar
-def judge(env: int, slots: SceneArrays, state: SimState, mask: Array, all_before: Array) -> None:
+def judge(env: int, slots: SceneArrays, state: SimState, mask: Array, all_before: TableBatch[s.Agent]) -> None:
     """Record what each adversary did in the step that began with the agents as in `all_before`."""
     window, ego, events = window_in(slots, state.slot[env]), state.ego[env], state.events[env]
     agents, before = state.agents[env], all_before[env]
@@ -180,8 +199,7 @@ def judge(env: int, slots: SceneArrays, state: SimState, mask: Array, all_before
         adversary = state.adversaries[env, number]
         own = int(adversary[s.AGENT])
         if own < 0 or adversary[s.OUT]:
-            for column in range(s.LEFT_ROAD, len(adversary)):
-                adversary[column] = 0.0
+            clear_row(adversary[s.LEFT_ROAD :])
             continue
         body, hit = window.bodies[own], False
         box = agent_box(adversary, body)

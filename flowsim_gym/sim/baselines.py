@@ -5,7 +5,8 @@ from torch import Tensor
 
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.sim.geometry import pose_of, seen_from, wrap
-from flowsim_gym.sim.kernels import Array, brief
+from flowsim_gym.sim.kernels import brief
+from flowsim_gym.sim.rows import TableBatch
 from flowsim_gym.sim.scene_batch import SceneArrays, window_in
 from flowsim_gym.sim.simulator import Simulator
 from flowsim_gym.sim.state import SimState
@@ -27,10 +28,10 @@ def constant_velocity_plans(simulator: Simulator) -> Tensor:
 
 
 @brief
-def write_log_plan(env: int, slots: SceneArrays, state: SimState, plans: Array) -> None:
+def write_log_plan(env: int, slots: SceneArrays, state: SimState, plans: TableBatch[c.Pose]) -> None:
     log, ego = window_in(slots, state.slot[env]).ego, state.ego[env]
     for number in range(plans.shape[1]):
-        frame, pose = state.frame[env] + number + 1, plans[env, number]
+        frame, pose = int(state.frame[env]) + number + 1, plans[env, number]
         logged = log[min(frame, len(log) - 1)]
         beyond_m = max(frame - len(log) + 1, 0) * c.FRAME_S * logged[c.SPEED]
         x, y, cos, sin = pose_of(logged)

@@ -6,7 +6,8 @@ import numpy as np
 
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.sim.geometry import project
-from flowsim_gym.sim.kernels import Array, scalar
+from flowsim_gym.sim.kernels import scalar
+from flowsim_gym.sim.rows import Row, Table
 
 ACCELERATION_MPS2, COMFORTABLE_BRAKING_MPS2, HARDEST_BRAKING_MPS2 = 1.8, 2.5, 7.0
 STOP_LINE_REACH_M = 1.5  # a path obeys a light if it passes this close to the middle of the stop line
@@ -21,7 +22,7 @@ def idm_limit(speed: float, gap_m: float, leader_speed: float, rest_gap_m: float
 
 
 @scalar
-def stop_line_along(route: Array, light: Array, from_m: float, to_m: float) -> float:
+def stop_line_along(route: Table[c.Route], light: Row[c.Light], from_m: float, to_m: float) -> float:
     """How far along a stretch of the route a light's stop line is; infinity if the light is for another lane."""
     along, left, heading = project(route, np.float64(light[c.X]), np.float64(light[c.Y]), from_m, to_m)
     return along if abs(left) < STOP_LINE_REACH_M and math.cos(light[c.HEADING] - heading) > 0.7 else math.inf

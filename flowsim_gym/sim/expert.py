@@ -5,25 +5,29 @@ and takes the best proposal. It sees the true present, and nothing of the log's 
 """
 
 import math
+from typing import NewType
 
 import numpy as np
 
 from flowsim_gym.scenes import columns as c
-from flowsim_gym.scenes.window import Window
 from flowsim_gym.sim import driving
-from flowsim_gym.sim.geometry import clamp, pose_of, project, route_pose, route_row, seen_from, wrap
+from flowsim_gym.sim.geometry import Box, clamp, pose_of, project, route_pose, route_row, seen_from, wrap
 from flowsim_gym.sim.kernels import Array, scalar
 from flowsim_gym.sim.polygons import corners_on_road
-from flowsim_gym.sim.scene_batch import SceneArrays, window_in
-from flowsim_gym.sim.state import PRESENT, SimState
+from flowsim_gym.sim.rows import Row, Table, TableBatch
+from flowsim_gym.sim.scene_batch import SceneArrays, WindowView, window_in
+from flowsim_gym.sim.state import PRESENT, Agent, SimState
 from flowsim_gym.sim.vehicle import NOSE, PACIFICA_NOSE_M, Outline, extra_nose_m, planning_outline
 
 # A style: a factor on the advised speed, the preferred offset to the left of the route, and the time gap to a leader.
-PACE, BIAS_M, HEADWAY_S = range(3)
+Style = NewType("Style", int)
+PACE, BIAS_M, LEADER_GAP_S = map(Style, range(3))
 PLAIN_STYLE = (1.0, 0.0, 1.3)
 
 # A hazard is an agent in the route's frame, with the times between which it blocks the proposal being rolled out.
-ALONG, LEFT, ALONG_MPS, LEFT_MPS, HALF_ALONG, HALF_ACROSS, DRIFT_S, BLOCKS_FROM_S, BLOCKS_UNTIL_S = range(9)
+Hazard = NewType("Hazard", int)
+ALONG_M, LEFT_M, ALONG_MPS, LEFT_MPS, HALF_ALONG, HALF_ACROSS = map(Hazard, range(6))
+DRIFT_S, BLOCKS_FROM_S, BLOCKS_UNTIL_S = map(Hazard, range(6, 9))
 HAZARD_COLUMNS = 9
 
 OFFSETS_M = (0.0, 0.9, -0.9)
@@ -37,9 +41,11 @@ CLEARANCE_M = 0.3
 PACIFICA_TAIL_M = c.EGO_LENGTH_M - PACIFICA_NOSE_M
 CRASH_COST = 1000.0
 
+type Swerve = tuple[float, float, float, float]  # the offset and slope at its start, its goal offset, and its length
+
 
 @scalar
-def list_hazards(window: Window, ego: Array, agents: Array, hazards: Array, wary: bool) -> int:
+def list_hazards(window: WindowView, ego: Row[c.Ego], agents: Table[Agent], hazards: Table[Hazard], wary: bool) -> int:
     """The agents that are in, or may come into, the ego's way. Unless `wary`, as PDM-Closed sees them."""
     sight_m = (SIGHT_M if wary else 100.0) + extra_nose_m(window.vehicle)
     corridor_m = 4.0 + max(window.vehicle[c.WIDTH] - c.EGO_WIDTH_M, 0.0) / 2
@@ -52,7 +58,7 @@ def list_hazards(window: Window, ego: Array, agents: Array, hazards: Array, wary
         along, left, heading = project(window.route, x, y, ego[c.ROUTE_M] - 15, ego[c.ROUTE_M] + sight_m)
         cos, sin = abs(math.cos(agent[c.HEADING] - heading)), abs(math.sin(agent[c.HEADING] - heading))
         hazard = hazards[count]
-        hazard[ALONG], hazard[LEFT] = along, left
+        hazard[ALONG_M], hazard[LEFT_M] = along, left
         hazard[ALONG_MPS] = agent[c.VX] * math.cos(heading) + agent[c.VY] * math.sin(heading)
         hazard[LEFT_MPS] = agent[c.VY] * math.cos(heading) - agent[c.VX] * math.sin(heading)
         hazard[HALF_ALONG] = 0.5 * (body[c.LENGTH] * cos + body[c.WIDTH] * sin)
@@ -67,7 +73,7 @@ def list_hazards(window: Window, ego: Array, agents: Array, hazards: Array, wary
 
 
 @scalar
-def _stop_line(window: Window, frame: int, ego: Array) -> float:
+def _stop_line(window: WindowView, frame: int, ego: Row[c.Ego]) -> float:
     """How far along the route the first light is that the ego must stop for."""
     nearest, nose_m = math.inf, planning_outline(window.vehicle)[NOSE]
     for light in range(len(window.lights)):
@@ -78,7 +84,7 @@ def _stop_line(window: Window, frame: int, ego: Array) -> float:
 
 
 @scalar
-def _swerve(path: tuple[float, float, float, float], travelled_m: float) -> tuple[float, float]:
+def _swerve(path: Swerve, travelled_m: float) -> tuple[float, float]:
     """The offset and slope of a cubic that goes from an offset and a slope to a goal offset, within a length."""
     left, slope, goal, length_m = path
     u = clamp(travelled_m / length_m, 0.0, 1.0)
@@ -87,17 +93,17 @@ def _swerve(path: tuple[float, float, float, float], travelled_m: float) -> tupl
 
 
 @scalar
-def _mark_blocking(hazards: Array, ego: Array, outline: Outline, path: tuple[float, float, float, float]) -> None:
+def _mark_blocking(hazards: Table[Hazard], ego: Row[c.Ego], outline: Outline, path: Swerve) -> None:
     """Find when each hazard is in the way of `path`. Those that the ego passes well before then never are."""
     length_m, width_m, centre_m, nose_m = outline
     clear_m = 1.5 + max(length_m - nose_m - PACIFICA_TAIL_M, 0.0)  # from the rear axle to what the ego has passed
     for row in range(len(hazards)):
         hazard = hazards[row]
-        ahead_m = hazard[ALONG] - ego[c.ROUTE_M]
+        ahead_m = hazard[ALONG_M] - ego[c.ROUTE_M]
         gap_m = ahead_m - hazard[HALF_ALONG] - nose_m
         catch_up = ego[c.SPEED] / max(ego[c.SPEED] - max(hazard[ALONG_MPS], 0.0), 0.5)
         offset, slope = _swerve(path, gap_m * max(catch_up, 1.0))
-        left = hazard[LEFT] - offset - slope * nose_m / 2
+        left = hazard[LEFT_M] - offset - slope * nose_m / 2
         reach = hazard[HALF_ACROSS] + width_m / 2 + CLEARANCE_M
         pace = max(abs(hazard[LEFT_MPS]), 1e-3)
         to_go = -left if hazard[LEFT_MPS] > 0 else left
@@ -116,38 +122,37 @@ def _mark_blocking(hazards: Array, ego: Array, outline: Outline, path: tuple[flo
 
 @scalar
 def _roll_out(
-    route: Array,
-    ego: Array,
+    route: Table[c.Route],
+    ego: Row[c.Ego],
     outline: Outline,
-    hazards: Array,
-    path: tuple[float, float, float, float],
+    hazards: Table[Hazard],
+    path: Swerve,
     pace: float,
     headway_s: float,
     stop_m: float,
-    plan: Array,
+    plan: Table[c.Pose],
 ) -> float:
     """Write one proposal into `plan`, and return its progress less the cost of any contact."""
     origin, (length_m, width_m, centre_m, nose_m) = pose_of(ego), outline
-    along, speed, cost = ego[c.ROUTE_M], max(ego[c.SPEED], 0.0), 0.0
+    (start_left_m, _, goal_m, swerve_m), cost = path, 0.0
+    along, speed = ego[c.ROUTE_M], max(ego[c.SPEED], 0.0)
     for tick in range(TICKS * len(plan)):
         time_s = tick * TICK_S
-        wanted = pace * min(
-            route[route_row(route, along), c.ADVISED], route[route_row(route, along + speed), c.ADVISED]
-        )
+        here, next_second = route[route_row(route, along)], route[route_row(route, along + speed)]
+        wanted = pace * min(here[c.ADVISED], next_second[c.ADVISED])
         acceleration = clamp(0.8 * (wanted - speed), -3.0 if pace else -5.0, driving.ACCELERATION_MPS2)
         acceleration = min(acceleration, driving.idm_limit(speed, stop_m - along - nose_m, 0.0, STOP_LINE_GAP_M, 1.3))
         left = _swerve(path, along - ego[c.ROUTE_M])[0]
         for row in range(len(hazards)):
             hazard = hazards[row]
-            ahead_m = hazard[ALONG] + hazard[ALONG_MPS] * time_s - along
+            ahead_m = hazard[ALONG_M] + hazard[ALONG_MPS] * time_s - along
             if hazard[BLOCKS_FROM_S] < math.inf and time_s <= hazard[BLOCKS_UNTIL_S]:
                 gap_m = ahead_m - hazard[HALF_ALONG] - nose_m
-                acceleration = min(
-                    acceleration, driving.idm_limit(speed, gap_m, hazard[ALONG_MPS], REST_GAP_M, headway_s)
-                )
-            aside_m = hazard[LEFT] + hazard[LEFT_MPS] * min(time_s, hazard[DRIFT_S]) - left
+                limit = driving.idm_limit(speed, gap_m, hazard[ALONG_MPS], REST_GAP_M, headway_s)
+                acceleration = min(acceleration, limit)
+            aside_m = hazard[LEFT_M] + hazard[LEFT_MPS] * min(time_s, hazard[DRIFT_S]) - left
             beside = abs(ahead_m - centre_m) < hazard[HALF_ALONG] + length_m / 2
-            follows = hazard[ALONG] < ego[c.ROUTE_M] and abs(hazard[LEFT] - path[0]) < width_m
+            follows = hazard[ALONG_M] < ego[c.ROUTE_M] and abs(hazard[LEFT_M] - start_left_m) < width_m
             if beside and abs(aside_m) < hazard[HALF_ACROSS] + width_m / 2 and speed > 0.1 and not follows:
                 cost = max(cost, CRASH_COST / (1 + time_s))
         new_speed = max(speed + acceleration * TICK_S, 0.0)
@@ -155,7 +160,7 @@ def _roll_out(
         if tick % TICKS == TICKS - 1:
             x, y, heading = route_pose(route, along)
             # `path` is what the tracker will manage. To get that, the plan has to turn sooner.
-            left, slope = _swerve((path[0], 0.0, path[2], 0.75 * path[3]), along - ego[c.ROUTE_M])
+            left, slope = _swerve((start_left_m, 0.0, goal_m, 0.75 * swerve_m), along - ego[c.ROUTE_M])
             pose = plan[tick // TICKS]
             pose[c.X], pose[c.Y] = seen_from(origin, x - left * math.sin(heading), y + left * math.cos(heading))
             pose[c.HEADING] = wrap(heading + math.atan(slope) - ego[c.HEADING])
@@ -163,13 +168,13 @@ def _roll_out(
 
 
 @scalar
-def _fits_road(window: Window, ego: Array, offset_m: float) -> bool:
+def _fits_road(window: WindowView, ego: Row[c.Ego], offset_m: float) -> bool:
     """Whether the road ahead has room for the ego at this offset."""
     _, width_m, _, nose_m = planning_outline(window.vehicle)
     for probe in range(4):
         x, y, heading = route_pose(window.route, ego[c.ROUTE_M] + 5.0 + probe * max(ego[c.SPEED], 4.0) * 0.7)
         cos, sin = math.cos(heading), math.sin(heading)
-        box = (x - offset_m * sin, y + offset_m * cos, cos, sin, nose_m, width_m / 2 + CLEARANCE_M)
+        box = Box(x - offset_m * sin, y + offset_m * cos, cos, sin, nose_m, width_m / 2 + CLEARANCE_M)
         if corners_on_road(window.polygons, window.edges, box) < 4:
             return False
     return True
@@ -177,7 +182,13 @@ def _fits_road(window: Window, ego: Array, offset_m: float) -> bool:
 
 @scalar
 def plan_expert(
-    env: int, slots: SceneArrays, state: SimState, mask: Array, styles: Array, scratch: Array, plans: Array
+    env: int,
+    slots: SceneArrays,
+    state: SimState,
+    mask: Array,
+    styles: Table[Style],
+    scratch: TableBatch[Hazard],
+    plans: TableBatch[c.Pose],
 ) -> None:
     if not mask[env]:
         return
@@ -196,7 +207,7 @@ def plan_expert(
         path = (left, slope, offset_m if offset_m else bias_m, max(12.0, 3.0 * ego[c.SPEED]))
         _mark_blocking(hazards, ego, outline, path)
         pace = share * style[PACE]
-        score = _roll_out(window.route, ego, outline, hazards, path, pace, style[HEADWAY_S], stop_m, plans[env])
+        score = _roll_out(window.route, ego, outline, hazards, path, pace, style[LEADER_GAP_S], stop_m, plans[env])
         score -= 5.0 * abs(offset_m)
         if score > best_score and (offset_m == 0 or _fits_road(window, ego, offset_m)):
             best, best_score = proposal, score

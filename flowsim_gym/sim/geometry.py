@@ -1,14 +1,41 @@
 """Boxes and routes, one at a time."""
 
 import math
+from typing import NamedTuple, NewType
 
 import numpy as np
 
 from flowsim_gym.scenes import columns as c
-from flowsim_gym.sim.kernels import Array, scalar
+from flowsim_gym.sim.kernels import Array, inlined, scalar
+from flowsim_gym.sim.rows import Row, Table
 
-type Box = tuple[float, float, float, float, float, float]  # centre x, y, cos, sin, half length, half width
+# Some tables' rows start with a box.
+Facing = NewType("Facing", int)
+HalfSize = NewType("HalfSize", int)
+type Boxed = c.Point | Facing | HalfSize
+COS, SIN, HALF_LENGTH, HALF_WIDTH = Facing(2), Facing(3), HalfSize(4), HalfSize(5)
+
 MISS = 2.0  # what `first_touch` gives for boxes that never touch
+
+
+class Axes(NamedTuple):
+    """A pose, with the cosine and the sine of its heading."""
+
+    x: float
+    y: float
+    cos: float
+    sin: float
+
+
+class Box(NamedTuple):
+    """A rectangle around the point (x, y), with the cosine and the sine of its heading."""
+
+    x: float
+    y: float
+    cos: float
+    sin: float
+    half_length: float
+    half_width: float
 
 
 @scalar
@@ -34,35 +61,53 @@ def copy_row(source: Array, target: Array) -> None:
         target[column] = source[column]
 
 
+@inlined
+def write_at(target: Array, first: int, values: tuple[float, ...]) -> None:
+    """Write float64 `values` into the columns from `first` on."""
+    for number in range(len(values)):
+        target[first + number] = values[number]
+
+
+@inlined
+def clear_row(row: Array) -> None:
+    for column in range(len(row)):
+        row[column] = 0.0
+
+
 @scalar
-def pose_of(row: Array) -> tuple[float, float, float, float]:
+def pose_of(row: Row[c.Pose]) -> Axes:
     """x, y, cos and sin of a row that starts with a pose."""
     heading = np.float64(row[c.HEADING])
-    return np.float64(row[c.X]), np.float64(row[c.Y]), math.cos(heading), math.sin(heading)
+    return Axes(np.float64(row[c.X]), np.float64(row[c.Y]), math.cos(heading), math.sin(heading))
 
 
 @scalar
-def turn_into(frame: tuple[float, ...], x: float, y: float) -> tuple[float, float]:
+def turn_into(axes: Axes | Box, x: float, y: float) -> tuple[float, float]:
     """A vector along the axes of a pose or a box."""
-    return frame[2] * x + frame[3] * y, frame[2] * y - frame[3] * x
+    return axes.cos * x + axes.sin * y, axes.cos * y - axes.sin * x
 
 
 @scalar
-def seen_from(frame: tuple[float, ...], x: float, y: float) -> tuple[float, float]:
+def seen_from(axes: Axes | Box, x: float, y: float) -> tuple[float, float]:
     """A point in the frame of a pose or a box: ahead, and to the left."""
-    dx, dy = x - frame[0], y - frame[1]
-    return frame[2] * dx + frame[3] * dy, frame[2] * dy - frame[3] * dx
+    dx, dy = x - axes.x, y - axes.y
+    return axes.cos * dx + axes.sin * dy, axes.cos * dy - axes.sin * dx
 
 
 @scalar
-def agent_box(agent: Array, body: Array) -> Box:
+def agent_box(agent: Row[c.Pose], body: Row[c.Body]) -> Box:
     x, y, cos, sin = pose_of(agent)
-    return x, y, cos, sin, 0.5 * body[c.LENGTH], 0.5 * body[c.WIDTH]
+    return Box(x, y, cos, sin, 0.5 * body[c.LENGTH], 0.5 * body[c.WIDTH])
+
+
+@inlined
+def box_in(row: Row[Boxed]) -> Box:
+    return Box(row[c.X], row[c.Y], row[COS], row[SIN], row[HALF_LENGTH], row[HALF_WIDTH])
 
 
 @scalar
 def placed(box: Box, x: float, y: float) -> Box:
-    return x, y, box[2], box[3], box[4], box[5]
+    return Box(x, y, box.cos, box.sin, box.half_length, box.half_width)
 
 
 @scalar
@@ -77,16 +122,16 @@ def corner(box: Box, number: int) -> tuple[float, float]:
 @scalar
 def first_touch(box: Box, move_x: float, move_y: float, other: Box) -> float:
     """The share of its move after which `box` first touches `other`: 0 if it does already, MISS if it never does."""
-    cos = abs(box[2] * other[2] + box[3] * other[3])
-    sin = abs(box[2] * other[3] - box[3] * other[2])
+    cos = abs(box.cos * other.cos + box.sin * other.sin)
+    sin = abs(box.cos * other.sin - box.sin * other.cos)
     enter, leave = 0.0, 1.0
     for axis in range(4):
         own, far = (box, other) if axis < 2 else (other, box)
         if axis % 2 == 0:
-            axis_x, axis_y, reach = own[2], own[3], own[4] + far[4] * cos + far[5] * sin
+            axis_x, axis_y, reach = own.cos, own.sin, own.half_length + far.half_length * cos + far.half_width * sin
         else:
-            axis_x, axis_y, reach = -own[3], own[2], own[5] + far[4] * sin + far[5] * cos
-        gap = (other[0] - box[0]) * axis_x + (other[1] - box[1]) * axis_y
+            axis_x, axis_y, reach = -own.sin, own.cos, own.half_width + far.half_length * sin + far.half_width * cos
+        gap = (other.x - box.x) * axis_x + (other.y - box.y) * axis_y
         closing = move_x * axis_x + move_y * axis_y
         if abs(closing) > 1e-12:
             enter = max(enter, gap / closing - reach / abs(closing))
@@ -99,12 +144,12 @@ def first_touch(box: Box, move_x: float, move_y: float, other: Box) -> float:
 
 
 @scalar
-def route_row(route: Array, along_m: float) -> int:
+def route_row(route: Table[c.Route], along_m: float) -> int:
     return int(clamp(along_m, 0.0, len(route) - 2.0))
 
 
 @scalar
-def route_pose(route: Array, along_m: float) -> tuple[float, float, float]:
+def route_pose(route: Table[c.Route], along_m: float) -> tuple[float, float, float]:
     """x, y and heading; the route goes on straight beyond its ends."""
     row = route_row(route, along_m)
     share = along_m - row
@@ -116,7 +161,7 @@ def route_pose(route: Array, along_m: float) -> tuple[float, float, float]:
 
 
 @scalar
-def project(route: Array, x: float, y: float, from_m: float, to_m: float) -> tuple[float, float, float]:
+def project(route: Table[c.Route], x: float, y: float, from_m: float, to_m: float) -> tuple[float, float, float]:
     """A point against a stretch of the route: metres along it, metres to its left, and its heading there."""
     nearest, least = 0, math.inf
     for row in range(route_row(route, from_m), route_row(route, to_m) + 2):

@@ -6,15 +6,16 @@ import numpy as np
 
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.roadmap import MARK_M
-from flowsim_gym.scenes.window import Window
-from flowsim_gym.sim.geometry import Box, corner, norm, pose_of, seen_from, turn_into
+from flowsim_gym.sim.geometry import Axes, Box, corner, norm, pose_of, seen_from, turn_into
 from flowsim_gym.sim.kernels import Array, inlined, scalar
+from flowsim_gym.sim.rows import Row
+from flowsim_gym.sim.scene_batch import WindowView
 
 REACH_M = 32.0  # of the built-in sensor, to each side
 BEARINGS = 256
 WALLS, VEHICLES = range(2)  # walls hide what is behind them; vehicles dim it
 # Lanes are drawn as their direction and their speed limit, agents as their outline and their velocity.
-LANE_X, LANE_Y, LANE_LIMIT, KERB, CROSSING, STOP_LINE, SOLID, VULNERABLE, VELOCITY_X, VELOCITY_Y = range(10)
+LANE_X, LANE_Y, LANE_LIMIT, KERBS, CROSSINGS, STOP_LINE, SOLID, VULNERABLE, VELOCITY_X, VELOCITY_Y = range(10)
 CHANNELS = 10
 SPEED_SCALE_MPS = 10.0
 NEXT_CORNER = (1, 3, 0, 2)  # clockwise
@@ -59,7 +60,7 @@ def visibility(depths: Array, x: float, y: float) -> float:
 @scalar
 def cast_shadow(depths: Array, box: Box) -> None:
     """Shade the bearings that a box covers, from just beyond its farthest corner."""
-    middle = bearing(box[0], box[1], BEARINGS)
+    middle = bearing(box.x, box.y, BEARINGS)
     first, last, far_m = 0, 0, 0.0
     for number in range(4):
         x, y = corner(box, number)
@@ -80,7 +81,9 @@ def box_visibility(depths: Array, box: Box) -> float:
 
 
 @scalar
-def draw_map(image: Array, reach_m: float, window: Window, frame: int, ego: Array, depths: Array, gain: float) -> None:
+def draw_map(
+    image: Array, reach_m: float, window: WindowView, frame: int, ego: Row[c.Ego], depths: Array, gain: float
+) -> None:
     """Lanes, kerbs and crossings, and the stop lines of lights that are not green."""
     origin, pixel_m = pose_of(ego), 2 * reach_m / len(image)
     dabs = int(MARK_M / pixel_m - 0.1) + 1
@@ -98,20 +101,20 @@ def draw_map(image: Array, reach_m: float, window: Window, frame: int, ego: Arra
                 limit = length * marks[mark, c.DETAIL] / SPEED_SCALE_MPS
                 splat(image, reach_m, at_x, at_y, LANE_X, (ink * dx, ink * dy, limit))
             else:
-                splat(image, reach_m, at_x, at_y, KERB if marks[mark, c.LINE] == c.KERB else CROSSING, (length,))
+                splat(image, reach_m, at_x, at_y, KERBS if marks[mark, c.LINE] == c.KERB else CROSSINGS, (length,))
     for light in range(len(window.lights)):
         line = pose_of(window.lights[light])
-        facing = 1.0 if turn_into(origin, line[2], line[3])[0] > 0.5 else -0.5
+        facing = 1.0 if turn_into(origin, line.cos, line.sin)[0] > 0.5 else -0.5
         for dab in range(-1, 2):
-            x, y = seen_from(origin, line[0] - dab * line[3], line[1] + dab * line[2])
+            x, y = seen_from(origin, line.x - dab * line.sin, line.y + dab * line.cos)
             splat(image, reach_m, x, y, STOP_LINE, (2.0 * facing * window.light_states[light, frame] / pixel_m,))
 
 
 @scalar
-def box_seen_from(origin: tuple[float, ...], box: Box) -> Box:
-    x, y = seen_from(origin, box[0], box[1])
-    cos, sin = turn_into(origin, box[2], box[3])
-    return x, y, cos, sin, box[4], box[5]
+def box_seen_from(origin: Axes, box: Box) -> Box:
+    x, y = seen_from(origin, box.x, box.y)
+    cos, sin = turn_into(origin, box.cos, box.sin)
+    return Box(x, y, cos, sin, box.half_length, box.half_width)
 
 
 @scalar
@@ -121,7 +124,7 @@ def draw_box(image: Array, reach_m: float, box: Box, channel: int, ink: float, v
     for side in range(4):
         start_x, start_y = corner(box, side)
         end_x, end_y = corner(box, NEXT_CORNER[side])
-        length_m = 2 * (box[5] if side % 3 == 0 else box[4])
+        length_m = 2 * (box.half_width if side % 3 == 0 else box.half_length)
         dabs = int(length_m / pixel_m) + 1
         value = ink * length_m / (dabs * pixel_m)
         for dab in range(dabs):

@@ -1,21 +1,45 @@
 """Windows side by side on a device, padded to a common size."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.window import Window
 from flowsim_gym.sim.kernels import scalar
+from flowsim_gym.sim.rows import Row, Table, TableBatch
+
+FIELD: Any = Window._make(range(len(Window._fields)))  # the number of each field, by its name
 
 
 class SceneArrays(NamedTuple):
-    """What kernels get of a bank."""
+    """The arrays of a `SceneBatch`, as kernels are given them."""
 
     rows: Any  # (slots, fields of Window), the unpadded length of each array
     padded: Window
+
+
+class WindowView(Protocol):
+    """The static type of a `Window` inside a kernel, which says whose columns each array has."""
+
+    ego: Table[c.Ego]
+    bodies: Table[c.Body]
+    tracks: TableBatch[c.Track]
+    lights: Table[c.Light]
+    route: Table[c.Route]
+    marks: Table[c.Mark]
+    edges: Table[c.Edge]
+    polygons: Table[c.Polygon]
+    links: Table[c.Link]
+    centre_line: Table[c.Line]
+    vehicle: Row[c.EgoVehicle]
+    viewpoints: Table[c.Pose]
+    look: Any
+    light_states: Any
+    commands: Any
 
 
 class SceneBatch:
@@ -34,7 +58,7 @@ class SceneBatch:
 
     def frames(self, slot: Tensor) -> Tensor:
         """How long the windows in these slots are."""
-        return self.slots.rows[slot, Window._fields.index("ego")]
+        return self.slots.rows[slot, FIELD.ego]
 
     def put(self, slots: Sequence[int], windows: Sequence[Window]) -> None:
         rows = [np.array([len(array) for array in window], np.int64) for window in windows]
@@ -81,22 +105,22 @@ def put_padded(tensor: Tensor, rows: Sequence[int], arrays: Sequence[np.ndarray]
 
 
 @scalar
-def window_in(slots: SceneArrays, slot: int) -> Window:
+def window_in(slots: SceneArrays, slot: int) -> WindowView:
     """A slot's window, without its padding."""
     rows, padded = slots.rows[slot], slots.padded
-    return Window(
+    return Window(  # type: ignore[return-value]
         padded.look[slot],
-        padded.ego[slot][: rows[1]],
-        padded.bodies[slot][: rows[2]],
+        padded.ego[slot][: rows[FIELD.ego]],
+        padded.bodies[slot][: rows[FIELD.bodies]],
         padded.tracks[slot],
-        padded.lights[slot][: rows[4]],
+        padded.lights[slot][: rows[FIELD.lights]],
         padded.light_states[slot],
-        padded.route[slot][: rows[6]],
-        padded.marks[slot][: rows[7]],
+        padded.route[slot][: rows[FIELD.route]],
+        padded.marks[slot][: rows[FIELD.marks]],
         padded.edges[slot],
-        padded.polygons[slot][: rows[9]],
-        padded.links[slot][: rows[10]],
-        padded.centre_line[slot][: rows[11]],
+        padded.polygons[slot][: rows[FIELD.polygons]],
+        padded.links[slot][: rows[FIELD.links]],
+        padded.centre_line[slot][: rows[FIELD.centre_line]],
         padded.touched[slot],
         padded.commands[slot],
         padded.vehicle[slot],

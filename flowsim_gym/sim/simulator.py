@@ -11,6 +11,7 @@ from flowsim_gym.sim import state as s
 from flowsim_gym.sim.geometry import (
     MISS,
     agent_box,
+    clear_row,
     copy_row,
     first_touch,
     norm,
@@ -22,6 +23,7 @@ from flowsim_gym.sim.geometry import (
 )
 from flowsim_gym.sim.kernels import Array, Lasting, brief, launch, scalar
 from flowsim_gym.sim.polygons import corners_on_road
+from flowsim_gym.sim.rows import Row, Table, TableBatch
 from flowsim_gym.sim.scene_batch import SceneArrays, SceneBatch, grown, window_in
 from flowsim_gym.sim.state import SimState
 from flowsim_gym.sim.vehicle import ego_box, extra_nose_m
@@ -30,25 +32,19 @@ from flowsim_gym.sim.vehicle import ego_box, extra_nose_m
 class Scratch(NamedTuple):
     """Working memory for kernels, which cannot allocate. Nothing in it outlives a call."""
 
-    reference: Any  # (envs, substeps of a plan + 1, 6)
-    trail: Any  # (envs, 6, 11), the ego before and after each substep
+    reference: TableBatch[tracker.Reference] | Any  # (envs, substeps of a plan + 1, 6)
+    trail: TableBatch[c.Ego] | Any  # (envs, 6, 11), the ego before and after each substep
     others: Any  # (envs, agents + 1, 9), obstacles or hazards
 
 
 class Simulator:
-    """Many egos, each in a window of one bank, with plans of `poses` poses, and `seats` for adversaries."""
+    """Drives many egos, each in a window of one `SceneBatch`, along plans of `poses` poses."""
 
     def __init__(
         self, scene_batch: SceneBatch, envs: int, poses: int = 8, reactive: bool = True, adversary_slots: int = 0
     ) -> None:
-        self.scene_batch, self.envs, self.poses, self.reactive, self.adversary_slots = (
-            scene_batch,
-            envs,
-            poses,
-            reactive,
-            adversary_slots,
-        )
-        self.device = scene_batch.device
+        self.scene_batch, self.device, self.envs = scene_batch, scene_batch.device, envs
+        self.poses, self.reactive, self.adversary_slots = poses, reactive, adversary_slots
         self.state = s.empty_state(envs, self.device, adversary_slots)
         self._slots = self._state = Lasting(None)
         self._all = torch.ones(envs, dtype=torch.bool, device=self.device)
@@ -73,7 +69,7 @@ class Simulator:
         self.run(start_episode, mask, ego.double().contiguous())
 
     def take_over(self, agents: Tensor, mask: Tensor | None = None) -> None:
-        """Seat adversaries in these agents (envs, seats) of the envs in `mask`. A seat with -1 stays empty."""
+        """Let adversaries take over these agents (envs, adversary slots) in the envs of `mask`; -1 takes none."""
         self.run(adversaries.take_over, self._all if mask is None else mask, agents.contiguous())
 
     def step(
@@ -101,7 +97,7 @@ class Simulator:
             self.run(adversaries.judge, mask, before)
 
     def load(self, state: SimState) -> None:
-        """Take over a state, which may be from a simulator whose bank has more or fewer agents."""
+        """Take over a state, which may be from a simulator whose scenes have more or fewer agents."""
         self.fit_scene_batch()
         agents = self.state.agents.shape
         self.state = state._replace(agents=grown(state.agents, agents)[:, : agents[1]].contiguous())
@@ -135,7 +131,7 @@ class Simulator:
 
 
 @scalar
-def _write_status(route: Array, ego: Array, logged_command: int, status: Array) -> None:
+def _write_status(route: Table[c.Route], ego: Row[c.Ego], logged_command: int, status: Row[s.Status]) -> None:
     command = logged_command
     if command == c.UNSAID:
         command = int(route[route_row(route, ego[c.ROUTE_M] + 0.5), c.COMMAND])
@@ -143,10 +139,10 @@ def _write_status(route: Array, ego: Array, logged_command: int, status: Array) 
         x, y, _ = route_pose(route, ego[c.ROUTE_M] + c.COMMAND_AHEAD_M)
         left = seen_from(pose_of(ego), x, y)[1]
         command = c.LEFT if left > c.COMMAND_ASIDE_M else c.RIGHT if left < -c.COMMAND_ASIDE_M else c.STRAIGHT
-    for column in range(len(status)):
-        status[column] = 1.0 if column == command else 0.0
-    status[4], status[5] = ego[c.SPEED], ego[c.SIDE_SPEED]
-    status[6], status[7] = ego[c.ACCELERATION], ego[c.SIDE_ACCELERATION]
+    clear_row(status)
+    status[: s.STATUS_VX][command] = 1.0
+    status[s.STATUS_VX], status[s.STATUS_VY] = ego[c.SPEED], ego[c.SIDE_SPEED]
+    status[s.STATUS_AX], status[s.STATUS_AY] = ego[c.ACCELERATION], ego[c.SIDE_ACCELERATION]
 
 
 @brief
@@ -163,21 +159,19 @@ def start_episode(env: int, slots: SceneArrays, state: SimState, mask: Array, eg
     ego[c.ROUTE_M] = project(window.route, ego[c.X], ego[c.Y], ego[c.ROUTE_M] - 10, ego[c.ROUTE_M] + 10)[0]
     own = ego_box(ego, window.vehicle)
     for index in range(len(agents)):
-        for column in range(agents.shape[1]):
-            agents[index, column] = 0.0
+        clear_row(agents[index])
         if index < len(window.bodies):
-            traffic.place_on_track(agents[index], window.tracks[index], window.bodies[index], 1.0 * state.frame[env])
             agent, body = agents[index], window.bodies[index]
+            traffic.place_on_track(agent, window.tracks[index], body, 1.0 * state.frame[env])
             # Anchors know nothing of random hazards, so one that is on top of the ego waits, as blocked traffic does.
             if body[c.ORIGINAL] < 0 and first_touch(own, 0.0, 0.0, agent_box(agent, body)) != MISS:
                 agents[index, s.PRESENT] = 0.0
-    for column in range(state.events.shape[1]):
-        state.events[env, column] = 0.0
-    for seat in range(state.adversaries.shape[1]):
-        for column in range(state.adversaries.shape[2]):
-            state.adversaries[env, seat, column] = -1.0 if column == s.AGENT else 0.0
+    clear_row(state.events[env])
+    for number in range(state.adversaries.shape[1]):
+        clear_row(state.adversaries[env, number])
+        state.adversaries[env, number, s.AGENT] = -1.0
     state.events[env, s.LIMIT_MPS] = window.route[route_row(window.route, ego[c.ROUTE_M]), c.LIMIT]
-    logged = window.ego[state.frame[env]]
+    logged = window.ego[int(state.frame[env])]
     on_log = ego[c.X] == logged[c.X] and ego[c.Y] == logged[c.Y]
     _write_status(window.route, ego, window.commands[state.frame[env]] if on_log else c.UNSAID, state.status[env])
 
@@ -189,7 +183,7 @@ def advance(
     state: SimState,
     mask: Array,
     plans: Array,
-    placed: Array,
+    placed: TableBatch[s.Agent],
     scratch: Scratch,
     reactive: bool,
 ) -> None:
@@ -207,8 +201,8 @@ def advance(
             copy_row(placed[env, index], agents[index][: s.PRESENT + 1])
             agents[index, s.DRIVEN] = s.STEERED
     traffic.move_agents(window, frame, agents, obstacles, off_log, reactive)
-    for seat in range(state.adversaries.shape[1]):
-        adversary = state.adversaries[env, seat]
+    for number in range(state.adversaries.shape[1]):
+        adversary = state.adversaries[env, number]
         if adversary[s.AGENT] >= 0:
             copy_row(adversary, agents[int(adversary[s.AGENT])][: c.VY + 1])
 

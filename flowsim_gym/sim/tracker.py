@@ -1,12 +1,14 @@
 """NAVSIM's LQR tracker and kinematic bicycle model."""
 
 import math
+from typing import NewType
 
 import numpy as np
 
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.sim.geometry import clamp, pose_of, seen_from, wrap
-from flowsim_gym.sim.kernels import Array, inlined, scalar
+from flowsim_gym.sim.kernels import inlined, scalar
+from flowsim_gym.sim.rows import Row, Table
 
 SUBSTEPS = 5
 SUBSTEP_S = c.FRAME_S / SUBSTEPS
@@ -16,12 +18,14 @@ MAX_STEERING = math.pi / 3
 PLAN_REACH_M = 160.0  # a plan's x and y are clipped to this
 
 # A reference has a row per substep: a pose, the fitted profiles, and room for the fit to work in.
-FITTED_SPEED, FITTED_CURVATURE, WEIGHT = range(3, 6)
+Profile = NewType("Profile", int)
+type Reference = c.Pose | Profile
+FITTED_SPEED, FITTED_CURVATURE, WEIGHT = map(Profile, range(3, 6))
 REFERENCE_COLUMNS = 6
 
 
 @scalar
-def interpolate_plan(ego: Array, plan: Array, reference: Array) -> None:
+def interpolate_plan(ego: Row[c.Ego], plan: Table[c.Pose], reference: Table[Reference]) -> None:
     """Fill in the reference's poses, in the world, from a plan in the ego's frame."""
     origin_x, origin_y, cos, sin = pose_of(ego)
     x, y, heading = 0.0, 0.0, 0.0
@@ -38,7 +42,7 @@ def interpolate_plan(ego: Array, plan: Array, reference: Array) -> None:
 
 
 @inlined
-def _smooth(reference: Array, count: int, column: int) -> None:
+def _smooth(reference: Table[Reference], count: int, column: Profile) -> None:
     """Replace a column by the x that minimises sum (WEIGHT x^2 - 2 column x) + sum (change of x)^2.
 
     Eliminating in this form keeps a tiny weight, which decides the result where all others are 0, from rounding away.
@@ -55,7 +59,7 @@ def _smooth(reference: Array, count: int, column: int) -> None:
 
 
 @scalar
-def fit_profiles(reference: Array) -> None:
+def fit_profiles(reference: Table[Reference]) -> None:
     """Fit speed and curvature to all of the reference's poses. With NAVSIM's penalties, both fits are `_smooth`."""
     last = len(reference) - 2
     for row in range(last + 1):
@@ -78,7 +82,7 @@ def fit_profiles(reference: Array) -> None:
 
 
 @scalar
-def control(ego: Array, wheelbase_m: float, reference: Array, substep: int) -> tuple[float, float]:
+def control(ego: Row[c.Ego], wheelbase_m: float, reference: Table[Reference], substep: int) -> tuple[float, float]:
     """The commanded acceleration and steering rate."""
     ahead = min(substep + LOOK_AHEAD, len(reference) - 2)
     speed, target = ego[c.SPEED], reference[ahead, FITTED_SPEED]
@@ -96,13 +100,12 @@ def control(ego: Array, wheelbase_m: float, reference: Array, substep: int) -> t
         angle += distance * (curvature - reference[min(substep + step, ahead), FITTED_CURVATURE])
         offset_gain += distance * angle_gain
         angle_gain += distance * step * (SUBSTEP_S / wheelbase_m)
-    return acceleration, -(offset_gain * offset + 10 * angle_gain * wrap(angle)) / (
-        offset_gain**2 + 10 * angle_gain**2 + 1
-    )
+    steering_rate = -(offset_gain * offset + 10 * angle_gain * wrap(angle)) / (offset_gain**2 + 10 * angle_gain**2 + 1)
+    return acceleration, steering_rate
 
 
 @scalar
-def track(ego: Array, wheelbase_m: float, reference: Array, substep: int) -> None:
+def track(ego: Row[c.Ego], wheelbase_m: float, reference: Table[Reference], substep: int) -> None:
     """Move the ego by one substep. The pose advances with the old speed and steering."""
     acceleration, steering_rate = control(ego, wheelbase_m, reference, substep)
     distance = ego[c.SPEED] * SUBSTEP_S
@@ -117,5 +120,5 @@ def track(ego: Array, wheelbase_m: float, reference: Array, substep: int) -> Non
 
 
 @scalar
-def yaw_rate(ego: Array, wheelbase_m: float) -> float:
+def yaw_rate(ego: Row[c.Ego], wheelbase_m: float) -> float:
     return ego[c.SPEED] * math.tan(ego[c.STEERING]) / wheelbase_m

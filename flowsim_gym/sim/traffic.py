@@ -1,30 +1,40 @@
 """Other agents. They keep to their logged paths; reactive ones leave the logged timing when they must brake."""
 
 import math
+from typing import NewType
 
 import numpy as np
 
 from flowsim_gym.scenes import columns as c
-from flowsim_gym.scenes.window import Window
 from flowsim_gym.sim import driving
 from flowsim_gym.sim.geometry import (
+    HALF_LENGTH,
+    HALF_WIDTH,
     MISS,
     Box,
+    Boxed,
     agent_box,
+    box_in,
     clamp,
     first_touch,
     norm,
     placed,
     pose_of,
     seen_from,
+    turn_into,
     wrap,
+    write_at,
 )
-from flowsim_gym.sim.kernels import Array, inlined, scalar
-from flowsim_gym.sim.state import CLOCK, DRIVEN, PRESENT, STEERED
+from flowsim_gym.sim.kernels import inlined, scalar
+from flowsim_gym.sim.rows import Row, Table
+from flowsim_gym.sim.scene_batch import WindowView
+from flowsim_gym.sim.state import CLOCK, DRIVEN, PRESENT, STEERED, Agent
 from flowsim_gym.sim.vehicle import ego_box
 
 # An obstacle is a Box, its velocity, and its agent (-1 for the ego).
-OBSTACLE_VX, OBSTACLE_VY, OBSTACLE_AGENT = range(6, 9)
+ObstacleColumn = NewType("ObstacleColumn", int)
+type Obstacle = Boxed | ObstacleColumn
+OBSTACLE_VX, OBSTACLE_VY, OBSTACLE_AGENT = map(ObstacleColumn, range(6, 9))
 OBSTACLE_COLUMNS = 9
 
 HEADWAY_S, REST_GAP_M, WALKING_GAP_M = 1.0, 2.0, 1.0
@@ -33,36 +43,31 @@ PARKED_M = 1.0  # a track with less path left than this has nowhere to go; what 
 
 
 @inlined
-def place_on_track(agent: Array, track: Array, body: Array, clock: float) -> None:
+def place_on_track(agent: Row[Agent], track: Table[c.Track], body: Row[c.Body], clock: float) -> None:
     """Put an agent where its log has it at `clock`, a fractional frame."""
     agent[CLOCK] = clock
     agent[PRESENT] = 1.0 if body[c.FIRST] <= clock <= body[c.LAST] and not body[c.HIDDEN] else 0.0
     if agent[PRESENT]:
         before = int(clock)
         after, share = min(before + 1, int(body[c.LAST])), clock - before
-        for column in range(c.VY + 1):
+        for column in (c.X, c.Y, c.HEADING, c.VX, c.VY):
             change = np.float64(track[after, column] - track[before, column])
             agent[column] = track[before, column] + share * (wrap(change) if column == c.HEADING else change)
 
 
 @inlined
-def obstacle_box(obstacles: Array, row: int) -> Box:
-    obstacle = obstacles[row]
-    return obstacle[0], obstacle[1], obstacle[2], obstacle[3], obstacle[4], obstacle[5]
-
-
-@inlined
-def _write_obstacle(obstacle: Array, box: Box, vx: float, vy: float, agent: int) -> None:
-    for column in range(6):
-        obstacle[column] = box[column]
+def _write_obstacle(obstacle: Row[Obstacle], box: Box, vx: float, vy: float, agent: int) -> None:
+    write_at(obstacle, c.X, box)
     obstacle[OBSTACLE_VX], obstacle[OBSTACLE_VY], obstacle[OBSTACLE_AGENT] = vx, vy, agent
 
 
 @scalar
-def list_obstacles(bodies: Array, vehicle: Array, ego: Array, agents: Array, obstacles: Array) -> tuple[int, int]:
+def list_obstacles(
+    bodies: Table[c.Body], vehicle: Row[c.EgoVehicle], ego: Row[c.Ego], agents: Table[Agent], obstacles: Table[Obstacle]
+) -> tuple[int, int]:
     """Snapshot the ego, the driven or edited agents, and the rest. Returns where the last two groups end."""
     box = ego_box(ego, vehicle)
-    _write_obstacle(obstacles[0], box, ego[c.SPEED] * box[2], ego[c.SPEED] * box[3], -1)
+    _write_obstacle(obstacles[0], box, ego[c.SPEED] * box.cos, ego[c.SPEED] * box.sin, -1)
     count = off_log = 1
     for group in range(2):
         off_log = count
@@ -77,23 +82,24 @@ def list_obstacles(bodies: Array, vehicle: Array, ego: Array, agents: Array, obs
 
 @inlined
 def _leader_on_stretch(
-    own: Box, length_m: float, eta_s: float, duration_s: float, index: int, obstacles: Array
+    own: Box, length_m: float, eta_s: float, duration_s: float, index: int, obstacles: Table[Obstacle]
 ) -> tuple[float, float]:
     """The share of a straight stretch that is free, and the speed along it of what ends it."""
     free, leader_speed = MISS, 0.0
-    move_x, move_y = own[2] * length_m, own[3] * length_m
+    move_x, move_y = own.cos * length_m, own.sin * length_m
     for row in range(len(obstacles)):
         vx, vy = obstacles[row, OBSTACLE_VX], obstacles[row, OBSTACLE_VY]
-        ahead, left = seen_from(own, obstacles[row, 0], obstacles[row, 1])
-        along, across = own[2] * vx + own[3] * vy, own[2] * vy - own[3] * vx
-        size = obstacles[row, 4] + obstacles[row, 5]
-        if abs(left) > own[5] + size + FORESIGHT_S * abs(across) or obstacles[row, OBSTACLE_AGENT] == index:
+        ahead, left = seen_from(own, obstacles[row, c.X], obstacles[row, c.Y])
+        along, across = turn_into(own, vx, vy)
+        size = obstacles[row, HALF_LENGTH] + obstacles[row, HALF_WIDTH]
+        if abs(left) > own.half_width + size + FORESIGHT_S * abs(across) or obstacles[row, OBSTACLE_AGENT] == index:
             continue
-        other = obstacle_box(obstacles, row)
-        touch = first_touch(own, move_x, move_y, other) if 0 < ahead < length_m + own[4] + size else MISS
+        other = box_in(obstacles[row])
+        touch = first_touch(own, move_x, move_y, other) if 0 < ahead < length_m + own.half_length + size else MISS
         if touch == MISS and eta_s < FORESIGHT_S and abs(across) > 0.3 + 0.75 * abs(along):
             margin = 0.8 * norm(vx, vy)
-            later = (other[0] + vx * eta_s, other[1] + vy * eta_s, other[2], other[3], other[4] + margin, other[5])
+            x, y = other.x + vx * eta_s, other.y + vy * eta_s
+            later = Box(x, y, other.cos, other.sin, other.half_length + margin, other.half_width)
             touch = first_touch(own, move_x - vx * duration_s, move_y - vy * duration_s, later)
             if touch == 0 and eta_s == 0:  # already in its way: stopping there would be worse than going on
                 touch = MISS
@@ -104,7 +110,9 @@ def _leader_on_stretch(
 
 
 @inlined
-def _look_ahead(window: Window, frame: int, index: int, agent: Array, obstacles: Array) -> tuple[float, float]:
+def _look_ahead(
+    window: WindowView, frame: int, index: int, agent: Row[Agent], obstacles: Table[Obstacle]
+) -> tuple[float, float]:
     """The free distance along an agent's own path, and the speed of what ends it."""
     track, body = window.tracks[index], window.bodies[index]
     speed = norm(np.float64(agent[c.VX]), np.float64(agent[c.VY]))
@@ -119,18 +127,18 @@ def _look_ahead(window: Window, frame: int, index: int, agent: Array, obstacles:
         if length_m < (2.0 if row < last else 0.01):
             continue
         cos, sin = (track[row, c.X] - x) / length_m, (track[row, c.Y] - y) / length_m
-        own = (x, y, cos, sin, 0.5 * body[c.LENGTH], 0.5 * body[c.WIDTH] + 0.1)
+        own = Box(x, y, cos, sin, 0.5 * body[c.LENGTH], 0.5 * body[c.WIDTH] + 0.1)
         pace = max(speed, 3.0)
         eta_s = FORESIGHT_S if walks else covered_m / pace
         free, leader_speed = _leader_on_stretch(own, length_m, eta_s, length_m / pace, index, obstacles)
         gap_m = math.inf if free == MISS else covered_m + free * length_m
         for light in range(len(window.lights) if agent[DRIVEN] and not walks else 0):
             ahead, left = seen_from(own, np.float64(window.lights[light, c.X]), np.float64(window.lights[light, c.Y]))
-            if abs(left) < driving.STOP_LINE_REACH_M and 0 <= ahead <= length_m + own[4]:
+            if abs(left) < driving.STOP_LINE_REACH_M and 0 <= ahead <= length_m + own.half_length:
                 line = pose_of(window.lights[light])
-                line_m = covered_m + ahead - own[4]
+                line_m = covered_m + ahead - own.half_length
                 stops = driving.stops_for(int(window.light_states[light, frame]), speed, line_m)
-                if stops and line[2] * cos + line[3] * sin > 0.7 and line_m < gap_m:
+                if stops and line.cos * cos + line.sin * sin > 0.7 and line_m < gap_m:
                     gap_m, leader_speed = line_m, 0.0
         covered_m += length_m
         if gap_m < math.inf or covered_m > reach_m:
@@ -140,7 +148,7 @@ def _look_ahead(window: Window, frame: int, index: int, agent: Array, obstacles:
 
 
 @scalar
-def drive_on(agent: Array, track: Array, body: Array, frame: int, limit: float) -> None:
+def drive_on(agent: Row[Agent], track: Table[c.Track], body: Row[c.Body], frame: int, limit: float) -> None:
     """Move an agent along its path, accelerating by at most `limit`, and never ahead of its log."""
     speed = norm(np.float64(agent[c.VX]), np.float64(agent[c.VY]))
     row, last = min(int(agent[CLOCK]), int(body[c.LAST]) - 1), int(body[c.LAST])
@@ -164,22 +172,24 @@ def drive_on(agent: Array, track: Array, body: Array, frame: int, limit: float) 
 
 
 @scalar
-def _entry_blocked(agent: Array, body: Array, obstacles: Array) -> bool:
+def _entry_blocked(agent: Row[Agent], body: Row[c.Body], obstacles: Table[Obstacle]) -> bool:
     """Whether an agent that the log brings in now would be on top of an obstacle, or unable to stop for it."""
     own = agent_box(agent, body)
     for row in range(len(obstacles)):
-        vx, vy, other = obstacles[row, OBSTACLE_VX], obstacles[row, OBSTACLE_VY], obstacle_box(obstacles, row)
-        other = placed(other, other[0] + vx * c.FRAME_S, other[1] + vy * c.FRAME_S)
-        closing = max((agent[c.VX] - vx) * own[2] + (agent[c.VY] - vy) * own[3], 0.0)
+        vx, vy, other = obstacles[row, OBSTACLE_VX], obstacles[row, OBSTACLE_VY], box_in(obstacles[row])
+        other = placed(other, other.x + vx * c.FRAME_S, other.y + vy * c.FRAME_S)
+        closing = max((agent[c.VX] - vx) * own.cos + (agent[c.VY] - vy) * own.sin, 0.0)
         needs_m = closing * (c.FRAME_S + closing / (2 * driving.HARDEST_BRAKING_MPS2))
-        moves = agent[c.VX] * own[2] + agent[c.VY] * own[3] > 0.5  # or else the closing is the obstacle's doing
-        if first_touch(own, moves * needs_m * own[2], moves * needs_m * own[3], other) != MISS:
+        moves = agent[c.VX] * own.cos + agent[c.VY] * own.sin > 0.5  # or else the closing is the obstacle's doing
+        if first_touch(own, moves * needs_m * own.cos, moves * needs_m * own.sin, other) != MISS:
             return True
     return False
 
 
 @scalar
-def move_agents(window: Window, frame: int, agents: Array, obstacles: Array, off_log: int, reactive: bool) -> None:
+def move_agents(
+    window: WindowView, frame: int, agents: Table[Agent], obstacles: Table[Obstacle], off_log: int, reactive: bool
+) -> None:
     """Move every agent from `frame` to the next. Logged agents heed only the first `off_log` obstacles."""
     for index in range(len(window.bodies)):
         agent, track, body = agents[index], window.tracks[index], window.bodies[index]

@@ -17,8 +17,8 @@ from flowsim_gym.sim.state import CLOCK, PRESENT, SimState
 from flowsim_gym.world.sensor import PIXELS, scenery
 
 # TransFuser's seven classes. Crossings stand in for its walkways, and scenery counts as static.
-BACKGROUND, ROAD, WALKWAY, CENTRE_LINE, STATIC, VEHICLE, PEDESTRIAN = range(7)
-CLASS_OF_KIND = (VEHICLE, PEDESTRIAN, PEDESTRIAN, STATIC)
+BACKGROUND, ROAD, WALKWAY, CENTRE_LINE, STATIC_CLASS, VEHICLE_CLASS, PEDESTRIAN_CLASS = range(7)
+CLASS_OF_KIND = (VEHICLE_CLASS, PEDESTRIAN_CLASS, PEDESTRIAN_CLASS, STATIC_CLASS)
 PIXEL_M = 2 * REACH_M / PIXELS
 
 
@@ -30,9 +30,8 @@ def true_boxes(simulator: Simulator, count: int) -> tuple[Tensor, Tensor, Tensor
     offsets = torch.view_as_complex(state.agents[..., :2] - ego[..., :2]) * torch.exp(-1j * ego[..., c.HEADING])
     heading = (state.agents[..., c.HEADING] - ego[..., c.HEADING] + math.pi) % math.tau - math.pi
     boxes = torch.cat([torch.view_as_real(offsets), heading[..., None], bodies[..., :2]], -1)
-    real = (
-        (state.agents[..., PRESENT] > 0) & (bodies[..., c.KIND] != c.STATIC) & (boxes[..., :2].abs() < REACH_M).all(-1)
-    )
+    in_range = (boxes[..., :2].abs() < REACH_M).all(-1)
+    real = (state.agents[..., PRESENT] > 0) & (bodies[..., c.KIND] != c.STATIC) & in_range
     nearest = offsets.abs().where(real, math.inf).argsort(1)[:, :count]
     return boxes.take_along_dim(nearest[..., None], 1), real.gather(1, nearest), nearest
 
@@ -44,7 +43,7 @@ def true_motion(simulator: Simulator, agents: Tensor, steps: int) -> tuple[Tenso
     frames = state.agents[..., CLOCK].gather(1, agents).long()[..., None] + ahead
     last = windows.bodies[slot, agents, c.LAST, None].long()
     places = torch.view_as_complex(windows.tracks[slot[..., None], agents[..., None], frames.minimum(last), :2])
-    turned = places.diff() * torch.exp(-1j * state.ego[:, c.HEADING, None, None].float())
+    turned = places.diff() * torch.exp(-1j * state.ego[:, c.HEADING].view(-1, 1, 1).float())
     return torch.view_as_real(turned), (frames <= last)[..., 1:]
 
 
@@ -62,11 +61,11 @@ def _first_pixel_from(metres: float) -> int:
 
 @scalar
 def _fill_box(classes: Array, box: Box, label: int) -> None:
-    reach_m = box[4] + box[5] + PIXEL_M
-    for row in range(_first_pixel_from(box[0] - reach_m), _first_pixel_from(box[0] + reach_m)):
-        for column in range(_first_pixel_from(box[1] - reach_m), _first_pixel_from(box[1] + reach_m)):
+    reach_m = box.half_length + box.half_width + PIXEL_M
+    for row in range(_first_pixel_from(box.x - reach_m), _first_pixel_from(box.x + reach_m)):
+        for column in range(_first_pixel_from(box.y - reach_m), _first_pixel_from(box.y + reach_m)):
             along, across = seen_from(box, (row + 0.5) * PIXEL_M - REACH_M, (column + 0.5) * PIXEL_M - REACH_M)
-            if abs(along) <= max(box[4], 0.6 * PIXEL_M) and abs(across) <= max(box[5], 0.6 * PIXEL_M):
+            if abs(along) <= max(box.half_length, 0.6 * PIXEL_M) and abs(across) <= max(box.half_width, 0.6 * PIXEL_M):
                 classes[row, column] = label
 
 
@@ -74,10 +73,13 @@ def _fill_box(classes: Array, box: Box, label: int) -> None:
 def render_classes(env: int, slots: SceneArrays, state: SimState, map_only: bool, images: Array) -> None:
     window, origin, classes = window_in(slots, state.slot[env]), pose_of(state.ego[env]), images[env]
     # Drivable polygons do not overlap, so flipping each row beyond every edge that crosses it leaves the road set.
-    for polygon in window.polygons[layers(window.polygons, c.DRIVABLE, c.DRIVABLE)]:
-        for edge in range(int(polygon[c.EDGE_START]), int(polygon[c.EDGE_STOP])):
-            x0, y0 = seen_from(origin, np.float64(window.edges[edge, 0]), np.float64(window.edges[edge, 1]))
-            x1, y1 = seen_from(origin, np.float64(window.edges[edge, 2]), np.float64(window.edges[edge, 3]))
+    road = window.polygons[layers(window.polygons, c.DRIVABLE, c.DRIVABLE)]
+    for polygon in range(len(road)):
+        for edge in range(int(road[polygon, c.EDGE_START]), int(road[polygon, c.EDGE_STOP])):
+            x0, y0 = seen_from(
+                origin, np.float64(window.edges[edge, c.FROM_X]), np.float64(window.edges[edge, c.FROM_Y])
+            )
+            x1, y1 = seen_from(origin, np.float64(window.edges[edge, c.TO_X]), np.float64(window.edges[edge, c.TO_Y]))
             for row in range(_first_pixel_from(min(x0, x1)), _first_pixel_from(max(x0, x1))):
                 y = y0 + (y1 - y0) * ((row + 0.5) * PIXEL_M - REACH_M - x0) / (x1 - x0)
                 for column in range(_first_pixel_from(y), PIXELS):
@@ -85,13 +87,13 @@ def render_classes(env: int, slots: SceneArrays, state: SimState, map_only: bool
     for mark in range(len(window.marks)):
         channel, box = scenery(window, mark, origin)
         if channel >= 0 and not map_only:
-            _fill_box(classes, box, STATIC)
+            _fill_box(classes, box, STATIC_CLASS)
         line = window.marks[mark]
         if line[c.LINE] == c.LANE_CENTRE or (line[c.LINE] == c.CROSSING and not map_only):
             length_m = math.hypot(np.float64(line[c.DX]), np.float64(line[c.DY])) + 1e-9
             crossing = line[c.LINE] == c.CROSSING
             x, y = np.float64(line[c.X]), np.float64(line[c.Y])
-            box = (x, y, line[c.DX] / length_m, line[c.DY] / length_m, length_m / 2, 1.5 if crossing else 0.0)
+            box = Box(x, y, line[c.DX] / length_m, line[c.DY] / length_m, length_m / 2, 1.5 if crossing else 0.0)
             _fill_box(classes, box_seen_from(origin, box), WALKWAY if crossing else CENTRE_LINE)
     for index in range(len(window.bodies)):
         if state.agents[env, index, PRESENT] and not map_only:

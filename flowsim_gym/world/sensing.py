@@ -23,10 +23,8 @@ class Sensor(ABC):
 
     def render_log(self, scene: Scene, frames: range, device: torch.device) -> dict[str, Tensor]:
         """Return what the logged ego sensed at these frames of the unedited scene."""
-        window, within = (
-            cut_window(scene, frames.start, frames.stop, edits=False),
-            torch.arange(len(frames), device=device),
-        )
+        window = cut_window(scene, frames.start, frames.stop, edits=False)
+        within = torch.arange(len(frames), device=device)
         simulator = Simulator(SceneBatch(device, [window]), len(frames))
         simulator.start(torch.zeros_like(within), within)
         return self.render(simulator, torch.full_like(within, frames.start))

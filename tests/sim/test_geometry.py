@@ -4,7 +4,7 @@ from shapely import affinity
 
 from flowsim_gym.scenes.roadmap import build_map
 from flowsim_gym.scenes.route import build_route
-from flowsim_gym.sim.geometry import MISS, first_touch, project
+from flowsim_gym.sim.geometry import MISS, Box, first_touch, project
 from flowsim_gym.sim.polygons import polygon_at, touches
 
 
@@ -12,9 +12,8 @@ def random_box(rng):
     x, y, heading = rng.uniform(-6, 6, 3)
     half_length, half_width = rng.uniform(0.2, 4), rng.uniform(0.2, 1.5)
     shape = shapely.box(x - half_length, y - half_width, x + half_length, y + half_width)
-    return (x, y, np.cos(heading), np.sin(heading), half_length, half_width), affinity.rotate(
-        shape, heading, use_radians=True
-    )
+    box = Box(x, y, np.cos(heading), np.sin(heading), half_length, half_width)
+    return box, affinity.rotate(shape, heading, use_radians=True)
 
 
 def test_swept_boxes_touch_exactly_when_shapely_says_so():

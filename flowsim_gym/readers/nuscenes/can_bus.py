@@ -10,7 +10,7 @@ from flowsim_gym.scenes.limits import MAX_NUMBER
 
 SPAN_US = 100_000  # how far a keyframe may be from a message, and half the time over which acceleration is taken
 KEYS = ("pos", "orientation", "accel", "rotation_rate", "vel")
-ACCEL, YAW_RATE, SPEED = 7, 12, 13  # where these are among the numbers of KEYS
+ACCEL, YAW_RATE, VELOCITY = 7, 12, 13  # where these are among the numbers of KEYS
 
 
 def can_bus_file(root: Path, scene: str) -> Path:
@@ -44,8 +44,8 @@ class CanBus:
             return np.interp(when_us, self._time_us, self._values[:, column])
 
         before, after = ((time_us + step).clip(*self._time_us[[0, -1]]) for step in (-SPAN_US, SPAN_US))
-        acceleration = (at(after, SPEED) - at(before, SPEED)) * 1e6 / np.maximum(after - before, 1)
-        return np.array([at(time_us, SPEED), acceleration, at(time_us, YAW_RATE)])
+        acceleration = (at(after, VELOCITY) - at(before, VELOCITY)) * 1e6 / np.maximum(after - before, 1)
+        return np.array([at(time_us, VELOCITY), acceleration, at(time_us, YAW_RATE)])
 
     def vector(self, time_us: int) -> list[float]:
         """Return the 18 numbers of UniAD's info files: the last message's pose, the next one's motion, two zeros."""

@@ -2,6 +2,7 @@
 
 import math
 from functools import cache
+from typing import NewType
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.sim.geometry import norm, wrap
 from flowsim_gym.sim.kernels import Array, scalar
+from flowsim_gym.sim.rows import Row, Table
 from flowsim_gym.sim.tracker import SUBSTEP_S, SUBSTEPS, yaw_rate
 
 STATES = 41
@@ -18,8 +20,10 @@ MOST_STATES = STATES + 15  # with v2.2's history before them
 # The six checks: longitudinal and lateral acceleration, jerk, longitudinal jerk, yaw acceleration, yaw rate.
 LOWEST = (-4.05, -4.89, -8.37, -4.13, -1.93, -0.95)
 HIGHEST = (2.40, 4.89, 8.37, 4.13, 1.93, 0.95)
-AHEAD, ASIDE, MAGNITUDE, HEADING, FILTERED = range(5)
-SIGNAL_OF_CHECK = (AHEAD, ASIDE, MAGNITUDE, AHEAD, HEADING, HEADING)
+Signal = NewType("Signal", int)
+type Signals = Row[Signal | tuple[Signal, int]]  # (signals, samples)
+LONGITUDINAL, LATERAL, MAGNITUDE, YAW, FILTERED = map(Signal, range(5))
+SIGNAL_OF_CHECK = (LONGITUDINAL, LATERAL, MAGNITUDE, LONGITUDINAL, YAW, YAW)
 # Extended comfort: the most that acceleration, jerk, yaw rate and yaw acceleration may differ between two plans (RMS).
 MOST_CHANGE = (0.7, 0.5, 0.1, 0.1)
 
@@ -40,7 +44,7 @@ def comfort_filters() -> np.ndarray:
 
 
 @scalar
-def _within_bounds(filters: Array, signals: Array, samples: int) -> bool:
+def _within_bounds(filters: Array, signals: Signals, samples: int) -> bool:
     filtered = signals[FILTERED]
     for check in range(len(LOWEST)):
         signal, matrix = signals[SIGNAL_OF_CHECK[check]], filters[check]
@@ -58,25 +62,26 @@ def _within_bounds(filters: Array, signals: Array, samples: int) -> bool:
 
 
 @scalar
-def _write(signals: Array, sample: int, ahead: float, aside: float, heading: float, swing: float) -> None:
+def _write(signals: Signals, sample: int, ahead: float, aside: float, heading: float, swing: float) -> None:
     """`swing` is what turning adds to the longitudinal acceleration, at the centre of the box."""
-    signals[AHEAD, sample], signals[ASIDE, sample] = ahead + swing, aside
+    signals[LONGITUDINAL, sample], signals[LATERAL, sample] = ahead + swing, aside
     signals[MAGNITUDE, sample] = norm(ahead, aside)
-    before = signals[HEADING, sample - 1] if sample else heading
-    signals[HEADING, sample] = before + wrap(heading - before)
+    before = signals[YAW, sample - 1] if sample else heading
+    signals[YAW, sample] = before + wrap(heading - before)
 
 
 @scalar
-def comfortable_v1(trail: Array, filters: Array, signals: Array) -> bool:
+def comfortable_v1(trail: Table[c.Ego], filters: Array, signals: Signals) -> bool:
     for step in range(STATES):
-        _write(
-            signals, step, trail[step, c.ACCELERATION], trail[step, c.SIDE_ACCELERATION], trail[step, c.HEADING], 0.0
-        )
+        ego = trail[step]
+        _write(signals, step, ego[c.ACCELERATION], ego[c.SIDE_ACCELERATION], ego[c.HEADING], 0.0)
     return _within_bounds(filters[0], signals, STATES)
 
 
 @scalar
-def comfortable_v2(vehicle: Array, past: Array, trail: Array, filters: Array, signals: Array) -> bool:
+def comfortable_v2(
+    vehicle: Row[c.EgoVehicle], past: Table[c.Ego], trail: Table[c.Ego], filters: Array, signals: Signals
+) -> bool:
     """After the ego's last 1.5 s, sampled every 0.1 s but for the last sample."""
     now, wheelbase_m, axle_to_centre_m = trail[0], vehicle[c.WHEELBASE], vehicle[c.AXLE_TO_CENTRE]
     history = 15 if now[c.LATE_S] - past[0, c.LATE_S] > 5e-7 else 14

@@ -1,91 +1,113 @@
 """The traffic that plans are scored against: it rolls on for 5 s, and reacts to nothing."""
 
 import math
+from typing import NewType
 
 import numpy as np
 
 from flowsim_gym.scenes import columns as c
-from flowsim_gym.scenes.window import SCORED_FRAMES, Window
+from flowsim_gym.scenes.window import SCORED_FRAMES
 from flowsim_gym.sim import traffic
-from flowsim_gym.sim.geometry import MISS, Box, copy_row, first_touch, norm, wrap
-from flowsim_gym.sim.kernels import Array, inlined, scalar
-from flowsim_gym.sim.state import DRIVEN, PRESENT, STEERED
+from flowsim_gym.sim.geometry import HALF_LENGTH, HALF_WIDTH, MISS, Box, HalfSize, copy_row, first_touch, norm, wrap
+from flowsim_gym.sim.kernels import inlined, scalar
+from flowsim_gym.sim.rows import Row, Table
+from flowsim_gym.sim.scene_batch import WindowView
+from flowsim_gym.sim.state import DRIVEN, PRESENT, STEERED, Agent
 from flowsim_gym.sim.tracker import SUBSTEPS
 from flowsim_gym.sim.vehicle import ego_box
 
 V2_FRAMES = 8  # v2.2 reads only 4 s of the future
 
-# A forecast has a row for each agent. It exists from substep FIRST to a last one for each version, -1 if it never does.
-# After the bounds of its centre come the most that it moves and turns in a substep, and its poses at each frame.
-HALF_LENGTH, HALF_WIDTH, STATIC, FIRST_SPEED, FIRST, LAST_V1, LAST_V2, MIN_X, MIN_Y, MAX_X, MAX_Y = range(11)
-STRIDE_M, TURN, POSES = range(11, 14)
-COLUMNS = POSES + 3 * (SCORED_FRAMES + 1)
+# A forecast has a row for each agent. It starts with the bounds of the agent's centre, and its half length and width.
+# The agent exists from FIRST_SUBSTEP to a last substep for each version, which is -1 if it never does.
+# Then come the most that it moves and turns in a substep, and its pose at each frame.
+ForecastColumn = NewType("ForecastColumn", int)
+type Forecast = c.Bounds | HalfSize | ForecastColumn
+IS_STATIC, FIRST_SPEED, FIRST_SUBSTEP, LAST_V1, LAST_V2, STRIDE_M, MOST_TURN = map(ForecastColumn, range(6, 13))
+FIRST_POSE = MOST_TURN + 1
+COLUMNS = FIRST_POSE + 3 * (SCORED_FRAMES + 1)
+
+
+@inlined
+def _at(frame: int, column: c.Pose) -> ForecastColumn:
+    """Return where a forecast keeps one column of its pose at a frame."""
+    return FIRST_POSE + 3 * frame + column  # type: ignore[return-value]
 
 
 @scalar
 def _between(substep: int) -> tuple[int, float]:
-    """The column of the pose before a substep, and the share of the way to the next."""
+    """Return the frame before a substep, and the share of the way to the next."""
     frame = max(substep - 1, 0) // SUBSTEPS
-    return POSES + 3 * frame, (substep - frame * SUBSTEPS) * (1 / SUBSTEPS)
+    return frame, (substep - frame * SUBSTEPS) * (1 / SUBSTEPS)
 
 
 @inlined
-def centre_at(row: Array, substep: int) -> tuple[float, float]:
-    at, share = _between(substep)
-    return row[at] + share * (row[at + 3] - row[at]), row[at + 1] + share * (row[at + 4] - row[at + 1])
+def centre_at(row: Row[Forecast], substep: int) -> tuple[float, float]:
+    frame, share = _between(substep)
+    x, y = row[_at(frame, c.X)], row[_at(frame, c.Y)]
+    return x + share * (row[_at(frame + 1, c.X)] - x), y + share * (row[_at(frame + 1, c.Y)] - y)
 
 
 @inlined
-def box_at(row: Array, substep: int) -> Box:
-    at, share = _between(substep)
-    heading = row[at + 2] + share * wrap(np.float64(row[at + 5] - row[at + 2]))
+def box_at(row: Row[Forecast], substep: int) -> Box:
+    frame, share = _between(substep)
+    heading = row[_at(frame, c.HEADING)] + share * _turn_after(row, frame)
     x, y = centre_at(row, substep)
-    return x, y, math.cos(heading), math.sin(heading), np.float64(row[HALF_LENGTH]), np.float64(row[HALF_WIDTH])
+    return Box(x, y, math.cos(heading), math.sin(heading), np.float64(row[HALF_LENGTH]), np.float64(row[HALF_WIDTH]))
+
+
+@inlined
+def _turn_after(row: Row[Forecast], frame: int) -> float:
+    return wrap(np.float64(row[_at(frame + 1, c.HEADING)] - row[_at(frame, c.HEADING)]))
 
 
 @scalar
-def _set_pose(row: Array, frame: int, pose: Array) -> None:
-    for column in range(3):
-        row[POSES + 3 * frame + column] = pose[column]
+def _set_pose(row: Row[Forecast], frame: int, pose: Row[c.Pose]) -> None:
+    for column in (c.X, c.Y, c.HEADING):
+        row[_at(frame, column)] = pose[column]
 
 
 @scalar
-def _finish(row: Array, body: Array, seen: Array, ego: Box, first: int, last_v1: int, last_v2: int) -> None:
+def _finish(
+    row: Row[Forecast], body: Row[c.Body], seen: Row[c.Motion], ego: Box, first: int, last_v1: int, last_v2: int
+) -> None:
     """Fill in what comes before the poses, from frame numbers and the agent's state when it is first `seen`."""
     static = body[c.KIND] == c.STATIC
-    row[HALF_LENGTH], row[HALF_WIDTH], row[STATIC] = body[c.LENGTH] / 2, body[c.WIDTH] / 2, static
+    row[HALF_LENGTH], row[HALF_WIDTH], row[IS_STATIC] = body[c.LENGTH] / 2, body[c.WIDTH] / 2, static
     row[FIRST_SPEED] = 0.0 if static else math.hypot(seen[c.VX], seen[c.VY])
-    row[FIRST], row[LAST_V1], row[LAST_V2] = first * SUBSTEPS, max(last_v1 * SUBSTEPS, -1), max(last_v2 * SUBSTEPS, -1)
-    row[MIN_X], row[MIN_Y], row[MAX_X], row[MAX_Y] = math.inf, math.inf, -math.inf, -math.inf
-    row[STRIDE_M] = row[TURN] = 0.0
-    for column in range(POSES, COLUMNS):  # outside its life the agent stays put, so every substep has a place
-        frame = (column - POSES) // 3
-        row[column] = row[column + 3 * (min(max(frame, first), max(last_v1, last_v2)) - frame)]
+    row[FIRST_SUBSTEP] = first * SUBSTEPS
+    row[LAST_V1], row[LAST_V2] = max(last_v1 * SUBSTEPS, -1), max(last_v2 * SUBSTEPS, -1)
+    row[c.MIN_X], row[c.MIN_Y], row[c.MAX_X], row[c.MAX_Y] = math.inf, math.inf, -math.inf, -math.inf
+    row[STRIDE_M] = row[MOST_TURN] = 0.0
+    for frame in range(SCORED_FRAMES + 1):  # outside its life the agent stays put, so every substep has a place
+        for column in (c.X, c.Y, c.HEADING):
+            row[_at(frame, column)] = row[_at(min(max(frame, first), max(last_v1, last_v2)), column)]
     for frame in range(first, max(last_v1, last_v2) + 1):
-        x, y = row[POSES + 3 * frame], row[POSES + 3 * frame + 1]
+        x, y = row[_at(frame, c.X)], row[_at(frame, c.Y)]
         if frame > first:
-            moved_m = norm(x - row[POSES + 3 * frame - 3], y - row[POSES + 3 * frame - 2])
+            moved_m = norm(x - row[_at(frame - 1, c.X)], y - row[_at(frame - 1, c.Y)])
             row[STRIDE_M] = max(row[STRIDE_M], moved_m / SUBSTEPS)
-            turn = wrap(np.float64(row[POSES + 3 * frame + 2] - row[POSES + 3 * frame - 1]))
-            row[TURN] = max(row[TURN], abs(turn) / SUBSTEPS)
-        row[MIN_X], row[MIN_Y] = min(row[MIN_X], x), min(row[MIN_Y], y)
-        row[MAX_X], row[MAX_Y] = max(row[MAX_X], x), max(row[MAX_Y], y)
+            row[MOST_TURN] = max(row[MOST_TURN], abs(_turn_after(row, frame - 1)) / SUBSTEPS)
+        row[c.MIN_X], row[c.MIN_Y] = min(row[c.MIN_X], x), min(row[c.MIN_Y], y)
+        row[c.MAX_X], row[c.MAX_Y] = max(row[c.MAX_X], x), max(row[c.MAX_Y], y)
     if first == 0 and first_touch(ego, 0.0, 0.0, box_at(row, 0)) != MISS:
         row[LAST_V2] = -1  # v2.2 drops whatever touches the ego at the start
 
 
 @scalar
-def _coast(row: Array, last: int, state: Array) -> int:
+def _coast(row: Row[Forecast], last: int, state: Row[c.Motion]) -> int:
     """Take an agent on from the end of the log, where it has `state`, at constant velocity. Returns the new last."""
     for frame in range(last + 1, SCORED_FRAMES + 1):
         _set_pose(row, frame, state)
-        row[POSES + 3 * frame] += (frame - last) * c.FRAME_S * state[c.VX]
-        row[POSES + 3 * frame + 1] += (frame - last) * c.FRAME_S * state[c.VY]
+        row[_at(frame, c.X)] += (frame - last) * c.FRAME_S * state[c.VX]
+        row[_at(frame, c.Y)] += (frame - last) * c.FRAME_S * state[c.VY]
     return SCORED_FRAMES
 
 
 @scalar
-def forecast_log(window: Window, now: int, ego: Array, agents: Array, ghost: Array, rows: Array) -> int:
+def forecast_log(
+    window: WindowView, now: int, ego: Row[c.Ego], agents: Table[Agent], ghost: Row[Agent], rows: Table[Forecast]
+) -> int:
     """Agents go on along their logs, delayed ones no faster than now, and adversaries straight. Returns the rows."""
     count, own, log_end = 0, ego_box(ego, window.vehicle), len(window.ego) - 1 - now
     for index in range(len(window.bodies)):
@@ -131,7 +153,7 @@ def forecast_log(window: Window, now: int, ego: Array, agents: Array, ghost: Arr
 
 
 @scalar
-def forecast_present(window: Window, ego: Array, agents: Array, rows: Array) -> int:
+def forecast_present(window: WindowView, ego: Row[c.Ego], agents: Table[Agent], rows: Table[Forecast]) -> int:
     """What PDM-Closed expects: everyone keeps their speed, along their heading. Returns the number of rows."""
     count, own = 0, ego_box(ego, window.vehicle)
     for index in range(len(window.bodies)):
@@ -143,8 +165,8 @@ def forecast_present(window: Window, ego: Array, agents: Array, rows: Array) -> 
         step_m = 0.0 if window.bodies[index, c.KIND] == c.STATIC else speed * c.FRAME_S
         for frame in range(SCORED_FRAMES + 1):
             _set_pose(row, frame, agent)
-            row[POSES + 3 * frame] += frame * step_m * cos
-            row[POSES + 3 * frame + 1] += frame * step_m * sin
+            row[_at(frame, c.X)] += frame * step_m * cos
+            row[_at(frame, c.Y)] += frame * step_m * sin
         _finish(row, window.bodies[index], agent, own, 0, SCORED_FRAMES, V2_FRAMES)
         if row[LAST_V2] >= 0:  # it ignores whatever it touches already
             count += 1

@@ -6,11 +6,12 @@ These drive at the limit into bends and start from the centre line, so the env's
 import math
 
 from flowsim_gym.scenes import columns as c
-from flowsim_gym.scenes.window import Window
 from flowsim_gym.sim import expert as e
 from flowsim_gym.sim.driving import stop_line_along
 from flowsim_gym.sim.geometry import clamp, route_pose, route_row
-from flowsim_gym.sim.kernels import Array, scalar
+from flowsim_gym.sim.kernels import scalar
+from flowsim_gym.sim.rows import Row, Table
+from flowsim_gym.sim.scene_batch import WindowView
 from flowsim_gym.sim.tracker import SUBSTEP_S
 from flowsim_gym.sim.vehicle import planning_outline
 
@@ -24,7 +25,7 @@ CONNECTOR_M = 8.0  # from a stop line to about the middle of the lane beyond it,
 
 
 @scalar
-def _red_line(window: Window, frame: int, along_m: float, tail_m: float) -> float:
+def _red_line(window: WindowView, frame: int, along_m: float, tail_m: float) -> float:
     nearest = math.inf
     for light in range(len(window.lights)):
         if window.light_states[light, frame] == c.RED:
@@ -35,7 +36,9 @@ def _red_line(window: Window, frame: int, along_m: float, tail_m: float) -> floa
 
 
 @scalar
-def propose(window: Window, frame: int, ego: Array, hazards: Array, proposal: int, reference: Array) -> None:
+def propose(
+    window: WindowView, frame: int, ego: Row[c.Ego], hazards: Table[e.Hazard], proposal: int, reference: Table[c.Pose]
+) -> None:
     """Write the poses of one proposal: IDM along a line parallel to the route."""
     route, offset_m = window.route, OFFSETS_M[proposal // len(SPEED_SHARES)]
     along, speed = ego[c.ROUTE_M], ego[c.SPEED]
@@ -56,8 +59,8 @@ def propose(window: Window, frame: int, ego: Array, hazards: Array, proposal: in
             leader_m, leader_speed = red_m - nose_m if red_m + CONNECTOR_M > along else math.inf, 0.0
             for row in range(len(hazards)):
                 hazard = hazards[row]
-                at_m = hazard[e.ALONG] + hazard[e.ALONG_MPS] * time_s
-                aside_m = hazard[e.LEFT] + hazard[e.LEFT_MPS] * time_s - offset_m
+                at_m = hazard[e.ALONG_M] + hazard[e.ALONG_MPS] * time_s
+                aside_m = hazard[e.LEFT_M] + hazard[e.LEFT_MPS] * time_s - offset_m
                 in_lane = abs(aside_m) < hazard[e.HALF_ACROSS] + width_m / 2
                 rear_m = at_m - hazard[e.HALF_ALONG]
                 if in_lane and rear_m < corridor_end_m and at_m > along and rear_m - nose_m < leader_m:

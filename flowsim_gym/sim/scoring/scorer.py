@@ -9,8 +9,9 @@ from torch import Tensor
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.sim import expert, tracker
 from flowsim_gym.sim.baselines import write_log_plan
-from flowsim_gym.sim.geometry import copy_row, norm
+from flowsim_gym.sim.geometry import copy_row, norm, write_at
 from flowsim_gym.sim.kernels import Array, brief, inlined, launch, scalar
+from flowsim_gym.sim.rows import Row, Table, TableBatch
 from flowsim_gym.sim.scene_batch import SceneArrays, window_in
 from flowsim_gym.sim.scoring import comfort, forecast, totals
 from flowsim_gym.sim.scoring import rules as r
@@ -25,16 +26,18 @@ SCORES = (
     *("v1_nc", "v1_ddc", "v1_ttc", "v1_comfort", "v1_dac"),  # as in `rules`, up to DAC
     *("v2_dac", "v2_nc", "v2_ddc", "v2_tlc", "v2_ttc", "v2_lk", "v2_hc"),  # and from DAC on
 )
-TOTAL, PROGRESS_M, COLLISION_S, EP, V2_EC, V1_FOUND, V2_FOUND = 0, 2, 3, 4, 6, 7, 12
+TOTAL, RAW_PROGRESS, RAW_COLLISION, EP = map(SCORES.index, ("pdms", "progress_m", "collision_s", "v1_ep"))
+V2_EC, V1_FOUND, V2_FOUND = map(SCORES.index, ("v2_ec", "v1_nc", "v2_dac"))
 POSES = 8
-SKIP, LOG, PRESENT = -1, 0, 1  # what a run is judged against
+SKIP, FROM_LOG, FROM_PRESENT = -1, 0, 1  # what a run is judged against
+HAZARDS = 2  # their place in `Outlook.counts`, after the two forecasts
 
 
 class Outlook(NamedTuple):
     """What the plans of one env share."""
 
-    forecasts: Any  # (envs, 2, rows, columns): from the LOG, and from the PRESENT alone
-    hazards: Any  # (envs, agents, 9)
+    forecasts: Any  # (envs, 2, rows, columns): FROM_LOG, and FROM_PRESENT alone
+    hazards: TableBatch[expert.Hazard] | Any  # (envs, agents, 9)
     counts: Any  # (envs, 3), the rows in use of the three above
     human: Any  # (envs, 8, 3), the logged driver's plan
     ghost: Any  # (envs, 8), working memory
@@ -45,7 +48,7 @@ class Runs(NamedTuple):
 
     against: Any  # (envs, runs)
     trails: Any  # (envs, runs, 41, 11), the ego at each substep
-    findings: Any  # (envs, runs, 13)
+    findings: TableBatch[r.Finding] | Any  # (envs, runs, 13)
     work: Any  # (envs, runs, 41, 7): the tracker's reference, and later the footprint
     signals: Any  # (envs, runs, 5, 56), working memory
 
@@ -138,9 +141,11 @@ def fit_length(plans: Tensor) -> Tensor:
 def look_out(env: int, slots: SceneArrays, state: SimState, outlook: Outlook) -> None:
     window, ego, agents = window_in(slots, state.slot[env]), state.ego[env], state.agents[env]
     forecasts, counts = outlook.forecasts[env], outlook.counts[env]
-    counts[LOG] = forecast.forecast_log(window, state.frame[env], ego, agents, outlook.ghost[env], forecasts[LOG])
-    counts[PRESENT] = forecast.forecast_present(window, ego, agents, forecasts[PRESENT])
-    counts[2] = expert.list_hazards(window, ego, agents, outlook.hazards[env], False)
+    counts[FROM_LOG] = forecast.forecast_log(
+        window, state.frame[env], ego, agents, outlook.ghost[env], forecasts[FROM_LOG]
+    )
+    counts[FROM_PRESENT] = forecast.forecast_present(window, ego, agents, forecasts[FROM_PRESENT])
+    counts[HAZARDS] = expert.list_hazards(window, ego, agents, outlook.hazards[env], False)
     write_log_plan(env, slots, state, outlook.human)
 
 
@@ -156,26 +161,23 @@ def track_run(
     plans: Array,
 ) -> None:
     env, run = divmod(item, runs.against.shape[1])
-    ego, reference, trail, proposal = (
-        state.ego[env],
-        runs.work[env, run],
-        runs.trails[env, run],
-        run - plans.shape[1] - 1,
-    )
-    runs.against[env, run] = SKIP if not active[env] else LOG if proposal < 0 else PRESENT if proposing[env] else SKIP
+    ego, reference, trail = state.ego[env], runs.work[env, run], runs.trails[env, run]
+    proposal = run - plans.shape[1] - 1
+    against = FROM_LOG if proposal < 0 else FROM_PRESENT if proposing[env] else SKIP
+    runs.against[env, run] = against if active[env] else SKIP
     if runs.against[env, run] == SKIP:
         return
     if proposal < 0:
         tracker.interpolate_plan(ego, outlook.human[env] if proposal == -1 else plans[env, run], reference)
     else:
-        hazards = outlook.hazards[env][: outlook.counts[env, 2]]
+        hazards = outlook.hazards[env][: outlook.counts[env, HAZARDS]]
         propose(window_in(slots, state.slot[env]), state.frame[env], ego, hazards, proposal, reference)
     tracker.fit_profiles(reference)
     copy_row(ego, trail[0])
-    wheelbase_m = slots.padded.vehicle[state.slot[env], c.WHEELBASE]
+    vehicle: Row[c.EgoVehicle] = slots.padded.vehicle[state.slot[env]]
     for substep in range(len(trail) - 1):
         copy_row(trail[substep], trail[substep + 1])
-        tracker.track(trail[substep + 1], wheelbase_m, reference, substep)
+        tracker.track(trail[substep + 1], vehicle[c.WHEELBASE], reference, substep)
 
 
 @inlined
@@ -190,49 +192,54 @@ def _judge(
     env: int, run: int, slots: SceneArrays, state: SimState, outlook: Outlook, runs: Runs, filters: Array
 ) -> None:
     against = runs.against[env, run]
-    window, trail, signals = window_in(slots, state.slot[env]), runs.trails[env, run], runs.signals[env, run]
-    footprint, found, vehicle = runs.work[env, run], runs.findings[env, run], window.vehicle
+    window, signals = window_in(slots, state.slot[env]), runs.signals[env, run]
+    trail: Table[c.Ego] = runs.trails[env, run]
+    footprint: Table[r.Footprint] = runs.work[env, run]
+    found, vehicle = runs.findings[env, run], window.vehicle
     for step in range(len(trail)):
         row, ego = footprint[step], trail[step]
-        row[r.X], row[r.Y], row[r.COS], row[r.SIN], row[r.HALF_LENGTH], row[r.HALF_WIDTH] = ego_box(ego, vehicle)
-        row[r.SPEED] = norm(ego[c.SPEED], ego[c.SIDE_SPEED])
+        write_at(row, c.X, ego_box(ego, vehicle))
+        row[r.UNSIGNED_SPEED] = norm(ego[c.SPEED], ego[c.SIDE_SPEED])
     r.judge_agents(window, footprint, outlook.forecasts[env, against][: outlook.counts[env, against]], found)
     found[r.DAC] = r.stays_on_road(window, footprint)
     r.judge_route(window, trail[0, c.ROUTE_M], footprint, found)
-    found[r.V2_TLC] = r.obeys_lights(window, state.frame[env], against == LOG, footprint)
+    found[r.V2_TLC] = r.obeys_lights(window, state.frame[env], against == FROM_LOG, footprint)
     found[r.V1_COMFORT] = comfort.comfortable_v1(trail, filters, signals)
-    found[r.V2_HC] = against == PRESENT or comfort.comfortable_v2(vehicle, state.past[env], trail, filters, signals)
+    found[r.V2_HC] = against == FROM_PRESENT or comfort.comfortable_v2(
+        vehicle, state.past[env], trail, filters, signals
+    )
 
 
 @brief
 def choose_reference(env: int, runs: Runs, chosen: Array) -> None:
     """Mark each version's best proposal, and nothing else, to be judged against the log."""
     against = runs.against[env]
-    proposed = against[-1] == PRESENT
+    proposed = against[-1] == FROM_PRESENT
     for run in range(len(against)):
         against[run] = SKIP
     for version in range(2 if proposed else 0):
         first = len(against) - PROPOSALS
         chosen[env, version] = first + totals.best_proposal(runs.findings[env][first:], version)
-        against[chosen[env, version]] = LOG
+        against[chosen[env, version]] = FROM_LOG
 
 
 @brief
 def add_up(item: int, findings: Array, chosen: Array, references_m: Array, human_filter: Array, scores: Array) -> None:
     """Fill in `scores`, which hold extended comfort already."""
     env, plan = divmod(item, scores.shape[2])
-    found, human = findings[env, plan], findings[env, scores.shape[2]]
-    scores[PROGRESS_M, env, plan], scores[COLLISION_S, env, plan] = found[r.PROGRESS_M], found[r.COLLISION_S]
+    found: Row[r.Finding] = findings[env, plan]
+    human: Row[r.Finding] = findings[env, scores.shape[2]]
+    scores[RAW_PROGRESS, env, plan], scores[RAW_COLLISION, env, plan] = found[r.GAINED_M], found[r.COLLISION_S]
     for version in range(2):
         reference_m = references_m[env, version]
         if chosen[env, version]:
             reference_m = references_m[env, version] = totals.earned_m(findings[env, chosen[env, version]], version)
         progress = scores[EP + version, env, plan] = totals.progress_score(found, version, reference_m)
         if version == totals.V1:
-            for column in range(r.DAC + 1):
+            for column in (r.V1_NC, r.V1_DDC, r.V1_TTC, r.V1_COMFORT, r.DAC):
                 scores[V1_FOUND + column, env, plan] = found[column]
         else:  # EP keeps the unfiltered multiplier, and the human, who is scored without history, never fails HC
-            for column in range(r.DAC, r.V2_HC + 1):
+            for column in (r.DAC, r.V2_NC, r.V2_DDC, r.V2_TLC, r.V2_TTC, r.V2_LK, r.V2_HC):
                 if human_filter[env] and human[column] == 0 and column != r.V2_HC:
                     found[column] = 1.0
                 scores[V2_FOUND + column - r.DAC, env, plan] = found[column]
