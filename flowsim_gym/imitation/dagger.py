@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils import parametrize
 
 from flowsim_gym.errors import unknown
 from flowsim_gym.files import check_free
@@ -63,7 +64,9 @@ def imitate(store: Store, out: Path, settings: ImitationSettings, device: torch.
 
     record = {"scenes": len(store), "store": store.identity, **asdict(settings)}
     result = optimise(planner, losses_at, out, record)
-    lesson.finish()
+    for module in list(planner.modules()):  # weights that a lesson learns in other units become plain ones
+        for name in list(getattr(module, "parametrizations", ())):
+            parametrize.remove_parametrizations(module, name)
     with finishing(out):
         save_planner(planner, out, **record)
     return result["losses"]

@@ -49,6 +49,3 @@ class DenseLesson:
             "motion": 0.05 * astray.sum() / count,
             "map": 4 * functional.binary_cross_entropy_with_logits(road, painted),
         }
-
-    def finish(self) -> None:
-        """Do nothing, since the planner is ready as it is."""

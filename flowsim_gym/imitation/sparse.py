@@ -34,12 +34,6 @@ class SparseLesson:
             "map": functional.cross_entropy(*segmentation, weight=latent.new_tensor(CLASS_WEIGHTS)),
         }
 
-    def finish(self) -> None:
-        """Fold the units of learning into TransFuser's plain layers."""
-        for module in list(self.planner.modules()):
-            for name in list(getattr(module, "parametrizations", ())):
-                parametrize.remove_parametrizations(module, name)
-
 
 def _box_loss(boxes: Tensor, logits: Tensor, truth: Tensor, real: Tensor, homes: Tensor) -> Tensor:
     """Return the loss of boxes matched as in DETR. Each query prefers those near its home, which settles it early."""

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from filelock import FileLock, Timeout
 from torch import Tensor
@@ -24,7 +24,7 @@ def finishing(out: Path) -> Iterator[None]:
     checkpoint_path(out).unlink(missing_ok=True)
 
 
-class Run:
+class Run(ExitStack):
     """Tracks a run that trains `parts`, its modules and optimisers. A checkpoint beside `out` restores them.
 
     A checkpoint with other `settings` is refused. All processes hold equal parts and only the main one touches the
@@ -39,20 +39,14 @@ class Run:
         steps: int,
         dist: DistributedContext = SINGLE_PROCESS,
     ) -> None:
+        super().__init__()
         self._checkpoint, self._parts, self._saved_at = Checkpoint(out, settings, dist), parts, time.monotonic()
         self.done, self.steps, self._is_main = 0, steps, dist.is_main
         self.notes: dict[str, Tensor] = {}  # as last given to `advance` before the checkpoint
         if saved := self._checkpoint.load():
             self._restore(saved)
-        self._open = ExitStack()
         if self._is_main:
             self._take_over(out)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._open.close()
 
     def log(self, step: int, values: Mapping[str, Any], shown: bool = True) -> None:
         if not self._is_main:
@@ -79,11 +73,11 @@ class Run:
 
         (curves := out.with_name(f"{out.name}.tensorboard")).mkdir(parents=True, exist_ok=True)
         try:
-            self._open.enter_context(FileLock(curves / ".lock", timeout=0))
+            self.enter_context(FileLock(curves / ".lock", timeout=0))
         except Timeout as error:
             raise InputError(f"Another run is training {out} now. Stop it, or choose another path.") from error
-        self._board = self._open.enter_context(SummaryWriter(curves, purge_step=self.done + 1))
-        self._bar = self._open.enter_context(progress("Training", "step", initial=self.done, total=self.steps))
+        self._board = self.enter_context(SummaryWriter(curves, purge_step=self.done + 1))
+        self._bar = self.enter_context(progress("Training", "step", initial=self.done, total=self.steps))
 
     def _restore(self, saved: dict[str, Any]) -> None:
         try:
