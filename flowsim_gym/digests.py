@@ -38,7 +38,8 @@ def dependencies(value: Any, seen: list[Any]) -> Iterator[str]:
     elif isinstance(value, int | float | str | bytes | range | slice | None):
         yield repr(value)
     elif isinstance(value, tuple | list | dict | set | frozenset):
-        yield f"{len(value)} of {getattr(value, '_fields', type(value).__name__)}"
+        yield f"{len(value)} of {getattr(value, '_fields', '')}"
+        yield from dependencies(type(value), seen)
         items = sorted(value) if isinstance(value, set | frozenset) else value
         for item in value.items() if isinstance(value, dict) else items:
             yield from dependencies(item, seen)

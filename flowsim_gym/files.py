@@ -31,14 +31,14 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 
 def write_new(path: Path, content: bytes) -> None:
-    """The same for a result, which never replaces a file, even one that appeared while it was being made."""
+    """Write a result atomically. It never replaces a file, even one that appeared while it was being made."""
     with writing_atomically(path, replace=False) as file:
         file.write(content)
 
 
 @contextmanager
 def writing_atomically(path: Path, replace: bool = True) -> Iterator[BinaryIO]:
-    """The same, for content that comes in parts. What killed writers of this path left behind is deleted."""
+    """Yield a file that becomes `path` once it is whole. What killed writers of this path left behind is deleted."""
     path.parent.mkdir(parents=True, exist_ok=True)
     stem = f".flowsim-{zlib.crc32(os.fsencode(path.name)):08x}"
     for left in path.parent.glob(f"{stem}.*.partial"):
@@ -90,13 +90,13 @@ def check_free(path: Path) -> None:
 
 
 def free_path(path: Path) -> Path:
-    """`path`, or the first of name-2, name-3 and so on that does not exist."""
+    """Return `path`, or the first of name-2, name-3 and so on that does not exist."""
     candidates = chain([path], (path.with_stem(f"{path.stem}-{number}") for number in count(2)))
     return next(candidate for candidate in candidates if not os.path.lexists(candidate))
 
 
 def checksum(arrays: Mapping[str, Any]) -> int:
-    """The CRC-32 of NumPy arrays, with their names, types and shapes."""
+    """Return the CRC-32 of NumPy arrays, with their names, types and shapes."""
     crc = 0
     for name, array in sorted(arrays.items()):
         crc = zlib.crc32(array.ravel(), zlib.crc32(f"{name} {array.dtype.str} {array.shape}".encode(), crc))
@@ -104,7 +104,7 @@ def checksum(arrays: Mapping[str, Any]) -> int:
 
 
 def dump_header(kind: str, version: int, **fields: Any) -> str:
-    """The JSON that describes a stored thing, with a checksum of its own."""
+    """Return the JSON that describes a stored thing, with a checksum of its own."""
     header = {"format": f"flowsim-{kind}", "version": version, **fields}
     return json.dumps(header | {"checksum": _header_checksum(header)})
 
@@ -149,7 +149,7 @@ def require(extra: str, job: str, *modules: str, then: str = "") -> None:
 
 
 def cache_folder() -> Path:
-    """Where kernels and built-in scenes are kept: `$FLOWSIM_CACHE`, else the user's cache folder."""
+    """Return where kernels and built-in scenes are kept: `$FLOWSIM_CACHE`, else the user's cache folder."""
     try:
         folder = Path(os.environ.get("FLOWSIM_CACHE") or platformdirs.user_cache_dir("flowsim-gym")).expanduser()
         folder.mkdir(parents=True, exist_ok=True)
@@ -162,5 +162,5 @@ def cache_folder() -> Path:
 
 
 def is_unused(path: Path) -> bool:
-    """Return whether an entry of the cache is old enough to delete. Using an entry sets its modification time."""
-    return time.time() - path.stat().st_mtime > KEPT_DAYS * 24 * 3600
+    """Return whether a file of the cache is old enough to delete: it has been neither read nor touched."""
+    return time.time() - max(path.stat().st_atime, path.stat().st_mtime) > KEPT_DAYS * 24 * 3600

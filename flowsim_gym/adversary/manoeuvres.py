@@ -59,7 +59,11 @@ class Drafts(NamedTuple):
 
 
 def draft(scene_batch: SceneBatch, places: Tensor, genes: Tensor, drives: Tensor, last_step: int) -> Drafts:
-    """`places` (drafts, 4) are a slot, a frame, an agent, and which of the ego's `drives` (drives, steps + 1, 11)."""
+    """Return the actions of the manoeuvres that `genes` (drafts, 8) describe, and which of them threaten the ego.
+
+    Each row of `places` (drafts, 4) is a slot, a frame, an agent, and one of the ego's `drives` (drives, steps + 1,
+    11).
+    """
     drafts = Drafts(
         actions=torch.zeros(len(places), drives.shape[1] - 1, 2, device=scene_batch.device),
         threatens=torch.zeros(len(places), dtype=torch.bool, device=scene_batch.device),
@@ -71,7 +75,7 @@ def draft(scene_batch: SceneBatch, places: Tensor, genes: Tensor, drives: Tensor
 
 @scalar
 def _on_own_path(track: Table[c.Track], frame: int, last: int, own: Axes, ahead_m: float) -> tuple[float, float]:
-    """The first logged place that is far enough ahead, in the adversary's frame; or else straight on."""
+    """Return the first logged place that is far enough ahead, or else a point straight on, in the adversary's frame."""
     for row in range(frame + 1, last + 1):
         ahead, left = seen_from(own, np.float64(track[row, c.X]), np.float64(track[row, c.Y]))
         if ahead > ahead_m:
@@ -105,7 +109,7 @@ def _pursue(
 
 @scalar
 def _hits_someone(window: WindowView, frame: int, index: int, before: Row[c.Pose], adversary: Row[s.Adversary]) -> bool:
-    """Of the logged agents that are ahead of it; those behind will brake."""
+    """Return whether the adversary runs into a logged agent that is ahead of it. Those behind it will brake."""
     body, own = window.bodies[index], pose_of(before)
     for other in range(len(window.bodies)):
         track, its = window.tracks[other], window.bodies[other]
@@ -125,7 +129,7 @@ def _contact(
     adversary: Row[s.Adversary],
     body: Row[c.Body],
 ) -> int:
-    """Whose fault it would be if the two touch in this step."""
+    """Return whose fault it would be if the ego and the adversary touch in this step."""
     start, end, other = ego_box(ego_before, vehicle), ego_box(ego, vehicle), agent_box(adversary, body)
     move_x, move_y = end.x - start.x - other.x + before[c.X], end.y - start.y - other.y + before[c.Y]
     other = placed(other, np.float64(before[c.X]), np.float64(before[c.Y]))

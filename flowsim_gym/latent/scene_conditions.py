@@ -28,7 +28,7 @@ EGO_FEATURES = 7
 
 
 class Layout(NamedTuple):
-    """How much of the scene a predictor wants to be told."""
+    """Says how much of the scene a predictor is told."""
 
     pixels: int = 64  # along each side of the picture
     reach_m: float = raster.REACH_M  # to each side of the rear axle; the map and the agents beyond it are left out
@@ -70,7 +70,7 @@ def _write_state(features: Array, at: int, box: Box, vx: float, vy: float) -> No
 
 @inlined
 def _rank(agents: Table[Agent], count: int, ego: Row[c.Ego], index: int) -> int:
-    """How many present agents are nearer to the ego than this one."""
+    """Return how many present agents are nearer to the ego than this one."""
     own = (agents[index, c.X] - ego[c.X]) ** 2 + (agents[index, c.Y] - ego[c.Y]) ** 2
     rank = 0
     for other in range(count):

@@ -51,7 +51,7 @@ def wheels_on_road(window: WindowView, box: Box) -> int:
 
 @brief
 def rate_agents(env: int, slots: SceneArrays, state: SimState, mask: Array, ratings: Array) -> None:
-    """How far each agent is from getting in the ego's way; infinity where it cannot be taken over."""
+    """Write how far each agent is from getting in the ego's way. Those that cannot be taken over keep infinity."""
     window, ego = window_in(slots, state.slot[env]), state.ego[env]
     lead_m = 6.0 + extra_nose_m(window.vehicle)
     for index in range(len(window.bodies) if mask[env] else 0):
@@ -105,14 +105,17 @@ def take_over(env: int, slots: SceneArrays, state: SimState, mask: Array, chosen
 
 @scalar
 def sharpest_turn(kind: int, speed: float, new_speed: float) -> float:
-    """In radians, within one step."""
+    """Return the largest angle, in radians, by which an adversary can turn within one step."""
     by_wheels = math.inf if kind == c.PEDESTRIAN else CURVATURE[kind] * (speed + new_speed) / 2
     return c.FRAME_S * min(by_wheels, LATERAL_MPS2[kind] / max(speed, new_speed, 1e-3), TURN_RATE)
 
 
 @scalar
 def move(adversary: Row[s.Adversary], pedal: float, wheel: float) -> None:
-    """One step. The actions are shares of the hardest acceleration or braking, and of the sharpest turn to the left."""
+    """Move an adversary by one step.
+
+    The actions are shares of its hardest acceleration or braking, and of its sharpest turn to the left.
+    """
     kind, speed, before = (
         int(adversary[s.ADVERSARY_KIND]),
         np.float64(adversary[s.ADVERSARY_SPEED]),
@@ -150,7 +153,7 @@ def steer(env: int, slots: SceneArrays, state: SimState, mask: Array, actions: T
 
 @scalar
 def leaves_road(window: WindowView, adversary: Row[s.Adversary], box: Box) -> bool:
-    """Whether fewer of its corners are on the road than have been. Pedestrians may go anywhere."""
+    """Return whether fewer of an adversary's corners are on the road than have been. Pedestrians may go anywhere."""
     if adversary[s.ADVERSARY_KIND] == c.PEDESTRIAN:
         return False
     corners = wheels_on_road(window, box)
@@ -167,7 +170,7 @@ def runs_into(
     other: Row[c.Pose],
     other_body: Row[c.Body],
 ) -> bool:
-    """Whether two agents that were apart touch during a step. Logs are full of boxes that overlap all along."""
+    """Return whether two agents that were apart touch during a step. Logs are full of boxes that overlap all along."""
     move_x = np.float64(own[c.X] - own_before[c.X] - other[c.X] + before[c.X])
     move_y = np.float64(own[c.Y] - own_before[c.Y] - other[c.Y] + before[c.Y])
     reach_m = abs(move_x) + abs(move_y) + (body[c.LENGTH] + other_body[c.LENGTH]) / 2 + other_body[c.WIDTH]
@@ -180,7 +183,10 @@ def runs_into(
 
 @scalar
 def near_miss(ego: Row[c.Ego], vehicle: Row[c.EgoVehicle], adversary: Row[s.Adversary], box: Box) -> float:
-    """From 0 to 1: how soon the ego's front would hit it if both kept going. A slow ego counts for less."""
+    """Return, from 0 to 1, how soon the ego's front would hit the adversary if both kept going.
+
+    A slow ego counts for less.
+    """
     own, speed = ego_box(ego, vehicle), max(ego[c.SPEED], 0.0)
     if seen_from(own, box.x, box.y)[0] < own.half_length:
         return 0.0

@@ -31,7 +31,10 @@ def _write_body(view: Array, own: Box, box: Box, vx: float, vy: float) -> None:
 
 @scalar
 def write_views(env: int, slots: SceneArrays, state: SimState, steps_left: Array, views: Array) -> None:
-    """`views` (envs, adversaries, 79) must start as zeros. An adversary that is missing or out keeps them."""
+    """Write what each adversary observes into `views` (envs, adversaries, 79), which must start as zeros.
+
+    An adversary that is missing or out keeps its zeros.
+    """
     window, ego, agents = window_in(slots, state.slot[env]), state.ego[env], state.agents[env]
     road, car = window.polygons[layers(window.polygons, c.DRIVABLE, c.DRIVABLE)], ego_box(ego, window.vehicle)
     for number in range(views.shape[1]):

@@ -13,14 +13,14 @@ from flowsim_gym.sim.state import SimState
 
 
 def log_plans(simulator: Simulator) -> Tensor:
-    """The logged ego's next poses in the simulated ego's frame, going on straight past the log's end."""
+    """Return the logged ego's next poses in the simulated ego's frame, going on straight past the log's end."""
     plans = torch.empty(simulator.envs, simulator.poses, 3, device=simulator.device)
     simulator.run(write_log_plan, plans)
     return plans
 
 
 def constant_velocity_plans(simulator: Simulator) -> Tensor:
-    """Straight on at the present speed, as NAVSIM's baseline does."""
+    """Return plans that go straight on at the present speed, as NAVSIM's baseline does. (envs, poses, 3)"""
     plans = torch.zeros(simulator.envs, simulator.poses, 3, device=simulator.device)
     time_s = c.FRAME_S * torch.arange(1, simulator.poses + 1, device=simulator.device)
     plans[..., c.X] = simulator.state.ego[:, c.SPEED, None] * time_s

@@ -37,7 +37,7 @@ BEHIND = math.cos(math.radians(150))
 
 @scalar
 def _one_lane(links: Table[c.Link], lane: int, other: int) -> bool:
-    """Whether two lanes are the same, or one follows the other."""
+    """Return whether two lanes are the same, or one follows the other."""
     for link in range(len(links)):
         first, second = links[link, c.FROM_LANE], links[link, c.TO_LANE]
         if (first == lane and second == other) or (first == other and second == lane):
@@ -47,7 +47,7 @@ def _one_lane(links: Table[c.Link], lane: int, other: int) -> bool:
 
 @scalar
 def straddles_lanes(lanes: Table[c.Polygon], edges: Table[c.Edge], links: Table[c.Link], box: Box) -> bool:
-    """Whether the two front corners, or the two rear ones, lie in lanes that are side by side."""
+    """Return whether the two front corners, or the two rear ones, lie in lanes that are side by side."""
     for left_corner in range(0, 4, 2):
         left_x, left_y = corner(box, left_corner)
         right_x, right_y = corner(box, left_corner + 1)
@@ -64,14 +64,17 @@ def straddles_lanes(lanes: Table[c.Polygon], edges: Table[c.Edge], links: Table[
 
 @scalar
 def bearing_cos(ego: Box, axle_to_centre_m: float, x: float, y: float) -> float:
-    """The cosine of the angle between the ego's heading and a point, seen from the rear axle."""
+    """Return the cosine of the angle between the ego's heading and a point, seen from the rear axle."""
     ahead, left = seen_from(ego, x, y)
     return (ahead + axle_to_centre_m) / (norm(ahead + axle_to_centre_m, left) + 1e-12)
 
 
 @scalar
 def blame(ego: Box, axle_to_centre_m: float, speed: float, other: Box, other_speed: float, slack_m: float) -> int:
-    """NAVSIM's rules for a contact, in its order. At a negative speed, the rear is the leading edge."""
+    """Return whose fault a contact is, by NAVSIM's rules in its order.
+
+    At a negative speed, the rear is the leading edge.
+    """
     if abs(speed) <= STOPPED_MPS:
         return NOT_AT_FAULT
     if other_speed <= STOPPED_MPS:
@@ -135,7 +138,7 @@ def judge_contact(
 
 @scalar
 def against_lane(marks: Table[c.Mark], vehicle: Row[c.EgoVehicle], ego: Row[c.Ego]) -> bool:
-    """Whether there is a lane under the ego, and the ego travels against every such lane."""
+    """Return whether there is a lane under the ego, and the ego travels against every such lane."""
     box = ego_box(ego, vehicle)
     sense = 1.0 if ego[c.SPEED] >= 0 else -1.0
     against = False
@@ -150,7 +153,7 @@ def against_lane(marks: Table[c.Mark], vehicle: Row[c.EgoVehicle], ego: Row[c.Eg
 
 @scalar
 def time_gap(bodies: Table[c.Body], vehicle: Row[c.EgoVehicle], ego: Row[c.Ego], agents: Table[Agent]) -> float:
-    """How soon the ego reaches the present place of an agent that is going its way; at most LONGEST_GAP_S."""
+    """Return how soon the ego reaches the present place of an agent that is going its way; at most LONGEST_GAP_S."""
     box, gap_s = ego_box(ego, vehicle), LONGEST_GAP_S
     move_m = max(ego[c.SPEED], 0.0) * LONGEST_GAP_S
     in_lane_m = max(vehicle[c.WIDTH], c.EGO_WIDTH_M)  # a narrow ego still has wide leaders
@@ -168,7 +171,7 @@ def time_gap(bodies: Table[c.Body], vehicle: Row[c.EgoVehicle], ego: Row[c.Ego],
 def ran_red(
     lights: Table[c.Light], states: Array, frame: int, vehicle: Row[c.EgoVehicle], before: Row[c.Ego], after: Row[c.Ego]
 ) -> bool:
-    """Whether the ego's centre crossed a stop line whose light was red at `frame`."""
+    """Return whether the ego's centre crossed a stop line whose light was red at `frame`."""
     start, end = ego_box(before, vehicle), ego_box(after, vehicle)
     for light in range(len(lights)):
         if states[light, frame] == c.RED:

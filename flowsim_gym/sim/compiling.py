@@ -91,7 +91,10 @@ def _in_turn(compile_: Callable[[Any], Any], folder: Path, name: str, body: Call
 
 @contextmanager
 def _heeding_ctrl_c() -> Iterator[None]:
-    """A Ctrl-C that lands in one of LLVM's callbacks is swallowed, and Numba then fails with an error of its own."""
+    """Raise a Ctrl-C that landed in one of LLVM's callbacks.
+
+    It is swallowed there, and Numba then fails with an error of its own.
+    """
     usual, swallowed = sys.unraisablehook, []
     sys.unraisablehook = lambda lost: swallowed.append(lost) if lost.exc_type is KeyboardInterrupt else usual(lost)
     try:

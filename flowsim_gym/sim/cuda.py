@@ -23,7 +23,7 @@ def works() -> bool:
 
 @cache
 def kernel_of(body: Callable[..., None]) -> Any:
-    """`body` with one CUDA thread per item."""
+    """Return a CUDA kernel that runs `body` with one thread for each item."""
 
     def kernel(items: int, arguments: tuple[Any, ...]) -> None:
         item = cuda.grid(1)
@@ -35,7 +35,10 @@ def kernel_of(body: Callable[..., None]) -> Any:
 
 @lru_cache(4096)
 def _view(address: int, shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype) -> Any:
-    """Device memory as an array. Making one takes longer than most kernels, and torch keeps reusing its addresses."""
+    """Return device memory as an array.
+
+    Making one takes longer than most kernels, and torch keeps reusing its addresses.
+    """
     kind = torch.empty(0, dtype=dtype).numpy().dtype
     layout = {"shape": tuple(shape), "strides": tuple(step * kind.itemsize for step in strides), "typestr": kind.str}
     if torch.empty_strided(shape, strides, device="meta").is_contiguous():
@@ -46,7 +49,7 @@ def _view(address: int, shape: torch.Size, strides: tuple[int, ...], dtype: torc
 def launch(
     body: Callable[..., None], items: int, device: torch.device, convert: Callable[..., tuple[Any, ...]]
 ) -> None:
-    """On torch's present stream. `convert(to_array)` gives the arguments."""
+    """Launch `body` for each item on torch's present stream. `convert(to_array)` gives the arguments."""
     with cuda.gpus[device.index]:
         stream = cuda.external_stream(torch.cuda.current_stream(device).cuda_stream)
         arrays = convert(lambda tensor: _view(tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype))

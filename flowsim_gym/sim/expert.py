@@ -46,7 +46,10 @@ type Swerve = tuple[float, float, float, float]  # the offset and slope at its s
 
 @scalar
 def list_hazards(window: WindowView, ego: Row[c.Ego], agents: Table[Agent], hazards: Table[Hazard], wary: bool) -> int:
-    """The agents that are in, or may come into, the ego's way. Unless `wary`, as PDM-Closed sees them."""
+    """Write the agents that are in, or may come into, the ego's way, and return their number.
+
+    Unless `wary`, they are as PDM-Closed sees them.
+    """
     sight_m = (SIGHT_M if wary else 100.0) + extra_nose_m(window.vehicle)
     corridor_m = 4.0 + max(window.vehicle[c.WIDTH] - c.EGO_WIDTH_M, 0.0) / 2
     count = 0
@@ -74,7 +77,7 @@ def list_hazards(window: WindowView, ego: Row[c.Ego], agents: Table[Agent], haza
 
 @scalar
 def _stop_line(window: WindowView, frame: int, ego: Row[c.Ego]) -> float:
-    """How far along the route the first light is that the ego must stop for."""
+    """Return how far along the route the first light is that the ego must stop for."""
     nearest, nose_m = math.inf, planning_outline(window.vehicle)[NOSE]
     for light in range(len(window.lights)):
         along = driving.stop_line_along(window.route, window.lights[light], ego[c.ROUTE_M], ego[c.ROUTE_M] + SIGHT_M)
@@ -85,7 +88,7 @@ def _stop_line(window: WindowView, frame: int, ego: Row[c.Ego]) -> float:
 
 @scalar
 def _swerve(path: Swerve, travelled_m: float) -> tuple[float, float]:
-    """The offset and slope of a cubic that goes from an offset and a slope to a goal offset, within a length."""
+    """Return the offset and slope of a cubic that goes from an offset and a slope to a goal offset, within a length."""
     left, slope, goal, length_m = path
     u = clamp(travelled_m / length_m, 0.0, 1.0)
     offset = goal + (1 - u) ** 2 * ((left - goal) * (1 + 2 * u) + slope * length_m * u)
@@ -169,7 +172,7 @@ def _roll_out(
 
 @scalar
 def _fits_road(window: WindowView, ego: Row[c.Ego], offset_m: float) -> bool:
-    """Whether the road ahead has room for the ego at this offset."""
+    """Return whether the road ahead has room for the ego at this offset."""
     _, width_m, _, nose_m = planning_outline(window.vehicle)
     for probe in range(4):
         x, y, heading = route_pose(window.route, ego[c.ROUTE_M] + 5.0 + probe * max(ego[c.SPEED], 4.0) * 0.7)

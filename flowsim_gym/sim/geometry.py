@@ -40,13 +40,13 @@ class Box(NamedTuple):
 
 @scalar
 def wrap(angle: float) -> float:
-    """In [-pi, pi)."""
+    """Return the same angle within [-pi, pi)."""
     return angle - 2 * math.pi * math.floor(angle * (0.5 / math.pi) + 0.5)
 
 
 @scalar
 def norm(x: float, y: float) -> float:
-    """`math.hypot` guards against overflow, which makes it several times slower."""
+    """Return a vector's length. `math.hypot` guards against overflow, which makes it several times slower."""
     return math.sqrt(x * x + y * y)
 
 
@@ -76,20 +76,20 @@ def clear_row(row: Array) -> None:
 
 @scalar
 def pose_of(row: Row[c.Pose]) -> Axes:
-    """x, y, cos and sin of a row that starts with a pose."""
+    """Return the pose with which a row starts."""
     heading = np.float64(row[c.HEADING])
     return Axes(np.float64(row[c.X]), np.float64(row[c.Y]), math.cos(heading), math.sin(heading))
 
 
 @scalar
 def turn_into(axes: Axes | Box, x: float, y: float) -> tuple[float, float]:
-    """A vector along the axes of a pose or a box."""
+    """Return a vector's components along the axes of a pose or a box."""
     return axes.cos * x + axes.sin * y, axes.cos * y - axes.sin * x
 
 
 @scalar
 def seen_from(axes: Axes | Box, x: float, y: float) -> tuple[float, float]:
-    """A point in the frame of a pose or a box: ahead, and to the left."""
+    """Return how far a point is ahead of a pose or a box, and how far to its left."""
     dx, dy = x - axes.x, y - axes.y
     return axes.cos * dx + axes.sin * dy, axes.cos * dy - axes.sin * dx
 
@@ -112,7 +112,7 @@ def placed(box: Box, x: float, y: float) -> Box:
 
 @scalar
 def corner(box: Box, number: int) -> tuple[float, float]:
-    """Front left, front right, rear left, rear right."""
+    """Return a corner of a box. They are numbered front left, front right, rear left, rear right."""
     x, y, cos, sin, half_length, half_width = box
     along = half_length if number < 2 else -half_length
     across = half_width if number % 2 == 0 else -half_width
@@ -121,7 +121,9 @@ def corner(box: Box, number: int) -> tuple[float, float]:
 
 @scalar
 def first_touch(box: Box, move_x: float, move_y: float, other: Box) -> float:
-    """The share of its move after which `box` first touches `other`: 0 if it does already, MISS if it never does."""
+    """Return the share of its move after which `box` first touches `other`: 0 if it does already, MISS if it never
+    does.
+    """
     cos = abs(box.cos * other.cos + box.sin * other.sin)
     sin = abs(box.cos * other.sin - box.sin * other.cos)
     enter, leave = 0.0, 1.0
@@ -150,7 +152,7 @@ def route_row(route: Table[c.Route], along_m: float) -> int:
 
 @scalar
 def route_pose(route: Table[c.Route], along_m: float) -> tuple[float, float, float]:
-    """x, y and heading; the route goes on straight beyond its ends."""
+    """Return the x, y and heading at a distance along the route, which goes on straight beyond its ends."""
     row = route_row(route, along_m)
     share = along_m - row
     return (
@@ -162,7 +164,10 @@ def route_pose(route: Table[c.Route], along_m: float) -> tuple[float, float, flo
 
 @scalar
 def project(route: Table[c.Route], x: float, y: float, from_m: float, to_m: float) -> tuple[float, float, float]:
-    """A point against a stretch of the route: metres along it, metres to its left, and its heading there."""
+    """Project a point onto a stretch of the route.
+
+    Return the metres along it, the metres to its left, and its heading there.
+    """
     nearest, least = 0, math.inf
     for row in range(route_row(route, from_m), route_row(route, to_m) + 2):
         squared = (route[row, c.X] - x) ** 2 + (route[row, c.Y] - y) ** 2

@@ -13,7 +13,7 @@ from numba.extending import register_jitable
 from flowsim_gym.digests import watch
 from flowsim_gym.errors import InputError
 from flowsim_gym.sim.compiling import jit_cached
-from flowsim_gym.sim.threads import share
+from flowsim_gym.sim.threads import run_parts
 
 type Array = Any  # inside a kernel: a NumPy array or a CUDA device array
 
@@ -29,19 +29,21 @@ def scalar[Function: Callable[..., Any]](function: Function) -> Function:
 
 
 def inlined[Function: Callable[..., Any]](function: Function) -> Function:
-    """Like `scalar`, for a small function of arrays in a hot loop, where passing them would cost more than the work."""
+    """Do as `scalar` does, for a small function of arrays in a hot loop, where passing them would cost more than the
+    work.
+    """
     watch(function)
     return register_jitable(no_cfunc_wrapper=True, forceinline=True, **OPTIONS)(function)
 
 
 def brief[Function: Callable[..., Any]](function: Function) -> Function:
-    """Like `scalar`, for a kernel that takes about a microsecond an item, which is seldom worth a thread."""
+    """Do as `scalar` does, for a kernel that takes about a microsecond an item, which is seldom worth a thread."""
     function.items_per_thread = 512  # type: ignore[attr-defined]
     return scalar(function)
 
 
 class Lasting:
-    """An argument of many launches, whose tensors are turned into arrays only once."""
+    """Wraps an argument of many launches, so that its tensors are turned into arrays only once."""
 
     def __init__(self, value: Any) -> None:
         self.value, self.arrays = value, None
@@ -62,11 +64,11 @@ def _launch_cpu(body: Callable[..., None], items: int, arguments: tuple[Any, ...
     if not loop.overloads:
         loop(0, 0, 1, arrays)  # compiles on this thread, where Ctrl-C can stop it
     parts = max(1, min(torch.get_num_threads(), items // getattr(body, "items_per_thread", ITEMS_PER_THREAD)))
-    share(lambda part: loop(part, items, parts, arrays), parts)
+    run_parts(lambda part: loop(part, items, parts, arrays), parts)
 
 
 def choose_device(device: str | torch.device | None = None) -> torch.device:
-    """The device asked for, or CUDA where it works and else the CPU."""
+    """Return the device asked for, or CUDA where it works and else the CPU."""
     if device is None:
         device = "cuda" if _cuda_works() else "cpu"
     if not re.fullmatch(r"cpu|cuda(:\d+)?", str(device)):
@@ -83,7 +85,7 @@ def choose_device(device: str | torch.device | None = None) -> torch.device:
 
 @cache
 def cpu_loop(body: Callable[..., None]) -> Any:
-    """`body` in a compiled loop that releases the GIL, cached on disk."""
+    """Return `body` in a compiled loop that releases the GIL, cached on disk."""
 
     def loop(first: int, items: int, stride: int, arguments: tuple[Any, ...]) -> None:
         for item in range(first, items, stride):

@@ -19,7 +19,7 @@ def _first_of_layer(polygons: Table[c.Polygon], layer: int) -> int:
 
 @scalar
 def layers(polygons: Table[c.Polygon], first: int, last: int) -> slice:
-    """The rows of the layers from `first` to `last`."""
+    """Return the rows of the layers from `first` to `last`."""
     return slice(_first_of_layer(polygons, first), _first_of_layer(polygons, last + 1))
 
 
@@ -40,7 +40,9 @@ def holds(polygons: Table[c.Polygon], edges: Table[c.Edge], index: int, x: float
 
 @inlined
 def polygon_at(polygons: Table[c.Polygon], edges: Table[c.Edge], hint: int, x: float, y: float) -> int:
-    """A polygon that holds the point, or -1. The answer for a point nearby, as `hint`, usually spares the search."""
+    """Return a polygon that holds the point, or -1. The answer for a point nearby, as `hint`, usually spares the
+    search.
+    """
     if 0 <= hint < len(polygons) and holds(polygons, edges, hint, x, y):
         return hint
     for index in range(len(polygons)):
@@ -62,7 +64,7 @@ def corners_on_road(polygons: Table[c.Polygon], edges: Table[c.Edge], box: Box) 
 
 @scalar
 def touches(polygons: Table[c.Polygon], edges: Table[c.Edge], index: int, box: Box) -> bool:
-    """Whether a box and a polygon share a point."""
+    """Return whether a box and a polygon share a point."""
     polygon, reach = polygons[index], box.half_length + box.half_width
     if not polygon[c.MIN_X] - reach < box.x < polygon[c.MAX_X] + reach:
         return False

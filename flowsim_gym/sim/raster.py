@@ -42,14 +42,14 @@ def splat(image: Array, reach_m: float, x: float, y: float, channel: int, values
 
 @scalar
 def bearing(x: float, y: float, bins: int) -> int:
-    """A bin that grows with the angle of (x, y), without trigonometry."""
+    """Return a bin that grows with the angle of (x, y), without trigonometry."""
     share = y / (abs(x) + abs(y) + 1e-9)
     return int(((1 + share) if x >= 0 else (3 - share)) * bins / 4) % bins
 
 
 @inlined
 def visibility(depths: Array, x: float, y: float) -> float:
-    """How much of a point shows: each row of `depths` (layers, bearings) that it lies behind dims it."""
+    """Return how much of a point shows: each row of `depths` (layers, bearings) that it lies behind dims it."""
     shown = 1.0
     for layer in range(len(depths)):
         if x * x + y * y > depths[layer, bearing(x, y, depths.shape[1])] ** 2:
@@ -84,7 +84,7 @@ def box_visibility(depths: Array, box: Box) -> float:
 def draw_map(
     image: Array, reach_m: float, window: WindowView, frame: int, ego: Row[c.Ego], depths: Array, gain: float
 ) -> None:
-    """Lanes, kerbs and crossings, and the stop lines of lights that are not green."""
+    """Draw the lanes, kerbs and crossings, and the stop lines of lights that are not green."""
     origin, pixel_m = pose_of(ego), 2 * reach_m / len(image)
     dabs = int(MARK_M / pixel_m - 0.1) + 1
     marks = window.marks
@@ -119,7 +119,7 @@ def box_seen_from(origin: Axes, box: Box) -> Box:
 
 @scalar
 def draw_box(image: Array, reach_m: float, box: Box, channel: int, ink: float, vx: float, vy: float) -> None:
-    """The outline of a box in the ego's frame, with its velocity."""
+    """Draw the outline of a box that is given in the ego's frame, with its velocity."""
     pixel_m = 2 * reach_m / len(image)
     for side in range(4):
         start_x, start_y = corner(box, side)
@@ -136,7 +136,7 @@ def draw_box(image: Array, reach_m: float, box: Box, channel: int, ink: float, v
 
 @scalar
 def draw_agent(image: Array, reach_m: float, box: Box, kind: int, ink: float, vx: float, vy: float) -> None:
-    """People and cyclists are drawn bolder, because their outlines are short."""
+    """Draw an agent's box. People and cyclists are drawn bolder, because their outlines are short."""
     if kind == c.PEDESTRIAN or kind == c.CYCLIST:
         draw_box(image, reach_m, box, VULNERABLE, 2 * ink, vx, vy)
     else:

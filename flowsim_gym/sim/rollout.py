@@ -12,7 +12,7 @@ class World(Protocol):
 
     @property
     def running(self) -> Tensor:
-        """Whether each env's episode goes on. (envs,)"""
+        """Return whether each env's episode goes on. (envs,)"""
 
     def step(self, plans: Tensor, mask: Tensor | None = None, actions: Tensor | None = None) -> None: ...
 

@@ -43,7 +43,7 @@ class WindowView(Protocol):
 
 
 class SceneBatch:
-    """Numbered slots that each hold a window. It grows to fit what is put in."""
+    """Holds windows on a device, in numbered slots. It grows to fit what is put in."""
 
     def __init__(self, device: torch.device, windows: Sequence[Window]) -> None:
         self.device = device
@@ -57,7 +57,7 @@ class SceneBatch:
         return self.slots.padded.bodies.shape[1]
 
     def frames(self, slot: Tensor) -> Tensor:
-        """How long the windows in these slots are."""
+        """Return how many frames the windows in these slots have."""
         return self.slots.rows[slot, FIELD.ego]
 
     def put(self, slots: Sequence[int], windows: Sequence[Window]) -> None:
@@ -70,7 +70,7 @@ class SceneBatch:
         self.cameras = grown(self.cameras, (len(self.slots.rows), 0, 0, 0, 0))
 
     def get(self, slot: int) -> Window:
-        """A slot's window, on the host."""
+        """Return a slot's window, on the host."""
         fields = zip(self.slots.padded, self.slots.rows[slot].tolist(), strict=True)
         return Window(*(tensor[slot, :rows].cpu().numpy() for tensor, rows in fields))
 
@@ -81,7 +81,7 @@ def _for_kernels(window: Window) -> Window:
 
 
 def grown(tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    """`tensor`, or a zero-padded copy if it is smaller than `shape` along any axis."""
+    """Return `tensor`, or a zero-padded copy if it is smaller than `shape` along any axis."""
     if all(have >= need for have, need in zip(tensor.shape, shape, strict=True)):
         return tensor
     with torch.inference_mode(False):  # or else the result could be changed only under inference mode
@@ -106,7 +106,7 @@ def put_padded(tensor: Tensor, rows: Sequence[int], arrays: Sequence[np.ndarray]
 
 @scalar
 def window_in(slots: SceneArrays, slot: int) -> WindowView:
-    """A slot's window, without its padding."""
+    """Return a slot's window, without its padding."""
     rows, padded = slots.rows[slot], slots.padded
     return Window(  # type: ignore[return-value]
         padded.look[slot],

@@ -103,7 +103,7 @@ class Simulator:
         self.state = state._replace(agents=grown(state.agents, agents)[:, : agents[1]].contiguous())
 
     def expert_plans(self, styles: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
-        """What the expert would do now in the envs of `mask`, plainly or in `styles` (envs, 3). (envs, poses, 3)"""
+        """Return the expert's plans for the envs of `mask`, plain or in `styles` (envs, 3). (envs, poses, 3)"""
         plans = torch.zeros(self.envs, self.poses, 3, device=self.device)
         styles, mask = self._plain_styles if styles is None else styles, self._all if mask is None else mask
         self.run(expert.plan_expert, mask, styles, self._scratch.others, plans)

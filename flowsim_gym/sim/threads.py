@@ -1,4 +1,4 @@
-"""Shares work among CPU threads."""
+"""Divides work among CPU threads."""
 
 import ctypes
 import os
@@ -17,7 +17,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 
 
-def share(work: Callable[[int], None], parts: int) -> None:
+def run_parts(work: Callable[[int], None], parts: int) -> None:
     """Call `work`, which should release the GIL, for each part, on as many threads."""
     if parts == 1:
         return work(0)
@@ -34,7 +34,7 @@ def share(work: Callable[[int], None], parts: int) -> None:
         except BaseException as error:  # ctypes would swallow it, Ctrl-C included
             errors.append(error)
 
-    # The whole team, as torch asks for it, because changing its size makes OpenMP start threads anew.
+    # All the threads, as torch asks for it, because changing their number makes OpenMP start threads anew.
     _OMP_PARALLEL(_CALLBACK(take_parts), None, torch.get_num_threads(), 0)
     take_parts(None)
     if errors:

@@ -83,7 +83,7 @@ def fit_profiles(reference: Table[Reference]) -> None:
 
 @scalar
 def control(ego: Row[c.Ego], wheelbase_m: float, reference: Table[Reference], substep: int) -> tuple[float, float]:
-    """The commanded acceleration and steering rate."""
+    """Return the commanded acceleration and steering rate."""
     ahead = min(substep + LOOK_AHEAD, len(reference) - 2)
     speed, target = ego[c.SPEED], reference[ahead, FITTED_SPEED]
     if speed <= STOPPED_MPS and target <= STOPPED_MPS:

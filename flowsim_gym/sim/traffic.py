@@ -84,7 +84,7 @@ def list_obstacles(
 def _leader_on_stretch(
     own: Box, length_m: float, eta_s: float, duration_s: float, index: int, obstacles: Table[Obstacle]
 ) -> tuple[float, float]:
-    """The share of a straight stretch that is free, and the speed along it of what ends it."""
+    """Return the share of a straight stretch that is free, and the speed along it of what ends it."""
     free, leader_speed = MISS, 0.0
     move_x, move_y = own.cos * length_m, own.sin * length_m
     for row in range(len(obstacles)):
@@ -113,7 +113,7 @@ def _leader_on_stretch(
 def _look_ahead(
     window: WindowView, frame: int, index: int, agent: Row[Agent], obstacles: Table[Obstacle]
 ) -> tuple[float, float]:
-    """The free distance along an agent's own path, and the speed of what ends it."""
+    """Return the free distance along an agent's own path, and the speed of what ends it."""
     track, body = window.tracks[index], window.bodies[index]
     speed = norm(np.float64(agent[c.VX]), np.float64(agent[c.VY]))
     x, y = np.float64(agent[c.X]), np.float64(agent[c.Y])
@@ -173,7 +173,7 @@ def drive_on(agent: Row[Agent], track: Table[c.Track], body: Row[c.Body], frame:
 
 @scalar
 def _entry_blocked(agent: Row[Agent], body: Row[c.Body], obstacles: Table[Obstacle]) -> bool:
-    """Whether an agent that the log brings in now would be on top of an obstacle, or unable to stop for it."""
+    """Return whether an agent that the log brings in now would be on top of an obstacle, or unable to stop for it."""
     own = agent_box(agent, body)
     for row in range(len(obstacles)):
         vx, vy, other = obstacles[row, OBSTACLE_VX], obstacles[row, OBSTACLE_VY], box_in(obstacles[row])

@@ -20,7 +20,7 @@ def ego_box(ego: Row[c.Ego], vehicle: Row[c.EgoVehicle]) -> Box:
 
 @inlined
 def planning_outline(vehicle: Row[c.EgoVehicle]) -> Outline:
-    """The outline that the expert keeps clear and that adversaries aim at.
+    """Return the outline that the expert keeps clear and that adversaries aim at.
 
     It is the vehicle's own, except that nuScenes' Zoe is driven with the clearances that NAVSIM gives its Pacifica.
     """
@@ -32,5 +32,7 @@ def planning_outline(vehicle: Row[c.EgoVehicle]) -> Outline:
 
 @inlined
 def extra_nose_m(vehicle: Row[c.EgoVehicle]) -> float:
-    """How much farther ahead of its rear axle the vehicle reaches than the Pacifica, which margins were chosen for."""
+    """Return how much farther ahead of its rear axle the vehicle reaches than the Pacifica, which margins were chosen
+    for.
+    """
     return max(vehicle[c.AXLE_TO_CENTRE] + vehicle[c.LENGTH] / 2 - PACIFICA_NOSE_M, 0.0)

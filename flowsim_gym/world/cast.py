@@ -17,7 +17,7 @@ CYCLIST_SIZE, PEDESTRIAN_SIZE, CONE_SIZE = np.array([[1.9, 0.7], [0.7, 0.7], [0.
 
 
 class Cast:
-    """The agents' intended tracks, the lights and the ego's start, drawn at random on a layout."""
+    """Holds the agents' intended tracks, the lights and the ego's start, drawn at random on a layout."""
 
     def __init__(self, rng: np.random.Generator, layout: Layout, frames: int) -> None:
         self.rng, self.layout = rng, layout
@@ -39,7 +39,7 @@ class Cast:
 
     @property
     def route_lanes(self) -> set[int]:
-        """As in nuPlan, a route takes in the whole width of its carriageway."""
+        """Return the numbers of the route's lanes. As in nuPlan, it takes in the whole width of its carriageway."""
         ways, ego = self.layout.ways, self.way
         return (
             {way.lanes[0] for way in ways if way.entry[0] == ego.entry[0]}
@@ -48,7 +48,7 @@ class Cast:
         )
 
     def draft(self, name: str) -> Scene:
-        """A scene in which nobody heeds anybody, and the ego stays at its start."""
+        """Return a scene in which nobody heeds anybody, and the ego stays at its start."""
         bodies, poses = np.vstack(self._bodies), np.vstack(self._poses)
         tracks = np.concatenate(
             [poses, np.gradient(poses[..., :2], c.FRAME_S, axis=1), np.ones_like(poses[..., :1])], -1
@@ -74,7 +74,7 @@ class Cast:
         )
 
     def _signal_plan(self) -> np.ndarray:
-        """Each arm's light. (arms, frames)"""
+        """Return the state of each arm's light. (arms, frames)"""
         signals = np.full((len(self.layout.arms), len(self.time_s)), c.GREEN, np.uint8)
         green_s = self.rng.uniform(7, 14, len(self.layout.phases))
         ends_s = np.cumsum(green_s + AMBER_S + ALL_RED_S)
@@ -88,7 +88,7 @@ class Cast:
         return signals
 
     def _add(self, kind: int, sizes: np.ndarray, poses: np.ndarray, last: np.ndarray | None = None) -> None:
-        """Agents with poses (agents, frames or 1, 3)."""
+        """Add agents that have these poses (agents, frames or 1, 3)."""
         bodies = np.zeros((len(poses), 5))
         bodies[:, :2], bodies[:, c.KIND] = sizes, kind
         bodies[:, c.LAST] = len(self.time_s) - 1 if last is None else last
@@ -96,7 +96,7 @@ class Cast:
         self._poses.append(np.broadcast_to(poses, (len(poses), len(self.time_s), 3)))
 
     def _add_along(self, kind: int, sizes: np.ndarray, way: Way, along_m: np.ndarray, aside_m: np.ndarray) -> None:
-        """Agents at distances (agents, frames) along a way and to its left. They vanish where it ends."""
+        """Add agents at distances (agents, frames) along a way and to its left. They vanish where it ends."""
         poses = interpolate(along_m, np.arange(len(way.route)), way.route[:, :3])
         aside_m = np.broadcast_to(aside_m, along_m.shape)
         poses[..., :2] += aside_m[..., None] * direction(poses[..., 2] + np.pi / 2)
@@ -104,7 +104,7 @@ class Cast:
         self._add(kind, sizes, poses, np.maximum((along_m < len(way.route) - 5).sum(1) - 1, 0))
 
     def _cruise(self, way: Way, start_m: np.ndarray, rate: np.ndarray) -> np.ndarray:
-        """Distances reached at `rate` (agents, frames or 1) times the advised speed. (agents, frames)"""
+        """Return the distances reached at `rate` (agents, frames or 1) times the advised speed. (agents, frames)"""
         metres, arrival_s = np.arange(len(way.route)), np.cumsum(1 / way.route[:, c.ADVISED])
         rate = np.broadcast_to(rate, (len(start_m), len(self.time_s)))
         clock_s = np.interp(start_m, metres, arrival_s)[:, None] + (rate.cumsum(1) - rate[:, :1]) * c.FRAME_S
@@ -135,7 +135,7 @@ class Cast:
                 self._add_vehicles(way, start_m)
 
     def _add_vehicles(self, way: Way, start_m: np.ndarray) -> None:
-        """Some brake hard, and some change lanes; both are likelier just ahead of the ego."""
+        """Add vehicles to a way. Some brake hard, and some change lanes; both are likelier just ahead of the ego."""
         rng, count, time_s = self.rng, len(start_m), self.time_s
         ahead_m = start_m - way.entry_m - (self.start_m - self.way.entry_m)
         in_view = (way.entry[0] == self.way.entry[0]) & (ahead_m > 5) & (ahead_m < 50)
@@ -157,7 +157,7 @@ class Cast:
         self._add_along(c.VEHICLE, self._vehicle_sizes(count), way, along_m, aside_m)
 
     def _add_roadside(self) -> None:
-        """Parked cars on wide shoulders, and people and objects on the pavements."""
+        """Add parked cars on wide shoulders, and people and objects on the pavements."""
         rng, ego = self.rng, self.way
         parked_share, people_per_m = rng.uniform(0.1, 0.85), rng.choice([0.005, 0.025, 0.07])
         for number, arm in enumerate(self.layout.arms):
@@ -181,7 +181,7 @@ class Cast:
                 self._add(c.STATIC, rng.uniform(0.4, 1.1, (len(poses), 1)), poses)
 
     def _off_road(self, poses: np.ndarray) -> np.ndarray:
-        """The tracks that keep off the road; near the node, one arm's pavement can be another's lane."""
+        """Return the tracks that keep off the road; near the node, one arm's pavement can be another's lane."""
         return poses[~shapely.contains_xy(self.layout.drivable, poses[:, ::11, 0], poses[:, ::11, 1]).any(1)]
 
     def _add_walker(self, start: np.ndarray, end: np.ndarray, sets_off_s: float) -> None:
@@ -191,7 +191,7 @@ class Cast:
         self._add(c.PEDESTRIAN, PEDESTRIAN_SIZE, poses[None])
 
     def _add_crossers(self) -> None:
-        """People on the crossings; at lights, they set off soon after their road turns red."""
+        """Add people on the crossings. At lights, they set off soon after their road turns red."""
         for arm, ends in self.layout.crossings.items():
             red = self._signals[arm] == c.RED
             moments_s = self.time_s[red & np.roll(red, -10)] if self.layout.phases else self.time_s
@@ -210,7 +210,7 @@ class Cast:
         )
 
     def _add_cyclists(self) -> None:
-        """Along the outer edge of the ego's road."""
+        """Add cyclists along the outer edge of the ego's road."""
         arm = self.layout.arms[self.way.entry[0]]
         way = next((way for way in self.layout.ways if way.entry == (self.way.entry[0], arm.inbound - 1)), self.way)
         count = self.rng.integers(1, 3)
@@ -219,7 +219,7 @@ class Cast:
         self._add_along(c.CYCLIST, CYCLIST_SIZE, way, along_m, -arm.side * self.rng.uniform(0.9, 2.0, (count, 1)))
 
     def _add_obstruction(self) -> None:
-        """Cones, or a badly parked car, at the edge of the ego's lane."""
+        """Add cones, or a badly parked car, at the edge of the ego's lane."""
         rng, side = self.rng, self.layout.arms[0].side
         first_m = self.start_m + rng.uniform(50, 140)
         if self.way.entry_m - 25 < first_m < self.way.exit_m + 30:

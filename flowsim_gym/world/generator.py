@@ -3,13 +3,15 @@
 import os
 from collections.abc import Sequence
 from functools import cache
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
 from flowsim_gym.digests import code_digest
 from flowsim_gym.errors import InputError
-from flowsim_gym.files import cache_folder
+from flowsim_gym.progress import say
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.roadmap import SEEN_REACH_M
 from flowsim_gym.scenes.scene import Scene, assemble_scene, track_rows
@@ -20,7 +22,7 @@ from flowsim_gym.sim.rollout import rollout
 from flowsim_gym.sim.scene_batch import SceneBatch
 from flowsim_gym.sim.simulator import Simulator
 from flowsim_gym.storage.shard import pack_scenes
-from flowsim_gym.storage.store import Store
+from flowsim_gym.storage.store import HEADER, INDEX, Store, read_header, shard_path
 from flowsim_gym.storage.writing import SHARD_SCENES, write_store
 from flowsim_gym.world.cast import Cast
 from flowsim_gym.world.layouts import Layout, random_layout
@@ -34,30 +36,36 @@ MAX_SCENES = 1_000_000
 BUILTIN = {"builtin:train": (0, 1024), "builtin:test": (1, 512)}  # seed and scenes
 
 
-def builtin_store(name: str) -> Store:
-    """Return one of the `BUILTIN` stores, which is generated on first use."""
-    seed, count = BUILTIN[name]
-    store = generate(cache_folder() / _generator_version() / name.replace(":", "-"), count, seed)
-    store.label = name
-    return store
-
-
 def generate(path: str | os.PathLike[str], scenes: int, seed: int) -> Store:
-    """Write generated scenes. Each depends only on `seed` and its index, and each seed has its own layouts."""
+    """Write generated scenes. Each depends only on `seed` and its index, and each seed has its own layouts.
+
+    If another version of the generator has finished this store, it is returned as it is. Two versions are never mixed.
+    """
     if not 1 <= scenes <= MAX_SCENES or seed < 0:
         raise InputError(f"Give 1 to {MAX_SCENES:,} scenes and a seed of 0 or more, not {scenes} and {seed}.")
-    return write_store(
-        path,
-        [_name(seed, index) for index in range(scenes)],
-        lambda indices: generate_scenes(seed, indices),
-        origin="generated",
-        split="test" if seed == BUILTIN["builtin:test"][0] else "train",
-        recipe={"seed": seed, "generator": _generator_version()},
-    )
+    names, folder = [_name(seed, index) for index in range(scenes)], Path(path).expanduser()
+    found = read_header(folder) if (folder / HEADER).is_file() else {}
+    version = found.get("recipe", {}).get("generator")
+    if found.get("recipe") == {"seed": seed, "generator": version} and version != generator_version():
+        files = [folder / INDEX, *(shard_path(folder, file) for file in found.get("shards", ()))]
+        if found.get("scenes") != names or not all(file.exists() for file in files):
+            raise InputError(
+                f"{folder} was begun by another version of the generator, whose scenes may differ, so this version "
+                "cannot add to it. Choose another path, or delete it first."
+            )
+        say(f"{folder} was made by another version of the generator, and is kept as it is.")
+        return Store(path)
+    return write_store(path, names, lambda indices: generate_scenes(seed, indices), **header_fields(seed))
+
+
+def header_fields(seed: int) -> dict[str, Any]:
+    """Return what the header of a generated store says of where its scenes come from."""
+    split = "test" if seed == BUILTIN["builtin:test"][0] else "train"
+    return {"origin": "generated", "split": split, "recipe": {"seed": seed, "generator": generator_version()}}
 
 
 def generate_scenes(seed: int, indices: Sequence[int]) -> list[Scene]:
-    """Scenes in which the expert came to no harm; any other is drawn again."""
+    """Return the scenes with these indices. One in which the expert comes to harm is drawn again."""
     layouts: dict[tuple[int, int], Layout] = {}
     scenes: dict[int, Scene] = {}
     attempt = 0
@@ -76,7 +84,10 @@ def generate_scenes(seed: int, indices: Sequence[int]) -> list[Scene]:
 
 
 def _play(casts: list[Cast], names: list[str]) -> list[Scene | None]:
-    """Always on the CPU, so that a seed gives the same scenes with or without a GPU."""
+    """Let the expert drive each cast, and return its log, or None if it came to harm.
+
+    This always runs on the CPU, so that a seed gives the same scenes with or without a GPU.
+    """
     drafts = [cast.draft(name) for cast, name in zip(casts, names, strict=True)]
     simulator = Simulator(SceneBatch(torch.device("cpu"), [cut_window(d, 0, len(d.ego)) for d in drafts]), len(drafts))
     simulator.start(torch.arange(len(drafts)), torch.zeros(len(drafts), dtype=torch.int64))
@@ -95,7 +106,7 @@ def _play(casts: list[Cast], names: list[str]) -> list[Scene | None]:
 
 
 def _driver(rng: np.random.Generator) -> np.ndarray:
-    """An expert style that drifts: nobody holds one speed or the middle of the lane. (frames, 3)"""
+    """Return an expert style that drifts: nobody holds one speed or the middle of the lane. (frames, 3)"""
     time_s = np.arange(WARM_UP_FRAMES + FRAMES) * c.FRAME_S
     waves = np.sin(2 * np.pi * (time_s / rng.uniform(5, 14, (2, 1)) + rng.random((2, 1))))
     pace = rng.uniform(0.8, 1.05) + 0.08 * waves[0]
@@ -104,7 +115,7 @@ def _driver(rng: np.random.Generator) -> np.ndarray:
 
 
 def _record(cast: Cast, draft: Scene, ego: np.ndarray, agents: np.ndarray) -> Scene:
-    """The log of a played draft: the ego (frames, 7) and those of the agents (agents, frames, 8) that came near."""
+    """Return the log of a played draft, from its ego (frames, 11) and agents (agents, frames, 8) that came near."""
     present = agents[..., s.PRESENT] > 0
     near = present & (np.linalg.norm(agents[..., :2] - ego[:, :2], axis=-1) < SEEN_REACH_M)
     kept = np.flatnonzero(near.any(1))
@@ -131,6 +142,6 @@ def _name(seed: int, index: int) -> str:
 
 
 @cache
-def _generator_version() -> str:
+def generator_version() -> str:
     """Return a name for the code that makes and packs scenes. How its kernels are launched does not affect them."""
     return code_digest(generate_scenes, pack_scenes, SHARD_SCENES, BUILTIN, without=[launch])

@@ -23,7 +23,9 @@ PIXEL_M = 2 * REACH_M / PIXELS
 
 
 def true_boxes(simulator: Simulator, count: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The nearest road users in range: x, y, heading, length, width (envs, count, 5); which are real; their rows."""
+    """Return the nearest road users in range: x, y, heading, length, width (envs, count, 5); which are real; their
+    rows.
+    """
     state = simulator.state
     bodies = simulator.scene_batch.slots.padded.bodies[state.slot]
     ego = state.ego[:, None].float()
@@ -37,7 +39,9 @@ def true_boxes(simulator: Simulator, count: int) -> tuple[Tensor, Tensor, Tensor
 
 
 def true_motion(simulator: Simulator, agents: Tensor, steps: int) -> tuple[Tensor, Tensor]:
-    """The next logged steps of `agents` (envs, count) in the ego's frame (envs, count, steps, 2), and which exist."""
+    """Return the next logged steps of `agents` (envs, count) in the ego's frame (envs, count, steps, 2), and which
+    exist.
+    """
     state, windows = simulator.state, simulator.scene_batch.slots.padded
     slot, ahead = state.slot[:, None], torch.arange(steps + 1, device=simulator.device)
     frames = state.agents[..., CLOCK].gather(1, agents).long()[..., None] + ahead
@@ -48,7 +52,10 @@ def true_motion(simulator: Simulator, agents: Tensor, steps: int) -> tuple[Tenso
 
 
 def true_segmentation(simulator: Simulator, envs: int, map_only: bool = False) -> Tensor:
-    """Classes on the sensor's grid for the first `envs` envs; with `map_only`, just road and lanes. (envs, 64, 64)"""
+    """Return the classes on the sensor's grid for the first `envs` envs.
+
+    With `map_only`, only road and lanes show. (envs, 64, 64)
+    """
     classes = torch.zeros(envs, PIXELS, PIXELS, dtype=torch.uint8, device=simulator.device)
     launch(render_classes, envs, simulator.device, simulator.scene_batch.slots, simulator.state, map_only, classes)
     return classes.long()

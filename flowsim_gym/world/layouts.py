@@ -35,7 +35,7 @@ class Arm:
         return headings(self.spine)
 
     def beside_kerb(self, kerb_m: float, along_m: np.ndarray, beyond_m: np.ndarray) -> np.ndarray:
-        """Poses, facing outwards along the arm, at distances along one of `kerbs_m` and beyond it. (..., 3)"""
+        """Return poses that face outwards along the arm, at distances along one of `kerbs_m` and beyond it. (..., 3)"""
         kerb = np.column_stack([self.line(kerb_m), self.headings])
         poses = interpolate(along_m, np.arange(len(kerb)) * SPACING_M, kerb)
         poses[..., :2] += (np.sign(kerb_m) * self.side * beyond_m)[..., None] * direction(poses[..., 2] + np.pi / 2)
@@ -142,7 +142,7 @@ def random_layout(rng: np.random.Generator) -> Layout:
 
 
 def _random_arms(rng: np.random.Generator, kind: str) -> list[Arm]:
-    """Arms 0 and 1 are the through road."""
+    """Return random arms for a kind of node. Arms 0 and 1 are the through road."""
     side = 1 if rng.random() < 0.85 else -1
     lane_m, median_m = rng.uniform(3.1, 4.0), rng.choice([0.0, rng.uniform(0.3, 3.0)], p=[0.7, 0.3])
     forth = int(rng.choice([1, 2, 3], p=[0.45, 0.4, 0.15]))
@@ -173,7 +173,7 @@ def _random_arms(rng: np.random.Generator, kind: str) -> list[Arm]:
 
 
 def _movements(arms: list[Arm]) -> list[tuple[tuple[int, int], tuple[int, int]]]:
-    """Which inbound lane leads to which outbound one. Turns start from the lane on their own side."""
+    """Return which inbound lane leads to which outbound one. Turns start from the lane on their own side."""
     movements = []
     for a, source in enumerate(arms):
         for b, target in enumerate(arms):
@@ -191,7 +191,7 @@ def _movements(arms: list[Arm]) -> list[tuple[tuple[int, int], tuple[int, int]]]
 
 
 def _connector(before: np.ndarray, after: np.ndarray) -> np.ndarray:
-    """A cubic Bézier curve from the end of one line to the start of another. (points, 2)"""
+    """Return a cubic Bézier curve from the end of one line to the start of another. (points, 2)"""
     start, end = before[-1], after[0]
     handle_m = 0.39 * np.linalg.norm(end - start)  # makes a right angle a quarter circle
     leave, arrive = start + handle_m * direction(headings(before)[-1]), end - handle_m * direction(headings(after)[0])

@@ -10,7 +10,8 @@ from flowsim_gym.storage.edited import EditedStore
 from flowsim_gym.storage.edits import SceneEdit
 from flowsim_gym.storage.mixed import MixedStore
 from flowsim_gym.storage.store import Store
-from flowsim_gym.world.generator import BUILTIN, builtin_store
+from flowsim_gym.world.builtin import builtin_store
+from flowsim_gym.world.generator import BUILTIN
 
 type Scenes = str | os.PathLike[str] | Store | SceneEdit | Sequence[Scenes] | Mapping[Any, float]
 

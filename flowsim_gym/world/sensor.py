@@ -43,7 +43,7 @@ class TopDownSensor(Sensor):
 
 @scalar
 def scenery(window: WindowView, mark: int, origin: Axes) -> tuple[int, Box]:
-    """What stands behind a kerb mark, as a channel (-1 for nothing in sight) and a box in the ego's frame."""
+    """Return what stands behind a kerb mark, as a channel (-1 for nothing in sight) and a box in the ego's frame."""
     x, y = np.float64(window.marks[mark, c.X]), np.float64(window.marks[mark, c.Y])
     nothing = (-1, Box(0.0, 0.0, 1.0, 0.0, 0.0, 0.0))
     if window.marks[mark, c.LINE] != c.KERB or (x - origin.x) ** 2 + (y - origin.y) ** 2 > (1.6 * REACH_M) ** 2:

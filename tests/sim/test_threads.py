@@ -8,7 +8,7 @@ def test_every_part_is_done_once_and_an_interrupt_gets_through(monkeypatch, open
     if not openmp:
         monkeypatch.setattr(threads, "_OMP_PARALLEL", None)
     done = []
-    threads.share(done.append, 5)
+    threads.run_parts(done.append, 5)
     assert sorted(done) == list(range(5))
 
     def interrupted(part):
@@ -16,4 +16,4 @@ def test_every_part_is_done_once_and_an_interrupt_gets_through(monkeypatch, open
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        threads.share(interrupted, 2)
+        threads.run_parts(interrupted, 2)

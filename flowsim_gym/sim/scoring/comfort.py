@@ -29,13 +29,15 @@ MOST_CHANGE = (0.7, 0.5, 0.1, 0.1)
 
 
 def _filter(samples: int, window: int, order: int = 2, derivative: int = 0) -> np.ndarray:
-    """The matrix that a row of samples is multiplied by."""
+    """Return the matrix that a row of samples is multiplied by."""
     return savgol_filter(np.eye(samples), window, order, derivative, SUBSTEP_S)
 
 
 @cache
 def comfort_filters() -> np.ndarray:
-    """For v1.1, and v2.2 with 14 and 15 rows of history. (3, checks, 56, 56)"""
+    """Return the matrices of the comfort checks for v1.1, and for v2.2 with 14 and 15 rows of history. (3, checks, 56,
+    56)
+    """
     filters = np.zeros((3, len(LOWEST), MOST_STATES, MOST_STATES))
     for variant, (n, smooth, jerk) in enumerate([(STATES, STATES, STATES), *((STATES + h, 8, 15) for h in (14, 15))]):
         jerks = [_filter(n, 8) @ _filter(n, jerk, derivative=1)] * 2
@@ -63,7 +65,10 @@ def _within_bounds(filters: Array, signals: Signals, samples: int) -> bool:
 
 @scalar
 def _write(signals: Signals, sample: int, ahead: float, aside: float, heading: float, swing: float) -> None:
-    """`swing` is what turning adds to the longitudinal acceleration, at the centre of the box."""
+    """Write one sample of each signal.
+
+    `swing` is what turning adds to the longitudinal acceleration, at the centre of the box.
+    """
     signals[LONGITUDINAL, sample], signals[LATERAL, sample] = ahead + swing, aside
     signals[MAGNITUDE, sample] = norm(ahead, aside)
     before = signals[YAW, sample - 1] if sample else heading
@@ -82,7 +87,9 @@ def comfortable_v1(trail: Table[c.Ego], filters: Array, signals: Signals) -> boo
 def comfortable_v2(
     vehicle: Row[c.EgoVehicle], past: Table[c.Ego], trail: Table[c.Ego], filters: Array, signals: Signals
 ) -> bool:
-    """After the ego's last 1.5 s, sampled every 0.1 s but for the last sample."""
+    """Return whether a trail is comfortable after the ego's last 1.5 s, which are sampled every 0.1 s but for the last
+    sample.
+    """
     now, wheelbase_m, axle_to_centre_m = trail[0], vehicle[c.WHEELBASE], vehicle[c.AXLE_TO_CENTRE]
     history = 15 if now[c.LATE_S] - past[0, c.LATE_S] > 5e-7 else 14
     frame = 0
@@ -115,7 +122,7 @@ def _change_filters(device: torch.device) -> Tensor:
 
 
 def extended_comfort(trails: Tensor, previous: Tensor) -> Tensor:
-    """1 where trails (..., 41, 11) feel like those planned 0.5 s before, where the two overlap. (...,)"""
+    """Return 1 where trails (..., 41, 11) feel like those planned 0.5 s before, where the two overlap. (...,)"""
 
     def signals(states: Tensor) -> Tensor:
         magnitude = states[..., c.ACCELERATION].hypot(states[..., c.SIDE_ACCELERATION])

@@ -108,7 +108,10 @@ def _coast(row: Row[Forecast], last: int, state: Row[c.Motion]) -> int:
 def forecast_log(
     window: WindowView, now: int, ego: Row[c.Ego], agents: Table[Agent], ghost: Row[Agent], rows: Table[Forecast]
 ) -> int:
-    """Agents go on along their logs, delayed ones no faster than now, and adversaries straight. Returns the rows."""
+    """Forecast agents along their logs, delayed ones no faster than now, and adversaries straight on.
+
+    Return the number of rows.
+    """
     count, own, log_end = 0, ego_box(ego, window.vehicle), len(window.ego) - 1 - now
     for index in range(len(window.bodies)):
         agent, body, track = agents[index], window.bodies[index], window.tracks[index]
@@ -154,7 +157,7 @@ def forecast_log(
 
 @scalar
 def forecast_present(window: WindowView, ego: Row[c.Ego], agents: Table[Agent], rows: Table[Forecast]) -> int:
-    """What PDM-Closed expects: everyone keeps their speed, along their heading. Returns the number of rows."""
+    """Forecast as PDM-Closed does: everyone keeps their speed, along their heading. Return the number of rows."""
     count, own = 0, ego_box(ego, window.vehicle)
     for index in range(len(window.bodies)):
         agent, row = agents[index], rows[count]

@@ -51,13 +51,16 @@ OFF_CENTRE_M, OFF_CENTRE_STEPS = 0.5, 20
 
 @inlined
 def _radius_m(window: WindowView) -> float:
-    """Of a circle about the ego's centre that holds its box."""
+    """Return the radius of a circle about the ego's centre that holds its box."""
     return norm(window.vehicle[c.LENGTH], window.vehicle[c.WIDTH]) / 2
 
 
 @scalar
 def _out_of_lane(window: WindowView, box: Box) -> bool:
-    """Off the road, or with corners in several lanes and all four in none, even if one lane follows the other."""
+    """Return whether a box is off the road, or has corners in several lanes and all four in none.
+
+    That counts even if one lane follows the other.
+    """
     lanes, entered = window.polygons[layers(window.polygons, c.OTHER_LANE, c.ROUTE_LANE)], 0
     radius_m = _radius_m(window)
     for lane in range(len(lanes)):
@@ -151,7 +154,7 @@ def _meet(
 def judge_agents(
     window: WindowView, footprint: Table[Footprint], forecast: Table[f.Forecast], found: Row[Finding]
 ) -> None:
-    """No at-fault collision (NC) and time to collision (TTC)."""
+    """Write the findings for no at-fault collision (NC) and time to collision (TTC)."""
     min_x, min_y, max_x, max_y = math.inf, math.inf, -math.inf, -math.inf
     stride_m = turn = look_m = 0.0
     for step in range(len(footprint)):
@@ -175,7 +178,7 @@ def judge_agents(
 
 @inlined
 def _onto_segment(line: Table[c.Line], segment: int, x: float, y: float) -> tuple[float, float]:
-    """The squared distance from a segment of the line, and how far along the line its nearest point is."""
+    """Return the squared distance from a segment of the line, and how far along the line its nearest point is."""
     dx, dy = line[segment + 1, c.X] - line[segment, c.X], line[segment + 1, c.Y] - line[segment, c.Y]
     to_x, to_y = x - line[segment, c.X], y - line[segment, c.Y]
     share = clamp((to_x * dx + to_y * dy) / (dx * dx + dy * dy + 1e-12), 0.0, 1.0)
@@ -185,7 +188,7 @@ def _onto_segment(line: Table[c.Line], segment: int, x: float, y: float) -> tupl
 
 @scalar
 def _onto_line(line: Table[c.Line], x: float, y: float, from_m: float, to_m: float) -> tuple[int, float]:
-    """The nearest segment of a stretch of the line, and how far along the line its nearest point is."""
+    """Return the nearest segment of a stretch of the line, and how far along the line its nearest point is."""
     nearest, least, along_m = 0, math.inf, 0.0
     for segment in range(len(line) - 1):
         if line[segment, c.LINE_M] > to_m and least < math.inf:
@@ -212,7 +215,7 @@ def _follow_line(line: Table[c.Line], segment: int, x: float, y: float) -> tuple
 
 @scalar
 def stays_on_road(window: WindowView, footprint: Table[Footprint]) -> bool:
-    """Drivable area compliance (DAC), which looks at the corners only."""
+    """Return drivable area compliance (DAC), which looks at the ego's corners only."""
     road, edges = window.polygons[layers(window.polygons, c.DRIVABLE, c.DRIVABLE)], window.edges
     tile = -1
     for number in range(4):
@@ -226,7 +229,7 @@ def stays_on_road(window: WindowView, footprint: Table[Footprint]) -> bool:
 
 @scalar
 def judge_route(window: WindowView, route_m: float, footprint: Table[Footprint], found: Row[Finding]) -> None:
-    """Driving direction (DDC), lane keeping (LK) and progress."""
+    """Write the findings for driving direction (DDC), lane keeping (LK) and progress."""
     junctions = window.polygons[layers(window.polygons, c.INTERSECTION, c.INTERSECTION)]
     lanes, line = window.polygons[layers(window.polygons, c.ROUTE_LANE, c.ROUTE_LANE)], window.centre_line
     farthest_m = route_m + 12.0 + extra_nose_m(window.vehicle)
@@ -259,7 +262,7 @@ def judge_route(window: WindowView, route_m: float, footprint: Table[Footprint],
 
 @scalar
 def obeys_lights(window: WindowView, frame: int, changing: bool, footprint: Table[Footprint]) -> bool:
-    """Whether the ego never touches a route lane whose light is red, even one that it entered on green (TLC)."""
+    """Return whether the ego never touches a route lane whose light is red, even one that it entered on green (TLC)."""
     lanes = window.polygons[layers(window.polygons, c.OTHER_LANE, c.ROUTE_LANE)]
     for light in range(len(window.lights)):
         for lane in range(len(lanes) if window.lights[light, c.GUARDED_LANE] >= 0 else 0):

@@ -34,7 +34,7 @@ HAZARDS = 2  # their place in `Outlook.counts`, after the two forecasts
 
 
 class Outlook(NamedTuple):
-    """What the plans of one env share."""
+    """Holds what all the plans of one env are judged against."""
 
     forecasts: Any  # (envs, 2, rows, columns): FROM_LOG, and FROM_PRESENT alone
     hazards: TableBatch[expert.Hazard] | Any  # (envs, agents, 9)
@@ -44,7 +44,7 @@ class Outlook(NamedTuple):
 
 
 class Runs(NamedTuple):
-    """For each env: its plans, the logged driver's, and then the expert's proposals."""
+    """Holds each env's runs of the tracker: its plans, the logged driver's, and then the expert's proposals."""
 
     against: Any  # (envs, runs)
     trails: Any  # (envs, runs, 41, 11), the ego at each substep
@@ -61,7 +61,7 @@ class Previous(NamedTuple):
 
 
 class Scorer:
-    """Nothing that it returns depends on any other env or plan."""
+    """Computes NAVSIM's scores. A plan's scores never depend on any other env or plan."""
 
     def __init__(self, simulator: Simulator) -> None:
         self.simulator, self.device = simulator, simulator.device
@@ -79,7 +79,9 @@ class Scorer:
         reference_m: Tensor,
         previous: Previous | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """The SCORES (scores, envs, plans), and the plans' trails. Both hold anything where not `active` (envs,).
+        """Return the SCORES (scores, envs, plans), and the plans' trails.
+
+        Both hold anything where not `active` (envs,).
 
         `human_filter` (envs,) says where the logged driver's faults are forgiven. `reference_m` (envs, 2) is the
         progress to compare with in the two versions; where it is NaN, the expert's is written into it.
@@ -126,7 +128,7 @@ class Scorer:
 
 
 def fit_length(plans: Tensor) -> Tensor:
-    """Plans (..., poses, 3), cut to 4 s or extended to it at their final speed and curvature. (..., 8, 3)"""
+    """Return plans (..., poses, 3) cut to 4 s, or extended to it at their final speed and curvature. (..., 8, 3)"""
     missing = POSES - plans.shape[-2]
     if missing <= 0:
         return plans[..., :POSES, :]

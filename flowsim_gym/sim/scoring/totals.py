@@ -22,7 +22,7 @@ def earned_m(found: Row[r.Finding], version: int) -> float:
 
 @scalar
 def progress_score(found: Row[r.Finding], version: int, reference_m: float) -> float:
-    """EP, against the progress that the reference earned."""
+    """Return the score for ego progress (EP), given the progress that the reference earned."""
     best_m = max(earned_m(found, version), reference_m)
     if version == V1:
         return earned_m(found, V1) / best_m if best_m > LEAST_PROGRESS_M else 1.0 * (multiplier(found, V1) > 0)
@@ -31,7 +31,7 @@ def progress_score(found: Row[r.Finding], version: int, reference_m: float) -> f
 
 @scalar
 def total(found: Row[r.Finding], version: int, progress: float, extended_comfort: float) -> float:
-    """PDMS or EPDMS. Extended comfort has no weight where it is NaN."""
+    """Return PDMS or EPDMS. Extended comfort has no weight where it is NaN."""
     if version == V1:
         return multiplier(found, V1) * (5 * (progress + found[r.V1_TTC]) + 2 * found[r.V1_COMFORT]) / 12
     weighted = 5 * (progress + found[r.V2_TTC]) + 2 * (found[r.V2_LK] + found[r.V2_HC])
@@ -41,7 +41,7 @@ def total(found: Row[r.Finding], version: int, progress: float, extended_comfort
 
 @scalar
 def best_proposal(findings: Table[r.Finding], version: int) -> int:
-    """The one that PDM-Closed would choose: the first with the highest total."""
+    """Return the proposal that PDM-Closed would choose, which is the first with the highest total."""
     farthest_m = 0.0
     for proposal in range(len(findings)):
         farthest_m = max(farthest_m, earned_m(findings[proposal], version))
