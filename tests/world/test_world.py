@@ -62,7 +62,8 @@ def test_noise_follows_the_key_and_scenery_the_scene():
 def test_labels_show_the_road_and_the_agents():
     simulator = simulate(road_scene(agent(15, 3.5), agent(50), agent(9, kind=c.STATIC)))
     classes = labels.true_segmentation(simulator, 1)[0]
-    assert [classes[47, 35], classes[20, 33], classes[41, 32]] == [labels.VEHICLE, labels.ROAD, labels.STATIC]
+    found = [classes[47, 35], classes[20, 33], classes[41, 32]]
+    assert found == [labels.VEHICLE_CLASS, labels.ROAD, labels.STATIC_CLASS]
     assert labels.ROAD not in classes[:, :29] and labels.ROAD not in classes[:, 42:]
     boxes, real, _ = labels.true_boxes(simulator, 4)
     assert boxes[real].tolist() == [[15, 3.5, 0, 4.5, 2]]
