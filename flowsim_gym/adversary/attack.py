@@ -44,7 +44,7 @@ VERSION, CASES = 1, "attack.json"
 ENVS = {"cpu": 256, "cuda": 4096}
 LEAST_STEPS = AFTERMATH + 4
 LEAST_DRIVEN_M = 8.0  # an ego that stands cannot be at fault
-FIRST_WAVE = 8  # groups of scenes; a power of two
+FIRST_WAVE = 8  # groups of scenes, and a power of two; see `_wave`
 
 
 class SceneResult(TypedDict):

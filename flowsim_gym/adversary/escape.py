@@ -23,7 +23,7 @@ class Escapes(NamedTuple):
 
 
 class Expert:
-    """Plays beside an engine, in its windows and its traffic, against one adversary."""
+    """Lets `sim.expert` drive against one adversary, in a simulator of its own with an engine's windows and traffic."""
 
     def __init__(self, engine: Engine) -> None:
         own = engine.simulator

@@ -1,6 +1,7 @@
 """What the search lets an adversary do: leave its logged path, get in the ego's way, and then go on or stop.
 
 A manoeuvre is aimed at where the ego drove when it was not attacked. It is a list of actions, and does not react.
+A draft is a manoeuvre that has been played only against that recorded drive, which needs no planner.
 """
 
 import math
@@ -61,8 +62,8 @@ class Drafts(NamedTuple):
 def draft(scene_batch: SceneBatch, places: Tensor, genes: Tensor, drives: Tensor, last_step: int) -> Drafts:
     """Return the actions of the manoeuvres that `genes` (drafts, 8) describe, and which of them threaten the ego.
 
-    Each row of `places` (drafts, 4) is a slot, a frame, an agent, and one of the ego's `drives` (drives, steps + 1,
-    11).
+    `drives` (drives, steps + 1, 11) holds the ego's states in the unattacked episodes. Each row of `places` (drafts, 4)
+    is a slot, a frame, an agent, and an index into `drives`.
     """
     drafts = Drafts(
         actions=torch.zeros(len(places), drives.shape[1] - 1, 2, device=scene_batch.device),
@@ -151,6 +152,7 @@ def write_draft(
     last_step: int,
     drafts: Drafts,
 ) -> None:
+    """Steer one adversary to the meeting point that its genes name, and write its actions and whether it threatens."""
     place, genes = places[item], all_genes[item]
     window, first, index = window_in(slots, place[IN_SLOT]), int(place[AT_FRAME]), int(place[AS_AGENT])
     drive, track, body = drives[int(place[AGAINST_DRIVE])], window.tracks[index], window.bodies[index]

@@ -23,7 +23,7 @@ SEARCHES = ("guided", "random")
 FEWEST, MOST = 4, 16  # rollouts of one scene in a round
 DRAFTS = 48  # for each rollout, of which those that threaten are played
 ELITES, MUTATION = 4, 0.1
-PATIENCE = 6  # rounds without a threatening draft
+PATIENCE = 6  # a scene is given up after this many rounds without a threatening draft
 # After a crash of a kind that has more than its usual share, the search looks this long for another.
 USUAL_SHARE, VARIETY_ROLLOUTS = 0.35, 48
 
@@ -31,8 +31,8 @@ USUAL_SHARE, VARIETY_ROLLOUTS = 0.35, 48
 @dataclass(frozen=True)
 class Budget:
     rollouts: int = 256  # for each scene, the unattacked ones included
-    starts: int = 4
-    scenes: int | None = None
+    starts: int = 4  # anchors of each scene
+    scenes: int | None = None  # how many to attack; by default all
     search: str = "guided"
     seed: int = 0
 
@@ -49,17 +49,17 @@ class SceneSearch:
 
     scene: int
     rng: np.random.Generator
-    rollouts: int
-    failed_before: bool
-    keepable_before: bool
-    targets: np.ndarray  # (targets, 2)
-    kinds: np.ndarray  # (targets,)
-    odds: np.ndarray  # (targets,)
+    rollouts: int  # spent so far
+    failed_before: bool  # the planner fails there unattacked
+    keepable_before: bool  # and the expert avoids that failure
+    targets: np.ndarray  # (targets, 2), an index into the group's `starts` and an agent
+    kinds: np.ndarray  # (targets,), the kind of crash that each would cause, as an index into KINDS
+    odds: np.ndarray  # (targets,), of being drawn; 0 once the scene has had a case of that kind
     elites: list[tuple[float, int, np.ndarray]] = field(default_factory=list)  # danger, target, genes; the best first
     case: Case | None = None  # until the search ends, its agent is a row of the window, and not yet the scene's number
     window: int = 0  # the case's
-    until: float = np.inf  # in rollouts, once it has a case
-    barren: int = 0
+    until: float = np.inf  # once it has a case, the search stops at this many rollouts
+    rounds_without_threat: int = 0
 
     def propose(self, count: int, guided: bool) -> tuple[np.ndarray, np.ndarray]:
         """Return targets and genes. The first half are mutants of those that came closest to a crash, if any did."""
@@ -94,8 +94,8 @@ class GroupSearch:
         self.engine, self._guided = trials.engine, budget.search == "guided"
         trials.begin(anchors)
         self._ratings = rate_for_attack(self.engine.simulator, self.engine.running).cpu().numpy()
-        self._before = trials.planner(trials.steps)
-        before, nobody = self._before, torch.full((len(anchors),), -1, device=self.engine.device)
+        self._unattacked = trials.planner(trials.steps)
+        before, nobody = self._unattacked, torch.full((len(anchors),), -1, device=self.engine.device)
         wanted = (before.blamed & (before.steps <= trials.last_step))[: len(anchors)]
         self._keepable = trials.expert(anchors, nobody, before.actions[: len(anchors)], wanted).escaped.cpu().numpy()
         self.searches = [self._scene_search(scene) for scene in np.unique(self.starts["scene"]).tolist()]
@@ -104,13 +104,13 @@ class GroupSearch:
         if self.trials.adversaries.policy is not None:
             return self._play_policy()
         with progress("Searching", "scene", total=len(self.searches), miniters=0) as bar:
-            while searches := [search for search in self.searches if self._left(search) > 0]:
+            while searches := [search for search in self.searches if self._rollouts_left(search) > 0]:
                 bar.update(len(self.searches) - len(searches) - bar.n)
                 self._play_round(searches[: self.engine.num_envs // FEWEST])
 
     def _scene_search(self, scene: int) -> SceneSearch:
         starts = np.flatnonzero(self.starts["scene"] == scene)
-        ends, window_in = self._before.end[starts], cache(self.engine.simulator.scene_batch.get)  # starts share windows
+        ends, window_in = self._unattacked.end[starts], cache(self.engine.simulator.scene_batch.get)  # read each once
         targets, kinds = [np.zeros((0, 2), int)], [np.zeros(0, int)]
         for start in starts[ends == ENDED_AT_HORIZON]:
             agents = np.flatnonzero(np.isfinite(self._ratings[start]))
@@ -122,15 +122,20 @@ class GroupSearch:
             scene, rng, len(starts), *before, found, np.concatenate(kinds), 1 / self._ratings[tuple(found.T)]
         )
 
-    def _left(self, search: SceneSearch) -> int:
-        hopeless = search.failed_before or not search.odds.any() or search.barren >= PATIENCE
+    def _rollouts_left(self, search: SceneSearch) -> int:
+        hopeless = search.failed_before or not search.odds.any() or search.rounds_without_threat >= PATIENCE
         return 0 if hopeless else int(min(self.budget.rollouts, search.until)) - search.rollouts
 
     def _play_round(self, searches: list[SceneSearch]) -> None:
-        share = min(self.engine.num_envs // len(searches), MOST if self._guided else 4 * MOST)
-        counts = [min(share, self._left(search)) for search in searches]
+        """Draft manoeuvres for these scenes, play a few of those that threaten, and keep crashes and near misses.
+
+        `owners` (the scene's place in `searches`), `targets`, `genes`, `starts` and `agents` have a row for each
+        draft. Env `i` plays draft `chosen[i]`.
+        """
+        per_scene = min(self.engine.num_envs // len(searches), MOST if self._guided else 4 * MOST)
+        counts = [min(per_scene, self._rollouts_left(search)) for search in searches]
         proposed = [
-            search.propose(share * DRAFTS if self._guided else count, self._guided)
+            search.propose(per_scene * DRAFTS if self._guided else count, self._guided)
             for search, count in zip(searches, counts, strict=True)
         ]
         owners = np.arange(len(searches)).repeat([len(targets) for targets, _ in proposed])
@@ -147,7 +152,7 @@ class GroupSearch:
                 for search, part, count in zip(searches, parts, counts, strict=True)
             ]
             for search, own in zip(searches, picks, strict=True):
-                search.barren = 0 if len(own) else search.barren + 1
+                search.rounds_without_threat = 0 if len(own) else search.rounds_without_threat + 1
             if not len(chosen := np.concatenate(picks)):
                 return
 
@@ -170,13 +175,13 @@ class GroupSearch:
         places = np.column_stack([self.starts["slot"][starts], self.starts["frame"][starts], agents, starts])
         given = (torch.from_numpy(np.ascontiguousarray(each)).to(self.engine.device) for each in (places, genes))
         return draft(
-            self.engine.simulator.scene_batch, next(given), next(given), self._before.ego, self.trials.last_step
+            self.engine.simulator.scene_batch, next(given), next(given), self._unattacked.ego, self.trials.last_step
         )
 
     def _play_policy(self) -> None:
         """Play the learned adversary once from each start, with the agent that an env would choose."""
         engine, count = self.engine, len(self.starts)
-        self.trials.begin(self.starts, wanted := self._before.end[:count] == ENDED_AT_HORIZON)
+        self.trials.begin(self.starts, wanted := self._unattacked.end[:count] == ENDED_AT_HORIZON)
         agents = self.trials.adversaries.choose(engine.simulator, engine.specs, engine.running)[:count, 0]
         played = self.trials.planner(self.trials.last_step, agents)
         blamed = played.blamed[:count] & wanted & (agents >= 0).cpu().numpy()
@@ -188,7 +193,10 @@ class GroupSearch:
                     self._keep(search, target, played, escapes, start)
 
     def _keep(self, search: SceneSearch, target: int, played: Played, escapes: Escapes, env: int) -> None:
-        """Make a crash the scene's case, unless the scene has one of a rarer kind, or a harder one of the same kind."""
+        """Make a crash the scene's case, unless the scene has one of a rarer kind, or a harder one of the same kind.
+
+        The scene's search then stops. If this kind of crash is common, it first tries other kinds for a while.
+        """
         (start, agent), events = search.targets[target], played.events[env]
         kind = KINDS[search.kinds[target]] if events[s.CONTACT_AGENT] == agent else "bystander"
         kind = "off_road" if played.end[env] == ENDED_OFF_ROAD else kind
@@ -214,6 +222,6 @@ class GroupSearch:
             "detected": None,
         }
         search.window = int(self.starts["window"][start])
-        usual = self._guided and self.counts[kind] > USUAL_SHARE * self.counts.total()
-        search.until, search.elites = first_found + VARIETY_ROLLOUTS * usual, []
+        common = self._guided and self.counts[kind] > USUAL_SHARE * self.counts.total()
+        search.until, search.elites = first_found + VARIETY_ROLLOUTS * common, []
         search.odds[search.kinds == search.kinds[target]] = 0

@@ -1,4 +1,4 @@
-"""Plays the planner and the expert against one adversary each, a batch at a time, and says which trials to keep."""
+"""Plays the planner and the expert against one adversary each, a batch at a time, and says how each trial went."""
 
 from typing import NamedTuple
 
@@ -23,7 +23,7 @@ class Played(NamedTuple):
     end: np.ndarray
     steps: np.ndarray
     events: np.ndarray  # (envs, 17), of its last step
-    blamed: np.ndarray  # bool: the ego failed beyond doubt, and the adversary committed no foul
+    blamed: np.ndarray  # bool: the ego failed, by more than a nudge, and the adversary committed no foul
     danger: np.ndarray  # from 0 to 1 for a near miss, and above that for a crash
     ego: Tensor  # (envs, steps + 1, 11)
     actions: Tensor  # (envs, steps, 2), the adversary's

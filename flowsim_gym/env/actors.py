@@ -13,6 +13,7 @@ class Actor:
     """Controls some agents in every env. Its state is a dict of tensors with the envs first, so that it can be forked.
 
     The engine holds that state. Agents that no actor controls follow their logs inside the simulator's own kernel.
+    That kernel also does the braking of reactive traffic, so the two built-in kinds only set `reactive`.
     """
 
     role, name = "traffic", "custom"  # how reports list it

@@ -63,6 +63,7 @@ def to_host(tensor: Tensor) -> np.ndarray:
 class EnvBase:
     """What the Gymnasium and PettingZoo envs have in common. It converts between users' values and the engine's.
 
+    The `_take` methods turn what users pass into batched tensors, and the `_give` methods convert back.
     `batch` is `(envs,)` for a vector env, and `()` for a single one.
     """
 

@@ -25,8 +25,8 @@ from flowsim_gym.planners.loading import load_planner
 from flowsim_gym.progress import say_once
 from flowsim_gym.sim.kernels import choose_device
 
-# A GPU takes as long over one env's simulation as over thousands, so a few are better left to the host.
-MOST_HOSTED_ENVS, MOST_HOSTED_VALUES = 32, 2**20  # the second of all their latents, which cross at each step
+# A GPU takes as long over one env's simulation as over thousands, so a few are better simulated on the CPU.
+MOST_HOSTED_ENVS, MOST_HOSTED_VALUES = 32, 2**20  # the values are of all their latents, copied at each step
 
 
 @torch.inference_mode(False)
@@ -66,6 +66,7 @@ def _traffic(traffic: object, device: torch.device) -> Actor:
 
 
 def _suits_the_host(settings: Settings, num_envs: int, planner: Planner) -> bool:
+    """Return whether to simulate on the CPU even where the networks run on a GPU."""
     few = num_envs <= MOST_HOSTED_ENVS and num_envs * latent_space(planner).size <= MOST_HOSTED_VALUES
     users_code = callable(settings.adversary) or callable(settings.reward) or settings.traffic not in list(TRAFFIC)
     return few and is_replayable(planner.plan) and not settings.tensors and not users_code

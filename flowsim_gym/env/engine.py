@@ -40,6 +40,8 @@ TALLIED_PROGRESS_M, TALLIED_ANCHOR_DISTANCE_M, FIRST_TERM = range(3)
 
 
 class EpisodeRules(NamedTuple):
+    """The settings that the engine itself reads. Those without a comment are the env's keywords of the same name."""
+
     protocol: Protocol  # which latent each prediction starts from
     horizon: tuple[int, int]  # the fewest and the most steps of an episode
     favour_failures: float = 0.0
@@ -62,6 +64,7 @@ class Engine:
     """Plays `num_envs` episodes at once. `build_engine` makes one from the env's settings.
 
     All its tensors are on `device`. The networks run on `network_device`, which differs for a few envs beside a GPU.
+    `planner` is the `Planner` itself, and `heads` is the `FrozenPlanner` that runs it on packed latents.
     """
 
     @torch.inference_mode(False)
@@ -115,7 +118,7 @@ class Engine:
         The adversaries' `actions` (envs, slots, 2) are by default those of their policy.
         """
         moving = self.running if mask is None else self.running & mask
-        self._sampler.tick()
+        self._sampler.tick()  # the pool may swap in other windows for later resets
         controls, actor_states = self._ask_actors(moving, actions)
         scores = self._score_plans(plans, moving)
         previous, ego_before = self._remember_the_present()
@@ -150,23 +153,25 @@ class Engine:
     def _remember_the_present(self) -> tuple[Anchor | None, Tensor]:
         """Return what the protocol and the planner's memory need of the state that the step is about to leave."""
         state, ego = self._state, self.simulator.state.ego
-        if self.rules.show_memory and state.memory:  # the policy outside cannot move the memory on
-            self.plan(state.latent)
+        if self.rules.show_memory and state.memory:  # the user's policy may never call `plan`
+            self.plan(state.latent)  # only to set `next_memory`
         return self.rules.protocol.remember(self.simulator, state.latent), ego.clone() if state.memory else ego
 
     def _predict_latents(self, moving: Tensor, previous: Anchor | None) -> AnchorChoice:
+        """Choose each env's anchor, and replace the moving envs' latents with the source's."""
         state = self._state
         choice = self.rules.protocol.choose(self._pool, self.simulator, state.specs.first_frame, previous)
-        state.latent = self._observe(choice.anchor, moving)
-        if previous is None:  # a chain of predictions goes back to the reset's frame
+        state.latent = self._latents_from_source(choice.anchor, moving)
+        if previous is None:  # otherwise predictions are chained, and `anchor_frame` stays the reset's
             state.anchor_frame = choice.anchor.frame.where(moving, state.anchor_frame)
         return choice
 
     def _end_episodes(self, moving: Tensor, choice: AnchorChoice) -> None:
+        """Decide which of the moving envs' episodes end, and tally their progress and distance from the anchor."""
         state, sim = self._state, self.simulator.state
         state.end = state.end.clone()
-        news = moving, sim.events, sim.frame, state.specs.first_frame, state.specs.horizon, choice.untrained
-        launch(conclude_step, self.num_envs, self.device, *news, choice.distance_m, state.end, state.tallies)
+        inputs = moving, sim.events, sim.frame, state.specs.first_frame, state.specs.horizon, choice.untrained
+        launch(conclude_step, self.num_envs, self.device, *inputs, choice.distance_m, state.end, state.tallies)
         if self.failure_rates.favour:
             self.failure_rates.record(state.specs, moving & ~self.running, ends.is_failure(state.end))
 
@@ -226,20 +231,23 @@ class Engine:
         state.latent = _fill(mask, rows, lambda rows: self._pool.latent_at(slot, frame, rows), state.latent)
         if self.store.edited or self.dataset.hazards:  # a stored latent shows the log, so not what an edit changed
             touched = self.simulator.scene_batch.slots.padded.touched[slot, frame]
-            state.latent = self._observe(Anchor(state.latent, frame), touched & mask)
+            state.latent = self._latents_from_source(Anchor(state.latent, frame), touched & mask)
         state.end, state.anchor_frame = state.end.masked_fill(mask, ends.RUNNING), frame.where(mask, state.anchor_frame)
         state.tallies.masked_fill_(mask[:, None], 0)
         fresh = self.planner.initial_state(self.num_envs, self.device)
         state.memory = choose_each(mask, fresh, state.memory)
         state.next_memory = choose_each(mask, fresh, state.next_memory)
 
-    def _observe(self, anchor: Anchor, mask: Tensor) -> Tensor:
+    def _latents_from_source(self, anchor: Anchor, mask: Tensor) -> Tensor:
         """Return new latents for the envs in `mask`, and the present ones for the rest."""
         keys, rows = self.specs.key, self._rows_worth_picking(mask)
         return _fill(mask, rows, lambda rows: self.source(self.simulator, anchor, keys, rows).float(), self.latent)
 
     def _rows_worth_picking(self, mask: Tensor) -> Tensor | None:
-        """Return the mask's rows, or None on a GPU, where that would wait and each count would need its own graph."""
+        """Return the indices of the envs in `mask`, or None if it is quicker to compute every env.
+
+        That is so on a GPU, where finding them would wait for the device, and each count would need a CUDA graph.
+        """
         worth = self.network_device.type == "cpu" or (mask.is_cpu and not mask.any())
         return mask.nonzero()[:, 0] if worth else None
 
@@ -294,6 +302,7 @@ class Engine:
         )
 
     def outcome(self) -> Outcome:
+        """Return every env's observation, reward, ends and info, as of the last step or reset."""
         state, sim = self._state, self.simulator.state
         scene, first_frame, _ = self._spans.index_select(0, state.specs.window).unbind(1)
         info = {
@@ -403,6 +412,7 @@ def conclude_step(
     end: Array,
     tallies: Array,
 ) -> None:
+    """Write one env's `end` and `tallies` after a step. This is the kernel of `Engine._end_episodes`."""
     if moving[env]:
         end[env] = ends.end_after(events[env], no_anchor[env], first_frames[env] + horizons[env] - frames[env])
         tallies[env, TALLIED_PROGRESS_M] += events[env, s.PROGRESS_M]
@@ -410,7 +420,10 @@ def conclude_step(
 
 
 def _fill(mask: Tensor, rows: Tensor | None, make: Callable[[Tensor | None], Tensor], others: Tensor) -> Tensor:
-    """Return `others` with new rows for the envs of `mask`, whose `rows` may be known. `make(None)` makes every row."""
+    """Return `others`, with the rows of the envs in `mask` replaced by what `make` computes.
+
+    `rows` lists those envs, so that only they are computed. If it is None, `make(None)` computes every env.
+    """
     if rows is None:
         return choose(mask, make(None), others)
     if len(rows) == len(mask):

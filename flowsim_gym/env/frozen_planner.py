@@ -8,7 +8,10 @@ from flowsim_gym.planners.base import Planner, Tensors, latent_space, placed_on
 
 
 class FrozenPlanner:
-    """Takes and returns tensors on `device`. A replayable `plan` runs on `network_device`, in `precision`."""
+    """Runs a planner on packed latents, without gradients. It takes and returns tensors on `device`.
+
+    A `plan` that is marked `@replayable` runs through `Inference`, on `network_device` and in `precision`.
+    """
 
     def __init__(self, planner: Planner, device: torch.device, network_device: torch.device, precision: str) -> None:
         self.device, self.network_device, self.precision = device, network_device, precision

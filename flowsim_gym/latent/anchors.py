@@ -1,4 +1,4 @@
-"""The logged frames at which episodes may start."""
+"""The logged frames at which episodes may start. What one prediction starts from is a `conditions.Anchor`."""
 
 import numpy as np
 

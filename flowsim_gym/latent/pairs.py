@@ -35,7 +35,10 @@ class Pairs:
     The stores of a mixture give pairs in proportion to their weights. Anchors are more often near in time than far.
 
     A frame is never its own anchor, which would teach copying. A predictor is not told the gap, so to it a gap of 0
-    is a short move through a world that stands still. `swap_share` of the pairs get the anchor's latent of another.
+    is a short move through a world that stands still.
+
+    In `swap_share` of the pairs, the anchor's latent is replaced by another pair's, while the conditions stay true.
+    That teaches the predictor to trust the conditions over the anchor.
 
     In a distributed run, every process draws the whole batch, and reads only its own `rows` of it.
     """
@@ -76,6 +79,7 @@ class Pairs:
         return {origin: list(logs) for origin, logs in found.items()}
 
     def batch(self, step: int) -> Batch:
+        """Draw a window, a target frame and an anchor for each pair, and put the simulator at the targets."""
         if step == self._step + 1:
             self.pool.tick()
         else:
@@ -88,8 +92,9 @@ class Pairs:
         window, slot = rng.choice(drawable, self.size, p=odds / odds.sum()).T
         target = _draw(rng, self._targets[window])
         anchor = _draw(rng, self._odds[target] * self._encoded[window])
-        lender = np.arange(self.size) - (rng.random(self.size) < self._swap_share)
-        own = np.stack([slot, target, anchor, slot[lender], anchor[lender]])[:, self.rows].copy()
+        # Each pair reads its anchor's latent from its own row or, if it is swapped, from the row before.
+        latent_row = np.arange(self.size) - (rng.random(self.size) < self._swap_share)
+        own = np.stack([slot, target, anchor, slot[latent_row], anchor[latent_row]])[:, self.rows].copy()
         slots, targets, anchors, *lent = torch.from_numpy(own).to(self.pool.device)
         self._simulator.start(slots, targets)
         return Batch(self._simulator, Anchor(self.pool.latent_at(*lent), anchors), self.pool.latent_at(slots, targets))

@@ -25,7 +25,8 @@ class Pool:
 
     `stock` keeps windows resident, so that resets can draw on them without the host. If they all fit in `budget_mb`,
     they stay. Otherwise the pool is double-buffered: envs reset from one half while the next content of the other is
-    read in the background. The halves swap at fixed ticks, in a seeded order that covers every window.
+    read in the background. A tick is one step of the envs or of training, and a turn is the fixed number of ticks
+    between two swaps. The windows come in a seeded order that covers them all.
     Each half holds windows of every member of a mixture, in proportion to its weight as far as it has enough.
     A dataset with hazards adds new ones at each reading, so its pool always swaps.
 

@@ -29,12 +29,12 @@ class AnchorChoice(NamedTuple):
 
 
 class Protocol:
-    """Predicts every latent from the frame at which its episode began. Subclasses choose otherwise.
+    """The "anchored" protocol, and the base of the others. It predicts from the frame at which the episode began.
 
     A frame from later in the log shows the future, so none is taken unless `later_anchors` allows it.
     """
 
-    name, searches = "anchored", False
+    name, searches = "anchored", False  # one that searches considers every encoded frame of the window
 
     def __init__(self, source: Source, later_anchors: bool = False) -> None:
         least_s, most_s = source.gaps_s
@@ -50,6 +50,7 @@ class Protocol:
         return None
 
     def choose(self, pool: Pool, simulator: Simulator, reset_frame: Tensor, previous: Any = None) -> AnchorChoice:
+        """Return each env's anchor for the present state. `previous` is what `remember` returned before the step."""
         frame, distance_m = reset_frame.clone(), torch.empty(simulator.envs, device=simulator.device)
         untrained = torch.empty_like(distance_m, dtype=torch.bool)
         simulator.run(find_anchor, self.searches, pool.encoded, *self._range, frame, distance_m, untrained)

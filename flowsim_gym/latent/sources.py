@@ -30,6 +30,8 @@ NOISE_OFFSETS, FRAME_STRIDE = 2**20, 648_047
 
 
 class Source(Protocol):
+    """Gives the env its latents. `gaps_s` and `max_distance_m` limit its anchors, as a `Predictor`'s do."""
+
     name: str
     gaps_s: tuple[float, float]
     max_distance_m: float
@@ -48,16 +50,15 @@ class Predicted:
         self.conditions = conditions_for(self.predictor, space)
         self._values = space.size + self.conditions.size
         table = _noise_table(space.size, device) if predictor.uses_noise else None
-        self.run = partial(
-            _predict, self.predictor, space, self.conditions, table
-        )  # as `predict`, but plainly and on `device`
+        # This is `predict` without an inference back end. It takes and returns tensors on `device`.
+        self.run = partial(_predict, self.predictor, space, self.conditions, table)
         self._inference = None
         if is_replayable(predictor.predict):
             self._inference = Inference(self.run, self.predictor, device, precision)
 
     def __call__(self, simulator: Simulator, anchor: Anchor, keys: Tensor, rows: Tensor | None = None) -> Tensor:
         parts = count_parts(simulator.envs if rows is None else len(rows), self._values, self._device)
-        if parts > 1:  # here, so that the conditions of a large batch never exist all at once
+        if parts > 1:  # split a large batch here, so that its conditions never exist all at once
             rows = torch.arange(simulator.envs, device=simulator.device) if rows is None else rows
             return torch.cat([self(simulator, anchor, keys, part) for part in rows.tensor_split(parts)])
         latent, keys = anchor.latent, noise_keys(simulator, keys)

@@ -64,10 +64,11 @@ def train_predictor(
         signature_of(latents.on_disk[0], planner, device),
         pairs.logs_by_origin,
     )
-    _survey(pairs, predictor)
+    _fit_standardisation(pairs, predictor)
     saliences = _saliences(pairs, planner, predictor) if weight else []
 
     def losses_at(step: int) -> dict[str, Tensor]:
+        """Return one batch's losses. They are summed over processes, so each is weighted by this one's share."""
         batch = pairs.batch(step)
         conditions = predictor.conditions(batch.simulator, batch.anchor)
         anchors, targets, errors = predictor.standardise(batch.anchor.latent), predictor.standardise(batch.target), []
@@ -106,9 +107,9 @@ def _split(
     """Return pairs to train on, and pairs from other logs to validate on. The split is the same for every seed."""
     gaps_s = (settings.min_gap_s, settings.max_gap_s)
 
-    def pairs_of(logs: list[str], share: float, seed: int, swap_share: float) -> Pairs:
+    def pairs_of(logs: list[str], pool_share: float, seed: int, swap_share: float) -> Pairs:
         pool = Pool(
-            Dataset(latents, cameras=latent_space(planner).cameras, edits=False), device, share * settings.pool_mb
+            Dataset(latents, cameras=latent_space(planner).cameras, edits=False), device, pool_share * settings.pool_mb
         )
         return Pairs(pool, logs, gaps_s, settings.batch, seed, swap_share, dist)
 
@@ -127,7 +128,7 @@ def _batches(pairs: Pairs, count: int, predictor: LearnedPredictor, title: str) 
     return map(pairs.batch, progress(title, "batch", range(math.ceil(count / pairs.size))))
 
 
-def _survey(pairs: Pairs, predictor: LearnedPredictor) -> None:
+def _fit_standardisation(pairs: Pairs, predictor: LearnedPredictor) -> None:
     """Record each channel's mean and spread in the network that predicts it."""
     space = predictor.space
     moments = [

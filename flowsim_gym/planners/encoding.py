@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from flowsim_gym.distributed import SINGLE_PROCESS, DistributedContext
-from flowsim_gym.errors import InputError, MismatchError, MissingError
+from flowsim_gym.errors import MismatchError, MissingError
 from flowsim_gym.planners.base import Planner, Tensors, encode_packed, latent_space, placed_on
 from flowsim_gym.planners.calibration import calibration
 from flowsim_gym.planners.encoder_check import check_latents, encode_command, most_frames, sign_encoder
@@ -54,8 +54,6 @@ def encode_store(
     dist.agree(device, {"store": store.identity, "encoder": planner.fingerprint})
     planner, latents = placed_on(planner, device), Latents(store, planner.fingerprint)
     space, folder = latent_space(planner), sensor_folder(store, planner, sensors)
-    if planner.reads_previous_latent and folder is None:
-        raise InputError(f"Planner {planner.name} reads its previous latent, which needs `sensors`. Name them.")
     offered = dist.on_main(lambda: _find_sensors(latents, planner, folder) if folder else None)
     signature = dist.on_main(lambda: _check_and_sign(latents, planner, offered, device, sensors))
     with ThreadPoolExecutor(workers) as readers:

@@ -187,6 +187,7 @@ def advance(
     scratch: Scratch,
     reactive: bool,
 ) -> None:
+    """Move one env on by 0.5 s: move its agents, track the plan in substeps, and then write its events and status."""
     window, frame = window_in(slots, state.slot[env]), state.frame[env]
     if not mask[env] or frame + 1 >= len(window.ego):
         return
