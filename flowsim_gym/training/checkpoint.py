@@ -11,7 +11,7 @@ from flowsim_gym.distributed import SINGLE_PROCESS, DistributedContext
 from flowsim_gym.errors import InputError
 from flowsim_gym.files import dump_header, parse_header, write_atomically
 
-VERSION = 1
+VERSION = 2
 
 
 def checkpoint_path(out: Path) -> Path:
@@ -32,10 +32,12 @@ class Checkpoint:
         if (content := self._dist.on_main(lambda: self.path.read_bytes() if self.path.exists() else None)) is None:
             return None
         line, _, rest = content.partition(b"\n")
-        if parse_header(line, "checkpoint", VERSION, self.path).get("content") != zlib.crc32(rest):
+        if (header := parse_header(line, "checkpoint", VERSION, self.path))["version"] < VERSION:
+            raise InputError(f"{self.path} is from an earlier release. Finish the run with that release, or delete it.")
+        if header.get("content") != zlib.crc32(rest):
             raise InputError(f"{self.path} is damaged. Restore it from a copy, or delete it to start anew.")
         saved = torch.load(io.BytesIO(rest), map_location="cpu", weights_only=True)
-        then = {"optimiser": "muon"} | saved.get("settings", {})  # release 0.1 had no other, and named none
+        then = saved["settings"]
         if changed := {key: then.get(key) for key, now in self._settings.items() if then.get(key) != now}:
             raise InputError(f"{self.path} is from a run with other settings: {changed}. Use those, or delete it.")
         return saved["state"]

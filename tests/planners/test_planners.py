@@ -6,6 +6,7 @@ import torch
 from support.paths import CPU
 
 from flowsim_gym.errors import InputError, MissingError
+from flowsim_gym.files import dump_header
 from flowsim_gym.imitation.dagger import imitate
 from flowsim_gym.imitation.settings import ImitationSettings
 from flowsim_gym.planners.loading import SHIPPED_PLANNERS, load_planner, save_planner
@@ -89,5 +90,8 @@ def test_a_killed_run_goes_on_from_its_checkpoint(tmp_path, monkeypatch):
     (tmp_path / "damaged.resume").write_bytes((tmp_path / "killed.resume").read_bytes()[:900])
     with pytest.raises(InputError, match="resume is damaged"):
         run(tmp_path / "damaged")
+    (tmp_path / "old.resume").write_text(dump_header("checkpoint", 1))
+    with pytest.raises(InputError, match="from an earlier release"):
+        run(tmp_path / "old")
     steps, weight = run(tmp_path / "killed")
     assert steps == [4, 5] and torch.equal(weight, run(tmp_path / "whole")[1])
