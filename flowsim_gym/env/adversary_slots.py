@@ -69,9 +69,7 @@ class AdversarySlots(Actor):
         views = adversary_views(simulator, specs).flatten(0, 1)
         if not isinstance(actions := self.policy(views), Tensor) or actions.shape != (len(views), 2):
             raise InputError("An adversary must turn a tensor of observations (batch, 79) into actions (batch, 2).")
-        if actions.is_cpu and not actions.isfinite().all():  # on a GPU, looking would wait for it
-            raise InputError("The adversary's actions hold NaN or infinity, so the env did not move. Check it.")
-        return actions.nan_to_num().view(simulator.envs, -1, 2)
+        return actions.reshape(simulator.envs, -1, 2)
 
 
 def rate_for_attack(simulator: Simulator, mask: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from torch import Tensor
 from flowsim_gym.env.build import build_engine
 from flowsim_gym.env.ends import END_NAMES
 from flowsim_gym.env.engine import Outcome
+from flowsim_gym.env.finite_check import all_finite
 from flowsim_gym.env.picture import draw_env, draw_envs
 from flowsim_gym.env.settings import RENDER_MODES, Settings
 from flowsim_gym.env.state import Snapshot
@@ -46,11 +47,6 @@ def take_seeds(seed: Any, envs: int, entropy: np.random.Generator | None) -> lis
     if len(seeds) != envs:
         raise InputError(f"Give one seed, or a list of {envs}; this list has {len(seeds)}.")
     return [int(entropy.integers(2**62)) if each is None and entropy else each for each in seeds]
-
-
-def all_finite(batch: Tensor) -> Tensor:
-    """Return whether each row is finite. Only a finite number less itself is 0, and this is quicker than `isfinite`."""
-    return (batch - batch).flatten(1).sum(1) == 0
 
 
 def to_host(tensor: Tensor) -> np.ndarray:

@@ -48,7 +48,9 @@ def build_engine(settings: Settings, num_envs: int, autoreset: bool = False) -> 
     ]
     reward = REWARDS[settings.reward] if isinstance(settings.reward, str) else Reward(settings.reward)
     horizon = horizon_steps(settings.horizon_s)
-    rules = EpisodeRules(protocol, horizon, settings.favour_failures, settings.show_memory, settings.pool_mb, autoreset)
+    rules = EpisodeRules(
+        protocol, horizon, settings.favour_failures, settings.show_memory, settings.pool_mb, autoreset, settings.tensors
+    )
     if any(member.origin == "generated" for member in dataset.members) or loaded.reads_builtin_sensor:
         seen = ", seen through a synthetic sensor" * loaded.reads_builtin_sensor
         seen += " by a stand-in planner" * isinstance(loaded, CompactPlanner)

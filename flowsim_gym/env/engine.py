@@ -10,9 +10,10 @@ from torch import Tensor
 from flowsim_gym.env import ends
 from flowsim_gym.env.actors import Actor
 from flowsim_gym.env.failure_rates import FailureRates
+from flowsim_gym.env.finite_check import FiniteCheck, all_finite
 from flowsim_gym.env.frozen_planner import FrozenPlanner
 from flowsim_gym.env.reset_sampler import ResetSampler
-from flowsim_gym.env.rewards import Reward
+from flowsim_gym.env.rewards import REWARDS, Reward
 from flowsim_gym.env.state import EpisodeSpecs, EpisodeState, Snapshot, choose, choose_each
 from flowsim_gym.env.step import Step
 from flowsim_gym.env.unmapped import describe_unmapped
@@ -37,6 +38,8 @@ from flowsim_gym.sim.simulator import Simulator
 
 # The columns of `EpisodeState.tallies`. The reward's terms and its sub-scores come after the first two.
 TALLIED_PROGRESS_M, TALLIED_ANCHOR_DISTANCE_M, FIRST_TERM = range(3)
+# What an error blames for NaN in each of the keywords that actors give the simulator.
+CULPRITS = {"actions": "The adversary's actions hold", "placed": "The traffic model predicted"}
 
 
 class EpisodeRules(NamedTuple):
@@ -48,6 +51,7 @@ class EpisodeRules(NamedTuple):
     show_memory: bool = False
     pool_mb: float = 1000.0
     autoreset: bool = False  # if so, windows stay on the device, so that `restart` needs no host
+    tensors: bool = False  # if so, a step does not wait for a GPU
 
 
 class Outcome(NamedTuple):
@@ -88,6 +92,7 @@ class Engine:
         reactive, slots = any(actor.reactive for actor in actors), sum(actor.adversary_slots for actor in actors)
         self.simulator = Simulator(self._pool.scene_batch, num_envs, self.planner.poses, reactive, slots)
         self._reward, self._scorer, self._plan_key = reward, Scorer(self.simulator), 0
+        self.finite_check = FiniteCheck(deferred=rules.tensors and self.device.type == "cuda")
         self._spans = torch.from_numpy(dataset.spans).to(self.device)
 
         zeros, memory = torch.zeros(num_envs, device=self.device), self.planner.initial_state(num_envs, self.device)
@@ -126,7 +131,8 @@ class Engine:
         choice = self._predict_latents(moving, previous)
         self._end_episodes(moving, choice)
         self._advance_memories(moving, ego_before, actor_states)
-        self._pay_rewards(moving, scores)  # last, so that the step is whole even if a user's reward function raises
+        self._pay_rewards(moving, scores)  # late, so that the step is whole even if a user's reward function raises
+        self._check_results(moving)
 
     def _ask_actors(self, moving: Tensor, actions: Tensor | None) -> tuple[dict[str, Any], list[Tensors]]:
         """Return what the actors want of the simulator's step, and their states after it."""
@@ -137,7 +143,10 @@ class Engine:
                 own, state = actor.act(self.simulator, self.specs, moving, state)
                 controls.update(own)
             states.append(state)
-        return controls if actions is None else controls | {"actions": actions}, states
+        controls |= {} if actions is None else {"actions": actions}
+        for keyword, values in controls.items():
+            self.finite_check.add(moving & ~all_finite(values), CULPRITS[keyword])
+        return {keyword: values.nan_to_num() for keyword, values in controls.items()}, states
 
     def _score_plans(self, plans: Tensor, moving: Tensor) -> Tensors:
         """Return NAVSIM's scores of the plans from the present state, if the reward is one of those scores."""
@@ -186,12 +195,20 @@ class Engine:
         earned = [*terms.values(), *(scores[name].nan_to_num(1) for name in self._reward.sub_scores)]
         self._state.tallies[:, FIRST_TERM:] = torch.stack(earned, 1).where(moving[:, None], 0)
 
+    def _check_results(self, moving: Tensor) -> None:
+        """Refuse NaN from users' code. Our own is spared the cost of looking."""
+        if self.source.is_custom:
+            self.finite_check.add(moving & ~all_finite(self.latent), f"The latents of source {self.source.name} hold")
+        if self._reward not in REWARDS.values():
+            self.finite_check.add(~self.reward().isfinite(), "The reward function gave")
+
     # Starting and ending episodes.
 
     def reset(
         self, seeds: Sequence[int | None], options: Mapping[str, Any] | None = None, mask: np.ndarray | None = None
     ) -> None:
         """Start new episodes in the envs of `mask`. An env with no seed goes on with the series of its last one."""
+        self.finite_check.raise_any()
         mask = np.ones(self.num_envs, bool) if mask is None else mask
         self._begin(self._sampler.draw(self.specs, seeds, options, mask))
         if seeds[0] is not None and mask.all():

@@ -12,10 +12,10 @@ from gymnasium.utils import EzPickle
 from pettingzoo import ParallelEnv
 from torch import Tensor
 
-from flowsim_gym.env.action_check import NonFiniteActionCheck
 from flowsim_gym.env.adversary_slots import adversary_views
-from flowsim_gym.env.base import METADATA, EnvBase, all_finite, take_seeds
+from flowsim_gym.env.base import METADATA, EnvBase, take_seeds
 from flowsim_gym.env.engine import Outcome
+from flowsim_gym.env.finite_check import all_finite
 from flowsim_gym.env.reset_sampler import RESET_OPTIONS
 from flowsim_gym.env.rewards import adversary_terms
 from flowsim_gym.env.settings import read_settings
@@ -25,6 +25,7 @@ from flowsim_gym.sim.adversary_view import FEATURES, LARGEST
 from flowsim_gym.sim.baselines import log_plans
 
 EGO, EGOS = "ego", ("player", "planner", "log")
+MOST_DRAWS = 200
 SHARED_INFO = ("scene", "frame", "end", "collision", "off_road")
 
 ByAgent = dict[str, Any]
@@ -42,7 +43,7 @@ class MultiAgentBase(EnvBase):
         if ego != "player" and not settings.adversary_slots:
             raise InputError(f"With ego={ego!r} and no adversaries, nobody plays. Ask for 1 or more adversaries.")
         super().__init__(settings, batch)
-        self._action_check, self._ego = NonFiniteActionCheck(self.engine, settings.tensors), ego
+        self._ego = ego
         self._adversaries = [f"adversary_{slot}" for slot in range(settings.adversary_slots)]
         self.possible_agents = [EGO] * (ego == "player") + self._adversaries
         own = {EGO: self._spaces()} | {
@@ -58,7 +59,6 @@ class MultiAgentBase(EnvBase):
         return self.action_spaces[agent]
 
     def _reset(self, seed: Any, options: Any) -> None:
-        self._action_check.raise_any()
         self.engine.reset(
             take_seeds(seed, self.engine.num_envs, None if self._started else np.random.default_rng()), options
         )
@@ -86,7 +86,7 @@ class MultiAgentBase(EnvBase):
             if name in players:
                 steering[:, slot] = self._take(actions[name], (2,), f"action of {name}")
         finite = finite & (steering.isfinite().all(2) | ~playing).all(1)
-        self._action_check.add(~finite)
+        engine.finite_check.add(~finite, "The action held")
         engine.step(plans, finite, steering.nan_to_num() if self._adversaries else None)
         self._show()
         return self._outcomes(playing & finite[:, None])
@@ -143,8 +143,16 @@ class parallel_env(MultiAgentBase, ParallelEnv, EzPickle):  # the name is Pettin
             for key in options.keys() - RESET_OPTIONS:  # PettingZoo's own test passes one, so it cannot be an error
                 warnings.warn(f"{unknown('reset option', key, RESET_OPTIONS)} It is ignored.", stacklevel=2)
             options = {key: value for key, value in options.items() if key in RESET_OPTIONS}
-        self._reset(seed, options)
-        return self._observe()
+        chosen = isinstance(options, Mapping) and any(options.get(key) is not None for key in ("scene", "anchor"))
+        for draw in range(MOST_DRAWS):  # PettingZoo needs a player, and without the ego a scene may have none
+            self._reset(None if draw else seed, options)
+            if chosen or self._live():
+                return self._observe()
+        self.agents = []
+        raise InputError(
+            f"In {MOST_DRAWS} episodes, no road user was near enough to become an adversary, so nobody plays. "
+            "Choose busier scenes, a larger attacked_share, or ego='player'."
+        )
 
     def step(self, actions: ByAgent) -> tuple[ByAgent, ByAgent, ByAgent, ByAgent, ByAgent]:
         if not self.agents and (actions or not self._started):
@@ -189,7 +197,7 @@ class parallel_vector_env(MultiAgentBase, EzPickle):
         over = ~self.engine.running if EGO in self.possible_agents else ~self._playing().any(1)
         observations = last = self._observations(outcomes)
         *results, infos = self._results(outcomes)
-        if self._action_check.deferred or over.any():
+        if self.engine.finite_check.deferred or over.any():
             self.engine.restart(over)
             observations = self._observations(self._outcomes())
         infos = {name: info | {"final_obs": last[name], "restarted": self._give(over)} for name, info in infos.items()}

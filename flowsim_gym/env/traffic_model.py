@@ -95,10 +95,12 @@ class TrafficModel(Actor, ABC):
         moved, own = self.predict(view, own)
         free = present & (sim.agents[..., s.DRIVEN] != s.STEERED) & (bodies[..., c.SCRIPTED] == 0)
         controlled = state["controlled"] | (self.controls(view) & free)
-        self._check(moved, controlled & mask[:, None])
+        self._check_shape(moved, controlled)
         after = {name: seen[name].narrow(axis, 1, self.history_steps - 1) for name, axis in _TIME_AXES.items()}
         after |= {OWN + name: values for name, values in own.items()} | {"controlled": controlled}
-        placed = torch.cat([moved.float(), (controlled & moved.isfinite().all(-1))[..., None]], -1)
+        placed = torch.cat(
+            [moved.float().where(controlled[..., None], 0), (controlled & moved.isfinite().all(-1))[..., None]], -1
+        )
         return {"placed": placed}, choose_each(mask, after, state)
 
     def _fresh(self, simulator: Simulator) -> Tensors:
@@ -120,14 +122,12 @@ class TrafficModel(Actor, ABC):
         own = self.initial_state(simulator.envs, valid.shape[1], simulator.device)
         return state | {OWN + name: values for name, values in own.items()}
 
-    def _check(self, moved: Tensor, used: Tensor) -> None:
+    def _check_shape(self, moved: Tensor, used: Tensor) -> None:
         if not isinstance(moved, Tensor) or moved.shape != (*used.shape, 5):
             raise InputError(
                 f"Traffic model {self.name} must predict a tensor of shape {(*used.shape, 5)}: each agent's x, y, "
                 f"heading, vx and vy. It gave {getattr(moved, 'shape', type(moved))}."
             )
-        if moved.is_cpu and not moved[used].isfinite().all():  # on a GPU, looking would wait for it
-            raise InputError(f"Traffic model {self.name} predicted NaN or infinity, so the env did not move. Check it.")
 
 
 _TIME_AXES = {"history": 2, "valid": 2, "ego": 1}

@@ -11,9 +11,9 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from torch import Tensor
 
-from flowsim_gym.env.action_check import NonFiniteActionCheck, listed
 from flowsim_gym.env.base import METADATA, EnvBase, take_seed, take_seeds
 from flowsim_gym.env.engine import Outcome
+from flowsim_gym.env.finite_check import listed
 from flowsim_gym.env.settings import read_settings
 from flowsim_gym.errors import InputError, unknown
 
@@ -38,12 +38,10 @@ class FlowSimVectorEnv(EnvBase, VectorEnv[dict[str, Any], Any, Any], EzPickle):
         self.single_observation_space, self.single_action_space = self._spaces()
         self.observation_space = batch_space(self.single_observation_space, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)
-        self._action_check = NonFiniteActionCheck(self.engine, self.settings.tensors)
 
     def reset(
         self, *, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
     ) -> tuple[dict[str, Any], dict[str, Any]]:
-        self._action_check.raise_any()
         mask = None
         if isinstance(options, dict):
             options = dict(options)
@@ -65,11 +63,11 @@ class FlowSimVectorEnv(EnvBase, VectorEnv[dict[str, Any], Any, Any], EzPickle):
         engine, mode = self.engine, self.autoreset_mode
         plans, finite = self._take_action(actions)
         ended = ~engine.running
-        if mode is AutoresetMode.DISABLED and not self._action_check.deferred and ended.any():
+        if mode is AutoresetMode.DISABLED and not engine.finite_check.deferred and ended.any():
             raise ResetNeeded(
                 f"Envs {listed(ended)} have ended. Call reset(options={{'reset_mask': mask}}) for them first."
             )
-        self._action_check.add(~finite & ~ended)
+        engine.finite_check.add(~finite & ~ended, "The action held")
         engine.step(plans, finite)
         if mode is AutoresetMode.NEXT_STEP:
             self._restart(ended)
@@ -99,7 +97,7 @@ class FlowSimVectorEnv(EnvBase, VectorEnv[dict[str, Any], Any, Any], EzPickle):
         return self._observe()
 
     def _restart(self, ended: Tensor) -> bool:
-        needed = self._action_check.deferred or bool(ended.any())
+        needed = self.engine.finite_check.deferred or bool(ended.any())
         if needed:
             self.engine.restart(ended)
         return needed

@@ -35,6 +35,7 @@ class Source(Protocol):
     name: str
     gaps_s: tuple[float, float]
     max_distance_m: float
+    is_custom: bool  # whether a user's code makes its latents
 
     def __call__(self, simulator: Simulator, anchor: Anchor, keys: Tensor, rows: Tensor | None = None) -> Tensor:
         """Return the packed present latent of each env, or of those in `rows`. `keys` (envs,) fix the noise."""
@@ -46,6 +47,7 @@ class Predicted:
     def __init__(self, predictor: Predictor, planner: Planner, device: torch.device, precision: str) -> None:
         self.predictor, self.name, self._device = placed_on(predictor, device), predictor.name, device
         self.gaps_s, self.max_distance_m = predictor.gaps_s, predictor.max_distance_m
+        self.is_custom = type(predictor) not in (CopyAnchor, WarpAnchor, LearnedPredictor)
         space = latent_space(planner)
         self.conditions = conditions_for(self.predictor, space)
         self._values = space.size + self.conditions.size
@@ -103,7 +105,7 @@ def _predict(
 class Sensed:
     """Serves the true latents of the planner's built-in sensor."""
 
-    name, gaps_s, max_distance_m = "sensor", (-math.inf, math.inf), math.inf
+    name, gaps_s, max_distance_m, is_custom = "sensor", (-math.inf, math.inf), math.inf, True
 
     def __init__(self, planner: Planner) -> None:
         self.planner = planner

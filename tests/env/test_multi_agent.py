@@ -226,3 +226,13 @@ def test_bad_input_is_refused_and_nothing_moves(store):
     env = gym.make(ID, scenes=store, adversary=lambda views: views[:, :2] * torch.nan).unwrapped
     with pytest.raises(InputError, match="adversary's actions hold NaN"):
         env.step(env.plan(env.reset(seed=0)[0]))
+
+
+def test_without_the_ego_a_reset_always_has_a_player(tmp_path, planner):
+    empty, busy = road_scene(name="empty"), road_scene(agent(30, 0, 8), name="busy")
+    env = flowsim_gym.parallel_env(ego="log", scenes=store_of(tmp_path / "both", [empty, busy], planner))
+    assert [env.reset(seed=seed)[1][FIRST]["scene"] for seed in range(12)] == ["busy"] * 12
+    env = flowsim_gym.parallel_env(ego="log", scenes=store_of(tmp_path / "alone", [empty], planner))
+    with pytest.raises(InputError, match="nobody plays"):
+        env.reset(seed=0)
+    assert env.agents == []

@@ -107,7 +107,7 @@ def test_a_store_larger_than_the_pool_is_covered_reproducibly_and_rightly(store)
 def test_a_nan_action_is_named_and_nobody_moves(store, tensors):
     envs = gym.make_vec(ID, 3, scenes=store, tensors=tensors, device="cpu")
     frames = envs.reset(seed=0)[1]["frame"]
-    with pytest.raises(InputError, match="NaN or infinity for envs 1,"):
+    with pytest.raises(InputError, match=r"NaN or infinity for envs 1\. "):
         envs.step(np.stack([straight(1), straight(np.nan), straight(1)]))
     with pytest.raises(InputError, match=r"\(3, 8, 3\)"):
         envs.step(straight(1))

@@ -180,8 +180,8 @@ class HostReads(TorchDispatchMode):
 def test_as_it_runs_on_a_gpu_a_step_reads_nothing_back(store, env_id, keywords, monkeypatch):
     envs = gym.make_vec(env_id, 4, scenes=store, tensors=True, device="cpu", autoreset_mode="SameStep", **keywords)
     monkeypatch.setattr(Engine, "_rows_worth_picking", lambda self, mask: None)
-    monkeypatch.setattr(envs._action_check, "deferred", True)
-    monkeypatch.setattr(envs._action_check, "add", lambda bad: None)  # it reads only its copy on the host
+    monkeypatch.setattr(envs.engine.finite_check, "deferred", True)
+    monkeypatch.setattr(envs.engine.finite_check, "add", lambda *_: None)  # it reads only its copy on the host
     obs = envs.reset(seed=0)[0]
     for _ in range(2):  # the first step sets things up
         with HostReads() as reads:

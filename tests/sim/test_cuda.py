@@ -77,6 +77,6 @@ def test_on_cuda_a_nan_action_leaves_its_env_unmoved_and_raises_later(store):
     frames, plans = envs.reset(seed=0)[1]["frame"], envs.log_plan()
     plans[1] = torch.nan
     assert (envs.step(plans)[4]["frame"] - frames).tolist() == [1, 0]
-    with pytest.raises(InputError, match="envs 1,"):
+    with pytest.raises(InputError, match="envs 1 in an earlier step"):
         envs.step(envs.log_plan())
     envs.step(envs.log_plan())
