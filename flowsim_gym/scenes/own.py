@@ -21,7 +21,7 @@ from flowsim_gym.scenes.polyline import arc_lengths, interpolate, wrap
 from flowsim_gym.scenes.roadmap import Lane
 from flowsim_gym.scenes.scene import NOT_RECORDED, Recording, Scene
 from flowsim_gym.scenes.sensors import NO_FILE, pack_sensors
-from flowsim_gym.scenes.tables import EgoLog, check_lengths, coded, read_boxes, read_ego
+from flowsim_gym.scenes.tables import EgoLog, coded, read_boxes, read_by_frame, read_ego
 from flowsim_gym.scenes.timing import on_ticks, tick_times
 from flowsim_gym.scenes.validity import among, check_scene
 from flowsim_gym.scenes.vehicle import make_vehicle
@@ -80,7 +80,7 @@ def make_scene(
             without that the frames are 0.5 s apart. The simulator's frames are interpolated at every 0.5 s.
         lights: For each lane that begins at a traffic light, "green", "amber" or "red" at each frame.
         sensor_files: For each sensor, its file at each frame, or None where it has none, within the store's
-            `sensor_folder`.
+            `sensor_folder`. This and `lights` may be DataFrames too.
         rig: Whatever a planner needs to know of each sensor, in JSON's types or as arrays. An entry with width, height,
             intrinsics and ego_from_camera is a calibrated camera. A rig needs no sensor files.
         split: This log's own split, such as "train" or "test". By default it is that of its store.
@@ -102,9 +102,9 @@ def make_scene(
             poses=log.poses,
             motion=motion_of(rates),
             boxes=read_boxes(boxes, log, vehicle),
-            recording=_recording(sensor_files or {}, rig or {}, frames),
+            recording=_recording(read_by_frame("sensor_files", sensor_files, frames), {} if rig is None else rig),
             vehicle=vehicle,
-            lights=_light_states(lights or {}, len(city.lanes) if city else 0, frames),
+            lights=_light_states(read_by_frame("lights", lights, frames), len(city.lanes) if city else 0),
             ego_heights=log.heights,
             split=split,
         )
@@ -149,10 +149,11 @@ def _check_headings(log: EgoLog, speed: np.ndarray) -> None:
         raise InputError("The ego moves sideways. Give its headings in radians, anticlockwise from the x axis.")
 
 
-def _recording(sensor_files: Mapping[str, Sequence[Any]], rig: Mapping[str, Any], frames: int) -> Recording:
+def _recording(sensor_files: Mapping[str, np.ndarray], rig: Mapping[str, Any]) -> Recording:
+    if not isinstance(rig, Mapping):
+        raise InputError(f"rig must be a dict with an entry for each sensor, not a {type(rig).__name__}.")
     if not sensor_files and not rig:
         return NOT_RECORDED
-    check_lengths("sensor_files", sensor_files, frames)
     try:
         files = {
             sensor: [NO_FILE if file is None else Path(file).as_posix() for file in each]
@@ -168,8 +169,7 @@ def _recording(sensor_files: Mapping[str, Sequence[Any]], rig: Mapping[str, Any]
     return NOT_RECORDED._replace(sensors=sensors)
 
 
-def _light_states(lights: Mapping[int, Sequence[str]], lanes: int, frames: int) -> dict[int, np.ndarray]:
-    check_lengths("lights", lights, frames)
+def _light_states(lights: Mapping[int, np.ndarray], lanes: int) -> dict[int, np.ndarray]:
     for lane in (lane for lane in lights if lane not in range(lanes)):
         raise InputError(f"lights names the lane {lane!r}. Give a map, and lanes' places in its list, from 0.")
     return {lane: coded("colour", colours, COLOURS) for lane, colours in lights.items()}

@@ -1,7 +1,9 @@
 """Reads the ego, the boxes and the times that a user gives to `make_scene`, and names the usual mistakes in them."""
 
 import re
+import sys
 from collections.abc import Collection, Iterable, Mapping
+from datetime import datetime
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
@@ -111,7 +113,23 @@ def read_boxes(table: Any, ego: EgoLog, vehicle: Vehicle) -> Boxes:
     return Boxes(*(np.asarray(column)[order] for column in boxes))
 
 
-def check_lengths(what: str, columns: Mapping[Any, Any], length: int) -> None:
+def read_by_frame(what: str, table: Any, frames: int) -> dict[Any, np.ndarray]:
+    """Read a dict or a table whose columns have a value for each frame. None has no columns."""
+    if not (names := _column_names(table)) and not isinstance(table, Mapping | None) and np.size(table):
+        raise InputError(f"{what} must be a dict of columns or a DataFrame, not a {type(table).__name__}.")
+    columns = {name: np.asarray(table[name], object) for name in names}
+    _check_lengths(what, columns, frames)
+    return {name: _blanks_as_none(column) for name, column in columns.items()}
+
+
+def _blanks_as_none(column: np.ndarray) -> np.ndarray:
+    """Return a column with None for each NaN or `pandas.NA`, which are what tables have in an empty cell."""
+    absent = getattr(sys.modules.get("pandas"), "NA", None)
+    blank = [each is absent or (isinstance(each, float) and each != each) for each in column]
+    return np.where(blank, np.array(None), column)
+
+
+def _check_lengths(what: str, columns: Mapping[Any, Any], length: int) -> None:
     """Refuse columns that do not have this many values."""
     for key, column in columns.items():
         if (shape := np.asarray(column, object).shape) != (length,):
@@ -167,14 +185,15 @@ def _columns(
     for name, key in ((name, key) for name in others for key in absent if _resembles(_plain(name), key)):
         raise InputError(f"{what} has a column {name!r}, which is not read. Rename it to {key!r}, or remove it.")
     columns = {key: np.asarray(table[name], None if key in TIME_COLUMNS else object) for key, name in found.items()}
-    check_lengths(what, columns, columns[next(iter(required))].size)
+    _check_lengths(what, columns, columns[next(iter(required))].size)
     return columns
 
 
 def _optional_numbers(columns: Mapping[str, np.ndarray], what: str, keys: Collection[str], rows: int) -> np.ndarray:
     """Return columns side by side, with NaN for an absent column or value. (rows, keys)"""
+    given = [_blanks_as_none(columns[key]) if key in columns else np.full(rows, np.nan) for key in keys]
     try:
-        values = np.column_stack([np.asarray(columns.get(key, np.full(rows, np.nan)), float) for key in keys])
+        values = np.column_stack([np.asarray(column, float) for column in given])
     except (TypeError, ValueError, OverflowError) as error:
         raise InputError(f"The {' and '.join(keys)} of {what} must be numbers, or NaN if unknown ({error}).") from None
     if (np.abs(values) > MAX_NUMBER).any():
@@ -187,12 +206,18 @@ def _time_column(columns: Mapping[str, np.ndarray]) -> np.ndarray | None:
 
 
 def _seconds(times: Any) -> np.ndarray:
-    """Return numbers, or NumPy's dates or durations, as seconds from the first, to the microsecond."""
+    """Return numbers, dates or durations as seconds from the first, to the microsecond."""
+    if (cells := np.asarray(times, object)).ndim == 1 and any(map(_has_zone, cells[:1])):
+        times = [each.timestamp() if _has_zone(each) else np.nan for each in cells]  # NumPy has no time zones
     if getattr(getattr(times, "dtype", None), "kind", "") in ("M", "m") and np.size(times):
         times = np.asarray(times)
         times = (times - times.flat[0]) / np.timedelta64(1, "s")
     times = finite_numbers(times, "The times")
     return (times - times.flat[0]).round(6) if times.size else times
+
+
+def _has_zone(time: Any) -> bool:
+    return isinstance(time, datetime) and time.tzinfo is not None
 
 
 def _tracks(ids: np.ndarray) -> tuple[list[str], np.ndarray]:
