@@ -13,6 +13,7 @@ from scipy.signal import savgol_filter
 
 from flowsim_gym.errors import FlowSimError, InputError, MissingError
 from flowsim_gym.files import require
+from flowsim_gym.readers.conversion import checksum_sources
 from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.limits import MAX_NUMBER, check_drive
 from flowsim_gym.scenes.matching import route_under
@@ -70,14 +71,17 @@ def convert_av2(
         return scene
 
     names, split = [_name(file) for file in files], split or folder.absolute().name
-    return write_store(path, names, lambda at: [read(files[n]) for n in at], origin="av2", split=split, recipe={})
+    sources = checksum_sources({_name(file): [file, _map_file(file)] for file in files})
+    return write_store(
+        path, names, lambda at: [read(files[n]) for n in at], sources=sources, origin="av2", split=split, recipe={}
+    )
 
 
 def read_scenario(file: Path) -> Scene:
     """Make a scene of a scenario's parquet file and the map beside it."""
     import pyarrow.parquet
 
-    map_file = file.with_name(f"log_map_archive_{_name(file)}.json")
+    map_file = _map_file(file)
     if not map_file.is_file():
         raise MissingError(f"{map_file} is missing. Download it, and run the command again.")
     with _reading(file):
@@ -112,6 +116,10 @@ def _reading(file: Path) -> Iterator[None]:
         raise InputError(
             f"{file} is not a valid Argoverse 2 file ({why!s:.300}). Download it again, and run the command again."
         ) from error
+
+
+def _map_file(file: Path) -> Path:
+    return file.with_name(f"log_map_archive_{_name(file)}.json")
 
 
 def _name(file: Path) -> str:

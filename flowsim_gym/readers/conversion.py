@@ -1,8 +1,11 @@
 """Converts a data set a log at a time, and reports all the logs that cannot be read in one error."""
 
 import os
+import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from flowsim_gym.errors import FlowSimError, InputError
@@ -35,7 +38,25 @@ def write_logs(
             raise _unreadable([bad[shard] for shard in sorted(bad)], len(logs))
         yield from bad.items()
 
-    return write_shards(path, [key for _, key in logs], make_shards, names=[name for name, _ in logs], **header)
+    return write_shards(path, [key for _, key in logs], make_shards, logs=[[name] for name, _ in logs], **header)
+
+
+def checksum_files(*files: Path) -> str | None:
+    """Return a checksum of what these files hold, or None if one cannot be read."""
+    crc = 0
+    try:
+        for path in files:
+            with path.open("rb") as file:
+                for block in iter(partial(file.read, 2**20), b""):
+                    crc = zlib.crc32(block, crc)
+    except OSError:  # converting the log meets the same error, and reports it
+        return None
+    return f"{crc:08x}"
+
+
+def checksum_sources(files: Mapping[str, Sequence[Path]]) -> dict[str, str | None]:
+    """Return the `sources` of `write_shards`, given the files of each log or map."""
+    return {name: checksum_files(*files[name]) for name in progress("Checking files", "log", list(files))}
 
 
 def attempt_log(log: str, make_shard: Callable[..., bytes], *arguments: Any) -> bytes | Skipped:

@@ -5,8 +5,10 @@ import json
 import os
 import shutil
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,7 @@ from filelock import FileLock
 
 from flowsim_gym.errors import InputError
 from flowsim_gym.files import checksum, dump_header, remove_partials, write_atomically
-from flowsim_gym.progress import progress
+from flowsim_gym.progress import progress, say
 from flowsim_gym.scenes.scene import Scene
 from flowsim_gym.storage.shard import (
     VERSION,
@@ -32,6 +34,7 @@ from flowsim_gym.storage.store import HEADER, INDEX, Store, is_store, read_heade
 from flowsim_gym.storage.version_1 import fits_version_1
 
 SHARD_SCENES = 128
+MENDED = "mended"  # ends the key of the shard of a scene that was added after it had been skipped
 
 type MadeShard = tuple[int, bytes | Skipped]  # a shard's number, with its content or with why it has none
 
@@ -58,21 +61,53 @@ def write_store(
     version: int = VERSION,
     **header: Any,
 ) -> Store:
-    """Write the scenes called `names`, but for those that are made as `Skipped`. `header` is as for `write_shards`."""
+    """Write the scenes called `names`, but for those that are made as `Skipped`. `header` is as for `write_shards`.
+
+    The next call tries the skipped ones again. Each that can then be made gets a shard of its own after all the others,
+    because latents are stored by shard, and so the shards of a finished store must not change.
+    """
     if not names:
         raise InputError("A store needs at least one scene.")
     _check_names(names)
     runs = [range(start, min(start + SHARD_SCENES, len(names))) for start in range(0, len(names), SHARD_SCENES)]
+    mended = _mended(Path(path).expanduser(), names, make_scenes)
+    keys: list[Any] = [[names[index] for index in run] for run in runs] + [[[names[index]], MENDED] for index in mended]
+    added, runs = {names[index] for index in mended}, runs + [range(index, index + 1) for index in mended]
 
     def make_shards(wanted: list[int]) -> Iterable[tuple[int, bytes]]:
         with progress("Writing scenes", "scene", total=sum(len(runs[shard]) for shard in wanted)) as bar:
             for shard in wanted:
-                made = make_scenes(runs[shard])
-                scenes = [each for each in made if isinstance(each, Scene)]
+                made, elsewhere = make_scenes(runs[shard]), added if shard < len(runs) - len(mended) else ()
+                scenes = [each for each in made if isinstance(each, Scene) and each.name not in elsewhere]
                 yield shard, pack_scenes(scenes, [each for each in made if isinstance(each, Skipped)], version)
                 bar.update(len(runs[shard]))
 
-    return write_shards(path, [[names[index] for index in run] for run in runs], make_shards, **header)
+    logs = [[names[index] for index in run] for run in runs]
+    return write_shards(path, keys, make_shards, logs=logs, may_grow=bool(mended), **header)
+
+
+def _mended(folder: Path, names: Sequence[str], make_scenes: Callable[[range], Sequence[Scene | Skipped]]) -> list[int]:
+    """Return the scenes that the store in `folder` once skipped, and that it has gained since or can gain now."""
+    old = read_header(folder) if is_store(folder) else {}
+    files = {*old.get("shards", ()), *(file.stem for file in folder.glob("scenes/*.safetensors"))}
+    skipped = _skipped_logs(old)
+    return [
+        index
+        for index, name in enumerate(names)
+        if _digest([[name], MENDED]) in files
+        or (name in skipped and isinstance(make_scenes(range(index, index + 1))[0], Scene))
+    ]
+
+
+def _skipped_logs(header: dict[str, Any]) -> set[str]:
+    """Return the logs of which a store has nothing."""
+    return {skip.log for row in header.get("skipped", ()) if (skip := Skipped(*row)).whole}
+
+
+def _changed(header: dict[str, Any], sources: Mapping[str, str | None]) -> list[str]:
+    """Return the sources whose checksum is not the one in a store's header. Those that either lacks do not count."""
+    recorded = header.get("sources", {})
+    return [name for name, now in sources.items() if now and recorded.get(name) not in (now, None)]
 
 
 def write_shards(
@@ -80,7 +115,9 @@ def write_shards(
     keys: Sequence[Any],
     make_shards: Callable[[list[int]], Iterable[MadeShard]],
     *,
-    names: Sequence[str] = (),
+    logs: Sequence[Sequence[str]] = (),
+    sources: Mapping[str, str | None] = MappingProxyType({}),
+    may_grow: bool = False,
     origin: str,
     split: str,
     recipe: dict[str, Any],
@@ -91,7 +128,10 @@ def write_shards(
 
     `make_shards` is given the numbers of those not yet on disk, and yields them in any order. Those that it skipped
     are tried again by the next call, even in a finished store. They, or any of an unfinished store, may then have
-    other keys, as after a damaged source file is replaced or removed. `names` are what errors call the shards.
+    other keys, as after a damaged source file is replaced or removed. `logs` names those in each shard.
+    `sources` has a checksum of each log's files by its name, and of anything that logs share, such as a map, by another
+    name. A finished store of other sources is refused, and an unfinished one writes the changed logs again.
+    With `may_grow`, a finished store gains the shards that it lacks.
     A data set's logs have `distinct_tokens`, unlike several edits of one.
     """
     folder, files = Path(path).expanduser(), [_digest(key) for key in keys]
@@ -111,24 +151,52 @@ def write_shards(
             return missing
         old = read_header(folder)
         same, empty = old.get("keys") == _digest(files), not old["complete"] and not any(folder.glob("scenes/[!.]*"))
-        mended = old.get("failed") and old["shards"].keys() <= set(files)
+        mended = (may_grow or old.get("failed")) and old["shards"].keys() <= set(files)
         for key in (key for key in fixed if old[key] != fixed[key] and not empty):
             differs = "other settings or content" if key == "recipe" else f"the {key} {old[key]!r}, not {fixed[key]!r}"
             raise taken(f"a store with {differs}")
         if old["complete"] and not same and not mended:
-            if names and missing:
-                raise taken(f"a finished store, since which {names[missing[0]]!r} is new or has other files or options")
+            if logs and missing and len(new := logs[missing[0]]) == 1:
+                raise taken(f"a finished store, since which {new[0]!r} is new or has other files or options")
             raise taken("a finished store of other logs")
+        if old["complete"]:
+            # A shared file may be what was repaired for the sake of the logs that failed.
+            repaired = _skipped_logs(old) | (sources.keys() - set(chain(*logs)) if old["failed"] else set())
+            for name in (name for name in _changed(old, sources) if name not in repaired):
+                raise taken(f"a finished store, since which {name!r} has other content")
         return None if same and not missing and (folder / INDEX).exists() else missing
 
+    def kept() -> Store:
+        """Return the store that was whole already."""
+        found = (store := Store(path)).sensor_folder
+        if found and sensor_folder and Path(found).resolve() != Path(sensor_folder).resolve():
+            raise InputError(
+                f"{store.path} holds the same logs, but with the images of {found}. Choose another path. If the "
+                f"images have only moved, keep this store, and give `flowsim encode` --sensors {sensor_folder}."
+            )
+        return store
+
+    if sources and is_store(folder) and "sources" not in read_header(folder) and any(folder.glob("scenes/[!.]*")):
+        sources = {}  # its header stays as it is, since its latents belong to that
+        say(
+            f"An earlier release wrote {folder}, and recorded no checksums of its sources. The logs that it has are "
+            "kept as they are. If their files have changed since, convert to a new store."
+        )
+    recorded = {"sources": dict(sources)} if sources else {}
+
     if left_to_do() is None:  # which needs no lock, and so no right to write
-        return Store(path)
+        return kept()
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".lock"):
         if (missing := left_to_do()) is None:
-            return Store(path)
-        unfinished = dump_header("store", VERSION, complete=False, **fixed).encode()
-        if not (folder / HEADER).exists() or not read_header(folder)["complete"]:
+            return kept()
+        unfinished = dump_header("store", VERSION, complete=False, **fixed, **recorded).encode()
+        if not (old := read_header(folder) if is_store(folder) else {}).get("complete"):
+            changed = set(_changed(old, sources))
+            outdated = [shard for shard, names in enumerate(logs) if not changed.isdisjoint(names)]
+            for shard in outdated:
+                shard_path(folder, files[shard]).unlink(missing_ok=True)
+            missing = sorted({*missing, *outdated})
             write_atomically(folder / HEADER, unfinished)
         remove_partials(folder)
         remove_partials(folder / "scenes")
@@ -139,7 +207,7 @@ def write_shards(
             else:
                 write_atomically(shard_path(folder, files[shard]), content)
         contents, index, version = _gather(folder, files, failed, distinct_tokens)
-        contents |= {"keys": _digest(files), "sensor_folder": sensor_folder}
+        contents |= {"keys": _digest(files), "sensor_folder": sensor_folder} | recorded
         write_atomically(folder / HEADER, unfinished)
         for stale in set((folder / "scenes").glob("*.safetensors")) - {shard_path(folder, file) for file in files}:
             stale.unlink()
@@ -169,6 +237,8 @@ def _gather(
         raise InputError(f"Nothing could be converted. The first of {len(files)} logs: {skipped[0].reason}")
     index = join_indices([shard.summary for shard in contents.values() if shard.summary])
     _check_names(names := [name for shard in contents.values() for name in shard.names])
+    present = set(names)  # a shard goes on listing a skipped log that a later shard has
+    skipped = [skip for skip in skipped if not (skip.whole and skip.log in present)]
     if distinct_tokens:
         _check_tokens(names, index)
     described = {"shards": shards, "scenes": names, "skipped": skipped, "failed": len(failed)}

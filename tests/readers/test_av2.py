@@ -17,6 +17,7 @@ from flowsim_gym.scenes import columns as c
 from flowsim_gym.scenes.route import locate
 from flowsim_gym.scenes.scene import track_rows
 from flowsim_gym.sim import state as s
+from flowsim_gym.storage.store import shard_path
 
 pytestmark = pytest.mark.shared
 
@@ -88,6 +89,47 @@ def test_a_damaged_scenario_can_be_skipped_and_is_listed(scenario, tmp_path, flo
     report = flowsim("convert", "av2", tmp_path / "source", "store", "--skip-bad-logs")
     (row,) = report["skipped"]
     assert report["scenes"] == 1 and row["log"] == files()[0].parent.name and "json is missing" in row["why"]
+
+
+@pytest.mark.parametrize("recorded", [True, False], ids=["this release", "no checksums"])
+def test_a_mended_scenario_is_added_and_no_shard_changes(scenario, tmp_path, monkeypatch, recorded):
+    source, path, whole = tmp_path / "source", tmp_path / "store", scenario[1].read_bytes()
+    shutil.copytree(files()[1].parent, source / "good")
+    scenario[1].write_text("{")
+    with monkeypatch.context() as patch:
+        if not recorded:
+            patch.setattr("flowsim_gym.readers.av2.checksum_sources", lambda files: {})
+        before = convert_av2(source, path, skip_bad_logs=True)
+    assert convert_av2(source, path, skip_bad_logs=True).identity == before.identity
+    shard = next(path.glob("scenes/*")).read_bytes()
+    scenario[1].write_bytes(whole)
+    after = convert_av2(source, path)
+    assert after.names == [*before.names, files()[0].parent.name] and not after.skipped
+    assert shard_path(path, after.files[0]).read_bytes() == shard
+    np.testing.assert_array_equal(after[1].tracks, read_scenario(scenario[0]).tracks)
+    for lost in ([], after.files[:1], after.files[1:]):
+        for file in lost:
+            shard_path(path, file).unlink()
+        assert convert_av2(source, path).identity == after.identity
+
+
+def test_other_content_under_the_same_id_is_refused_and_a_copy_is_not(scenario, tmp_path):
+    first = convert_av2(tmp_path / "source", tmp_path / "store", "train")
+    assert convert_av2(files()[0].parent, first.path, "train").identity == first.identity
+    rewrite(scenario[0], lambda row: row | {"position_x": row["position_x"] + 0.5})
+    with pytest.raises(FlowSimError, match=f"{first.names[0]}' has other content"):
+        convert_av2(tmp_path / "source", first.path, "train")
+
+
+def test_an_unfinished_store_takes_the_new_content_of_a_log(scenario, tmp_path, monkeypatch):
+    monkeypatch.setattr("flowsim_gym.storage.writing.SHARD_SCENES", 1)
+    (bad := tmp_path / "source/z/scenario_z.parquet").parent.mkdir()
+    bad.touch()
+    with pytest.raises(MissingError):
+        convert_av2(tmp_path / "source", tmp_path / "store")
+    rewrite(scenario[0], lambda row: row | {"position_x": row["position_x"] + 0.5})
+    store = convert_av2(tmp_path / "source", tmp_path / "store", skip_bad_logs=True)
+    np.testing.assert_array_equal(store[0].ego, read_scenario(scenario[0]).ego)
 
 
 def test_each_scenario_keeps_the_split_of_its_folder(tmp_path):

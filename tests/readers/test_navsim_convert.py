@@ -314,12 +314,34 @@ def test_a_missing_or_damaged_map_is_named(frames, flowsim):
 
 def test_a_shape_may_be_absent_from_a_map_but_not_unreadable(frames, flowsim):
     for shape, refused in {"null": False, "substr(geom, 1, 60)": True}.items():
-        file = Path(f"root/maps/{LOCATIONS[0]}/9.1/map.gpkg")
-        with closing(sqlite3.connect(file, isolation_level=None)) as database:
-            for (trigger,) in database.execute("select name from sqlite_master where type = 'trigger'").fetchall():
-                database.execute(f'drop trigger "{trigger}"')
-            database.execute(f"update intersections set geom = {shape} where fid % 2 = {int(refused)}")
+        change_map(f"update intersections set geom = {shape} where fid % 2 = {int(refused)}")
         assert ("shapes that cannot be read" in flowsim("convert", "navsim", "root", str(refused))) == refused
+
+
+def change_map(statement):
+    with closing(sqlite3.connect(f"root/maps/{LOCATIONS[0]}/9.1/map.gpkg", isolation_level=None)) as database:
+        for (trigger,) in database.execute("select name from sqlite_master where type = 'trigger'").fetchall():
+            database.execute(f'drop trigger "{trigger}"')
+        database.execute(statement)
+
+
+def test_lanes_and_links_with_broken_keys_are_listed(frames, flowsim):
+    for name in "ac":
+        (LOGS / f"{name}.pkl").unlink()
+    change_map("update lanes_polygons set lane_group_fid = 987654 where fid % 9 = 0")
+    change_map("update lane_connectors set entry_lane_fid = 987654 where fid % 9 = 0")
+    whys = " ".join(row["why"] for row in flowsim("convert", "navsim", "root", "store")["skipped"])
+    assert "is left out, because it has no roadblock" in whys and "has the entry_lane_fid 987654" in whys
+
+
+def test_a_finished_store_is_not_taken_for_that_of_another_download(frames, flowsim):
+    assert flowsim("convert", "navsim", "root", "store") == flowsim("convert", "navsim", "root", "store")
+    assert "with the images of" in flowsim("convert", "navsim", shutil.copytree("root", "moved"), "store")
+    change_map("update lanes_polygons set speed_limit_mps = 3")
+    assert f"'the map {LOCATIONS[0]}' has other content" in flowsim("convert", "navsim", "root", "store")
+    whole, token = (LOGS / "b.pkl").read_bytes(), frames[5]["token"].encode()
+    (LOGS / "b.pkl").write_bytes(whole.replace(token, b"f" * len(token)))  # of the same size
+    assert "'b' has other content" in flowsim("convert", "navsim", "root", "store")
 
 
 def test_a_copy_of_a_log_is_not_counted_twice(frames, flowsim):

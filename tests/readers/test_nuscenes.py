@@ -278,6 +278,13 @@ def test_a_cycle_without_a_rider_is_static(junction):
     assert junction[1][0].vehicle == pytest.approx([4.084, 1.85, 3.089, 1.461])
 
 
+def test_other_boxes_under_the_same_names_are_refused(flowsim, source):
+    assert flowsim(*CONVERT) == flowsim(*CONVERT)
+    rows = json.loads((file := source / "v1.0-mini/sample_annotation.json").read_text())
+    file.write_text(json.dumps([row | {"size": [1.0, 1.0, 1.0]} for row in rows]))
+    assert "has other content" in flowsim(*CONVERT)
+
+
 def test_a_damaged_scene_is_named_and_the_conversion_resumes(flowsim, source, tmp_path):
     (source / "can_bus").mkdir()
     (bus := source / "can_bus/scene-0916_pose.json").write_text('[{"utime": 1')

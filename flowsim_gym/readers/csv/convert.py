@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from flowsim_gym.errors import FlowSimError, InputError, MissingError
+from flowsim_gym.errors import FlowSimError, MissingError
 from flowsim_gym.progress import progress
 from flowsim_gym.readers.conversion import attempt_log, write_logs
 from flowsim_gym.readers.csv.calibration import CAMERAS
@@ -52,7 +52,7 @@ def convert_csv(
 
     # The vehicle is in each key and not in the header, so that an unfinished store can be finished with another.
     checked = zip(names, progress("Checking files", "drive", drives), strict=True)
-    store = write_logs(
+    return write_logs(
         path,
         [(name, [name, _key(drive, root), vehicle]) for name, drive in checked],
         lambda wanted: ((n, attempt_log(names[n], shard, drives[n], names[n])) for n in wanted),
@@ -62,12 +62,6 @@ def convert_csv(
         recipe={},
         sensor_folder=str(root) if has_cameras else None,
     )
-    if store.sensor_folder and Path(store.sensor_folder).resolve() != root.resolve():
-        raise InputError(
-            f"{store.path} holds the same drives, but with the images of {store.sensor_folder}. Convert to another "
-            f"path. If the images have only moved, keep this store, and give `flowsim encode` --sensors {root}."
-        )
-    return store
 
 
 def find_drives(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:

@@ -1,7 +1,7 @@
 """One of nuPlan's maps, read from its GeoPackage."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -14,7 +14,7 @@ import shapely
 from pyproj import Transformer
 
 from flowsim_gym.errors import InputError, MissingError
-from flowsim_gym.scenes.atlas import Atlas
+from flowsim_gym.scenes.atlas import Atlas, region_around
 from flowsim_gym.scenes.limits import MAX_EGO_MPS
 from flowsim_gym.scenes.polyline import arc_lengths
 from flowsim_gym.scenes.roadmap import Lane
@@ -54,6 +54,7 @@ class City(Atlas):
         self.block_named: dict[str, int] = {}
         self.connector_named: dict[str, int] = {}
         self.entered_from: dict[int, int] = {}  # the lane before each connector
+        self._flaws: list[tuple[str, shapely.Geometry]] = []  # what was left out of the map, and where it is
         self._add_lanes(*self._add_blocks())
         self.lengths_m = [float(arc_lengths(lane.centre)[-1]) for lane in self.lanes]
         self.block_tree = shapely.STRtree([block.outline for block in self.blocks])
@@ -63,6 +64,19 @@ class City(Atlas):
         has_crosswalks = "crosswalks" in pyogrio.list_layers(path)[:, 0]
         drivable = [*roadblocks, *intersections, *car_parks]  # as NAVSIM counts it
         super().__init__(self.lanes, drivable, intersections, self._read("crosswalks").shapes if has_crosswalks else [])
+
+    def flaws_near(self, poses: np.ndarray) -> list[str]:
+        """Return a sentence for each lane or link that was left out around a drive, or at an unknown place."""
+        region = shapely.STRtree(region_around(poses[:, :2]))
+        return [flaw for flaw, shape in self._flaws if shape.is_empty or len(region.query(shape))]
+
+    def _note_broken_links(self, layer: _Layer, what: str, known: Collection[str], *columns: str) -> None:
+        """Record the keys in these columns that name nothing. A null key is no flaw, since maps have edges."""
+        for column in columns:
+            for name, key, shape in zip(layer.ids, layer.keys(column), layer.shapes, strict=True):
+                if key is not None and key not in known:
+                    flaw = f"The map's {what} {name} has the {column} {key}, which the map lacks."
+                    self._flaws.append((flaw, shape))
 
     def _read(self, name: str, *columns: str) -> _Layer:
         meta, ids, shapes, values = pyogrio.raw.read(self._path, name, columns=columns, return_fids=True, force_2d=True)
@@ -88,6 +102,7 @@ class City(Atlas):
         group_named: dict[Any, int] = {name: n for n, name in enumerate(groups.ids)}
         joint_named = {name: len(groups.ids) + n for n, name in enumerate(joints.ids)}
         self.block_named = joint_named | group_named
+        self._note_broken_links(joints, "roadblock connector", group_named, "from_lane_group_fid", "to_lane_group_fid")
         ends = zip(joints.keys("from_lane_group_fid"), joints.ids, joints.keys("to_lane_group_fid"), strict=True)
         for start, name, end in ends:
             for a, b in [(group_named.get(start), joint_named[name]), (joint_named[name], group_named.get(end))]:
@@ -102,19 +117,27 @@ class City(Atlas):
         connectors = self._read("lane_connectors", *keys, "speed_limit_mps")
         widened = self._read("gen_lane_connectors_scaled_width_polygons", "lane_connector_fid")
         outline_of = dict(zip(widened.keys("lane_connector_fid"), widened.shapes, strict=True))
+        self._note_broken_links(connectors, "lane connector", set(lanes.ids), *keys[:2])
         paths = self._read("baseline_paths", "lane_fid", "lane_connector_fid")
 
         def add(layer: _Layer, outlines: Iterable[Any], blocks: Iterable[int | None], path_key: str) -> dict[Any, int]:
             """Add a layer's lanes, and return their numbers by id.
 
-            A lane that lacks a part is left out. NAVSIM itself fails wherever it meets one.
+            A lane that lacks a part is left out, and recorded as a flaw. NAVSIM itself fails wherever it meets one.
             """
             path_of, named = dict(zip(paths.keys(path_key), paths.shapes, strict=True)), {}
             limits = np.nan_to_num(layer.columns["speed_limit_mps"].astype(float))
             if not ((limits >= 0) & (limits <= MAX_EGO_MPS)).all():
                 raise ValueError("a speed limit is negative or huge")
-            for name, outline, block, limit in zip(layer.ids, outlines, blocks, limits, strict=True):
-                if name in path_of and path_of[name].length > 0 and outline is not None and block is not None:
+            what = "lane" if layer is lanes else "lane connector"
+            for name, shape, outline, block, limit in zip(
+                layer.ids, layer.shapes, outlines, blocks, limits, strict=True
+            ):
+                has_path = name in path_of and path_of[name].length > 0
+                if not has_path or outline is None or block is None:
+                    part = "roadblock" if block is None else "outline" if has_path else "baseline path"
+                    self._flaws.append((f"The map's {what} {name} is left out, because it has no {part}.", shape))
+                else:
                     named[name] = len(self.lanes)
                     self.blocks[block].lanes.append(len(self.lanes))
                     self.block_of.append(block)

@@ -12,7 +12,7 @@ import joblib
 import numpy as np
 
 from flowsim_gym.errors import InputError
-from flowsim_gym.readers.conversion import attempt_log, write_logs
+from flowsim_gym.readers.conversion import attempt_log, checksum_sources, write_logs
 from flowsim_gym.readers.navsim.city import open_city
 from flowsim_gym.readers.navsim.filters import SceneFilter, read_filter
 from flowsim_gym.readers.navsim.folders import find_folders, log_files
@@ -60,11 +60,13 @@ def convert_navsim(
         except BrokenExecutor as error:
             raise InputError("A worker was killed, likely for memory. Run again with fewer --workers.") from error
 
+    sources = {file.stem: [file] for file in files} | {f"the map {name}": [at] for name, at in folders.maps.items()}
     return write_logs(
         path,
         [(file.stem, [file.stem, file.stat().st_size if file.is_file() else None]) for file in files],
         convert,
         skip_bad_logs,
+        sources=checksum_sources(sources),
         origin="navsim",
         split=split or folders.logs.name,
         recipe=chosen.describe(),
@@ -98,7 +100,8 @@ def read_scenes(file: Path, chosen: SceneFilter, maps: dict[str, Path]) -> tuple
         if courses:
             title = f"{name}#{piece + 1}" if len(breaks) else name
             scenes.append(build_scene(title, log, slice(start, stop), courses, city, split))
-    return scenes, [Skipped(name, reason, tokens, not scenes) for reason, tokens in lost.items()]
+    flaws = [Skipped(name, flaw, whole=False) for flaw in city.flaws_near(log.poses) if scenes]
+    return scenes, [Skipped(name, reason, tokens, not scenes) for reason, tokens in lost.items()] + flaws
 
 
 def _job(shard: int, file: Path, chosen: SceneFilter, maps: dict[str, Path]) -> MadeShard:

@@ -1,16 +1,18 @@
 """Writes a nuScenes split to a store, with a shard for each scene."""
 
+import json
 import os
+import zlib
 from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
 
 from flowsim_gym.errors import InputError
-from flowsim_gym.readers.conversion import attempt_log, write_logs
+from flowsim_gym.readers.conversion import attempt_log, checksum_files, write_logs
 from flowsim_gym.readers.nuscenes.can_bus import CanBus, can_bus_file
 from flowsim_gym.readers.nuscenes.download import Download, open_download
 from flowsim_gym.readers.nuscenes.expansion import expansion_file, read_expansion
-from flowsim_gym.readers.nuscenes.keyframes import Row, read_keyframes
+from flowsim_gym.readers.nuscenes.keyframes import Row, read_keyframes, samples_of
 from flowsim_gym.readers.nuscenes.raster import Raster
 from flowsim_gym.scenes.atlas import Atlas
 from flowsim_gym.scenes.drives import scene_of
@@ -51,6 +53,7 @@ def convert_nuscenes(
         [(scene["name"], scene["name"]) for scene in scenes],
         convert,
         skip_bad_logs,
+        sources=_sources(download, rasters),
         origin="nuscenes",
         split=download.split,
         recipe={"missing": _missing(rasters, silent)},
@@ -62,6 +65,30 @@ def convert_nuscenes(
 def _shard(download: Download, scene: Row, city: Atlas | Raster) -> bytes:
     log = read_keyframes(download.tables, scene, CanBus(can_bus_file(download.root, scene["name"])))
     return pack_scenes([scene_of(scene["name"], log._replace(split=download.split_of[scene["name"]]), city.excerpt)])
+
+
+def _sources(download: Download, rasters: list[str]) -> dict[str, str | None]:
+    """Return a checksum of each scene's rows of the tables, with its CAN bus and its map."""
+    root, get = download.root, download.tables.get
+    maps = {
+        (location, image): checksum_files(root / image if location in rasters else expansion_file(root, location))
+        for location, image in set(download.cities)
+    }
+
+    def checksum(scene: Row, city: tuple[str, str]) -> str | None:
+        try:
+            samples = samples_of(download.tables, scene)
+            boxes = [get("sample_annotation", token) for sample in samples for token in sample["anns"]]
+            shots = [get("sample_data", token) for sample in samples for token in sample["data"].values()]
+            poses = [
+                get(table, shot[f"{table}_token"]) for shot in shots for table in ("ego_pose", "calibrated_sensor")
+            ]
+        except (LookupError, TypeError):  # converting the scene reports the damaged row
+            return None
+        rows = zlib.crc32(json.dumps([samples, boxes, shots, poses], sort_keys=True).encode())
+        return f"{rows:08x} {maps[city]} {checksum_files(can_bus_file(root, scene['name']))}"
+
+    return {scene["name"]: checksum(scene, city) for scene, city in zip(download.scenes, download.cities, strict=True)}
 
 
 def _missing(rasters: list[str], silent: list[str]) -> list[dict[str, str]]:

@@ -33,12 +33,18 @@ LONGEST_GAP_US = 3_000_000  # between keyframes, which are played 0.5 s apart
 Row = dict[str, Any]
 
 
+def samples_of(tables: NuScenes, scene: Row) -> list[Row]:
+    """Return a scene's keyframes in order. It stops one after their stated number, in case the links form a loop."""
+    samples = [tables.get("sample", scene["first_sample_token"])]
+    while samples[-1]["next"] and len(samples) <= scene["nbr_samples"]:
+        samples.append(tables.get("sample", samples[-1]["next"]))
+    return samples
+
+
 def read_keyframes(tables: NuScenes, scene: Row, can_bus: CanBus) -> Drive:
     """Return a scene's drive. Its motion is the CAN bus's at the keyframes that it covers, and else the poses'."""
     try:
-        samples = [tables.get("sample", scene["first_sample_token"])]
-        while samples[-1]["next"] and len(samples) <= scene["nbr_samples"]:
-            samples.append(tables.get("sample", samples[-1]["next"]))
+        samples = samples_of(tables, scene)
         time_us = np.array([sample["timestamp"] for sample in samples], np.int64)
         if len(samples) != scene["nbr_samples"] or len(samples) < 3:
             raise ValueError(f"{len(samples)} keyframes are linked, of {scene['nbr_samples']}")
