@@ -1,6 +1,7 @@
 """What the `flowsim` command and the programs in agents/ share: their parser's style, and how they report errors."""
 
 import sys
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import MISSING, Field, fields
 from inspect import Parameter, Signature, signature
@@ -8,14 +9,36 @@ from typing import Annotated, Any, get_args, get_origin
 
 import gymnasium
 from typer import Argument, Option, Typer
+from typer.core import TyperCommand, TyperOption
 
 from flowsim_gym.errors import FlowSimError
 
 type Command = Callable[..., None]
 
 
+class _StrictCommand(TyperCommand):
+    """A command that refuses a second value for an option that takes one. Typer would silently keep the last."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        *_, in_order = self.make_parser(ctx).parse_args(list(args))
+        for option, times in Counter(in_order).items():
+            if (
+                times > 1
+                and isinstance(option, TyperOption)
+                and not (option.multiple or option.is_flag or option.count)
+            ):
+                ctx.fail(f"{option.opts[0]} takes one value, but was given {times} times. Give it once.")
+        return super().parse_args(ctx, args)
+
+
+class _App(Typer):
+    def command(self, *arguments: Any, **keywords: Any) -> Any:
+        keywords.setdefault("cls", _StrictCommand)
+        return super().command(*arguments, **keywords)
+
+
 def new_app(**keywords: Any) -> Typer:
-    return Typer(
+    return _App(
         context_settings={"max_content_width": 110, "help_option_names": ["-h", "--help"]},
         add_completion=False,
         rich_markup_mode=None,  # its tables cut long option names short

@@ -5,7 +5,10 @@ from pathlib import Path
 import imageio.v3 as imageio
 import pytest
 from support.paths import shared
+from typer.core import TyperOption
+from typer.main import get_command
 
+from flowsim_gym.cli.main import app
 from flowsim_gym.tuning.program import TuningArgs, run_program
 
 
@@ -54,6 +57,24 @@ def test_options_win_over_the_recipe_only_where_they_are_given(flowsim, store, m
     assert (settings["association"], settings["min_gap_s"]) == (False, -2)
     assert (settings["max_gap_s"], settings["passes"], settings["validation_share"]) == (4, 4, 0.05)
     assert flowsim("train", store.path, "out", "--steps", 0) == flowsim("train", store.path, "out", "--seed", -1) == 2
+
+
+def test_no_option_of_any_command_silently_keeps_the_last_of_two_values(flowsim, capsys):
+    refused = []
+    for name, command in get_command(app).commands.items():
+        for option in command.params:
+            if isinstance(option, TyperOption) and not option.is_flag and not option.multiple:
+                assert flowsim(name, *[option.opts[0], *"1" * option.nargs] * 2) == 2
+                assert f"{option.opts[0]} takes one value, but was given 2 times" in capsys.readouterr().err
+                refused.append((name, option.opts[0]))
+    assert ("drive", "--against") in refused
+
+
+def test_a_program_refuses_an_option_that_is_given_twice(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["mine.py", "out", "--seed", "1", "--seed=2"])
+    with pytest.raises(SystemExit):
+        run_program(pytest.fail, TuningArgs)
+    assert "--seed takes one value" in capsys.readouterr().err
 
 
 def test_a_field_that_a_user_adds_to_a_programs_args_is_an_option(monkeypatch, capsys):
