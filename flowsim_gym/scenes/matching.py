@@ -1,6 +1,6 @@
 """Finds the lanes that a logged driver took, and makes a route of them."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cache
 from itertools import pairwise
 
@@ -16,6 +16,7 @@ SPACING_M = 0.5
 LANE_CHANGE_POINTS = 12  # half the length of the ramp that joins two neighbouring lanes
 METRES_PER_RADIAN = 4.0
 OFF_LANE_M, CONSIDERED_M = 5.0, 10.0
+FRAMES_AT_ONCE = 64
 
 Fits = dict[int, tuple[float, int]]  # by lane: how far a pose is from it, and at which of its points
 
@@ -56,10 +57,24 @@ def route_under(
     return build_route(points[:, :2], points[:, 2]), on_route
 
 
-def _misfit(poses: np.ndarray, centre: np.ndarray) -> np.ndarray:
+def _misfit(poses: np.ndarray, centre: np.ndarray, heading: np.ndarray | None = None) -> np.ndarray:
     """Return the distance from each pose to each point of a line, plus a cost for their angle. (poses, points)"""
+    heading = headings(centre) if heading is None else heading
     apart_m = np.linalg.norm(poses[:, None, :2] - centre, axis=-1)
-    return apart_m + METRES_PER_RADIAN * np.abs(wrap(poses[:, None, 2] - headings(centre)))
+    return apart_m + METRES_PER_RADIAN * np.abs(wrap(poses[:, None, 2] - heading))
+
+
+def _best_points(poses: np.ndarray, frames: np.ndarray, centre: np.ndarray) -> Iterator[tuple[int, float, int]]:
+    """Yield each of these frames that may be near a line, with its least misfit and the point that has it.
+
+    A few frames at a time are compared with the points around them, since all pairs could take gigabytes.
+    """
+    heading = headings(centre)
+    for some in np.array_split(frames, len(frames) // FRAMES_AT_ONCE + 1):
+        low, high = poses[some, :2].min(0) - CONSIDERED_M, poses[some, :2].max(0) + CONSIDERED_M
+        if len(points := np.flatnonzero(((centre >= low) & (centre <= high)).all(1))):
+            misfit = _misfit(poses[some], centre[points], heading[points])
+            yield from zip(some.tolist(), misfit.min(1).tolist(), points[misfit.argmin(1)].tolist(), strict=True)
 
 
 def _fit(poses: np.ndarray, lanes: Sequence[Lane], centre: Callable[[int], np.ndarray]) -> list[Fits]:
@@ -69,8 +84,7 @@ def _fit(poses: np.ndarray, lanes: Sequence[Lane], centre: Callable[[int], np.nd
     reach = shapely.box(*(bounds + CONSIDERED_M * np.array([-1, -1, 1, 1])).T)
     numbers, frames = shapely.STRtree(shapely.points(poses[:, :2])).query(reach)
     for number, near in zip(np.unique(numbers), np.split(frames, np.flatnonzero(np.diff(numbers)) + 1), strict=False):
-        misfit = _misfit(poses[near], centre(int(number)))
-        for frame, apart_m, point in zip(near.tolist(), misfit.min(1).tolist(), misfit.argmin(1).tolist(), strict=True):
+        for frame, apart_m, point in _best_points(poses, np.sort(near), centre(int(number))):
             if apart_m < CONSIDERED_M:
                 fits[frame][int(number)] = apart_m, point
     return fits
