@@ -39,7 +39,8 @@ def write_new(path: Path, content: bytes) -> None:
 @contextmanager
 def writing_atomically(path: Path, replace: bool = True) -> Iterator[BinaryIO]:
     """Yield a file that becomes `path` once it is whole. What killed writers of this path left behind is deleted."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+    with reporting_full_disk(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
     stem = f".flowsim-{zlib.crc32(os.fsencode(path.name)):08x}"
     for left in path.parent.glob(f"{stem}.*.partial"):
         if not psutil.pid_exists(int(left.suffixes[0][1:])):
@@ -47,14 +48,24 @@ def writing_atomically(path: Path, replace: bool = True) -> Iterator[BinaryIO]:
     partial = path.with_name(f"{stem}.{os.getpid()}.partial")
     try:
         partial.unlink(missing_ok=True)  # a killed writer with our number may have left it linked to its result
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        if replace:
-            partial.replace(path)
-        else:
-            _claim(partial, path)
+        with reporting_full_disk(path):
+            with partial.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            if replace:
+                partial.replace(path)
+            else:
+                _claim(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def reporting_full_disk(path: Path) -> Iterator[None]:
+    """Raise a `DiskFullError` if the block finds no room to write `path`."""
+    try:
+        yield
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
@@ -62,8 +73,6 @@ def writing_atomically(path: Path, replace: bool = True) -> Iterator[BinaryIO]:
             f"The disk is full, so {path} was not written. Free some space and run the command again; "
             "what it has written so far is kept."
         ) from error
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _claim(partial: Path, path: Path) -> None:

@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from itertools import chain
 from pathlib import Path
@@ -34,8 +35,8 @@ from flowsim_gym.storage.attack_record import RECORD_KEY
 from flowsim_gym.storage.edited import save_view
 from flowsim_gym.storage.edits import SceneEdit
 from flowsim_gym.storage.mixed import refuse_mixture
-from flowsim_gym.storage.store import Store
-from flowsim_gym.training.checkpoint import Checkpoint, checkpoint_path
+from flowsim_gym.storage.store import Store, is_store, read_header
+from flowsim_gym.training.checkpoint import Checkpoint, checkpoint_path, sole_run
 from flowsim_gym.viz.page import check_page, write_page
 from flowsim_gym.viz.video import check_video
 from flowsim_gym.world.opening import open_scenes
@@ -78,12 +79,35 @@ def attack(
         raise InputError("A store of crashes cannot record a traffic model. Give the traffic 'reactive' or 'log'.")
     if not LEAST_STEPS <= fewest == most:
         raise InputError(f"An attack needs one horizon of {LEAST_STEPS * c.FRAME_S} s or more. Give a longer one.")
-    if not checkpoint_path(out).exists() and dist.is_main:
-        check_free(out)
-    if video and dist.is_main:
-        check_video(video)
-    if html and dist.is_main:
-        check_page(html)
+    with ExitStack() as held:
+        if dist.is_main:
+            held.enter_context(sole_run(out.parent / f".{out.name}.lock", f"Another attack is writing {out} now."))
+            if not _is_own_unfinished(out):
+                check_free(out)
+        if video and dist.is_main:
+            check_video(video)
+        if html and dist.is_main:
+            check_page(html)
+        return _search_and_write(settings, out, budget, video, filmed, dist, html)
+
+
+def _is_own_unfinished(out: Path) -> bool:
+    """Return whether whatever is at `out` can be the beginning of the store of an attack that was killed."""
+    if not checkpoint_path(out).exists() or not out.is_dir():
+        return False
+    return RECORD_KEY in read_header(out)["recipe"] if is_store(out) else not any(out.glob("[!.]*"))
+
+
+def _search_and_write(
+    settings: Settings,
+    out: Path,
+    budget: Budget,
+    video: Path | None,
+    filmed: int,
+    dist: DistributedContext,
+    html: Path | None,
+) -> dict[str, Any]:
+    """Do the work of `attack`, once its arguments are checked and `out` is its own."""
     models = {key: record_model(getattr(settings, key), NAMES[key]) for key in ("planner", "source")}
     engine, settings = _open_engine(settings, budget)
     trials, store = Trials(engine, budget.seed), engine.store

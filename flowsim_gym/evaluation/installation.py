@@ -30,7 +30,7 @@ MODULES = {
     "pygame-ce": "pygame",
     "pyyaml": "yaml",
     "scikit-learn": "sklearn",
-    "tensorboard": "torch.utils.tensorboard",
+    "tensorboard": "tensorboard.summary.writer.record_writer",
 }
 # Packages that belong to an extra, but whose own pins pip cannot meet. The extra holds what they import.
 WITHOUT_DEPENDENCIES = {"nuscenes": NUSCENES_DEVKIT}

@@ -2,20 +2,41 @@
 
 import io
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock, Timeout
 
 from flowsim_gym.distributed import SINGLE_PROCESS, DistributedContext
 from flowsim_gym.errors import InputError
-from flowsim_gym.files import dump_header, parse_header, write_atomically
+from flowsim_gym.files import dump_header, parse_header, reporting_full_disk, write_atomically
 
 VERSION = 2
 
 
 def checkpoint_path(out: Path) -> Path:
     return out.with_name(f"{out.name}.resume")
+
+
+@contextmanager
+def sole_run(path: Path, refusal: str) -> Iterator[None]:
+    """Hold the lock file `path` during the block, or refuse at once if another run holds it."""
+    lock = FileLock(path, timeout=0)
+    try:
+        with reporting_full_disk(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+    except Timeout as error:
+        raise InputError(f"{refusal} Stop it, or choose another path.") from error
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # Windows cannot delete an open file
+            path.unlink()
+        lock.release()
 
 
 class Checkpoint:

@@ -6,13 +6,12 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
 from torch import Tensor
 
 from flowsim_gym.distributed import SINGLE_PROCESS, DistributedContext
 from flowsim_gym.errors import InputError
 from flowsim_gym.progress import progress
-from flowsim_gym.training.checkpoint import Checkpoint, checkpoint_path
+from flowsim_gym.training.checkpoint import Checkpoint, checkpoint_path, sole_run
 
 CHECKPOINT_S = 60.0
 
@@ -51,8 +50,7 @@ class Run(ExitStack):
     def log(self, step: int, values: Mapping[str, Any], shown: bool = True) -> None:
         if not self._is_main:
             return
-        for name, value in values.items():
-            self._board.add_scalar(name, value, step)
+        self._curves.add(step, values)
         if shown:
             self._bar.set_postfix({name.split("/")[-1]: f"{x:.3f}" for name, x in values.items()}, refresh=False)
 
@@ -63,20 +61,18 @@ class Run(ExitStack):
             return
         self._bar.update(min(done, self.steps) - before)
         if time.monotonic() - self._saved_at > CHECKPOINT_S and done < self.steps:
-            self._board.flush()  # first, so that the curves have no gap if the run is killed in between
             states = [part.state_dict() for part in self._parts]
             self._checkpoint.save({"step": done, "notes": notes or {}, "states": states})
             self._saved_at = time.monotonic()
 
     def _take_over(self, out: Path) -> None:
-        from torch.utils.tensorboard import SummaryWriter  # slow to import
+        from flowsim_gym.training.curves import Curves  # slow to import
 
-        (curves := out.with_name(f"{out.name}.tensorboard")).mkdir(parents=True, exist_ok=True)
-        try:
-            self.enter_context(FileLock(curves / ".lock", timeout=0))
-        except Timeout as error:
-            raise InputError(f"Another run is training {out} now. Stop it, or choose another path.") from error
-        self._board = self.enter_context(SummaryWriter(curves, purge_step=self.done + 1))
+        folder = out.with_name(f"{out.name}.tensorboard")
+        with ExitStack() as taken:
+            taken.enter_context(sole_run(folder / ".lock", f"Another run is training {out} now."))
+            self._curves = Curves(folder, self.done + 1)
+            self.enter_context(taken.pop_all())
         self._bar = self.enter_context(progress("Training", "step", initial=self.done, total=self.steps))
 
     def _restore(self, saved: dict[str, Any]) -> None:

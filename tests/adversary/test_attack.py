@@ -175,6 +175,21 @@ def test_a_lone_encoded_anchor_keeps_the_room_that_its_store_gave_it(flowsim, pl
     assert flowsim("drive", "out")["failure_rate"] == 1
 
 
+def test_a_second_attack_on_one_path_is_refused_before_its_search(flowsim, monkeypatch):
+    searched = []
+
+    def search(settings, out, budget, *_):
+        searched.append(out)
+        Path("out.resume").touch()
+        campaign.attack(settings, out, budget)
+
+    monkeypatch.setattr(campaign, "_search_and_write", search)
+    assert "Another attack is writing out now" in flowsim("attack", "builtin:test", "out")
+    assert [path.name for path in Path().iterdir()] == ["out.resume"]
+    store_of(Path("out"), [road_scene()])
+    assert "already exists" in flowsim("attack", "builtin:test", "out") and len(searched) == 1
+
+
 def test_an_attack_that_keeps_nothing_writes_nothing(flowsim, planner):
     store_of(Path("empty"), [road_scene()], planner)
     report = flowsim("attack", "empty", "out", "--video", "out.mp4")
