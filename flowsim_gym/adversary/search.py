@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -81,6 +82,17 @@ class SceneSearch:
         return drafts[np.argsort(turns + self.rng.random(len(drafts)))[:count]]
 
 
+class Manoeuvres(NamedTuple):
+    """What a round plays. Each field has a row for each env."""
+
+    owners: np.ndarray  # the scene's place among the round's searches
+    targets: np.ndarray  # an index into that search's targets
+    genes: np.ndarray
+    starts: np.ndarray  # an index into the group's starts
+    agents: np.ndarray
+    actions: torch.Tensor
+
+
 class GroupSearch:
     """Searches several scenes together, from `anchors` that have their slots. There are no more of those than envs.
 
@@ -94,10 +106,12 @@ class GroupSearch:
         self.engine, self._guided = trials.engine, budget.search == "guided"
         trials.begin(anchors)
         self._ratings = rate_for_attack(self.engine.simulator, self.engine.running).cpu().numpy()
-        self._unattacked = trials.planner(trials.steps)
+        self._unattacked = trials.play_planner(trials.steps)
         before, nobody = self._unattacked, torch.full((len(anchors),), -1, device=self.engine.device)
         wanted = (before.blamed & (before.steps <= trials.last_step))[: len(anchors)]
-        self._keepable = trials.expert(anchors, nobody, before.actions[: len(anchors)], wanted).escaped.cpu().numpy()
+        self._keepable = (
+            trials.play_expert(anchors, nobody, before.actions[: len(anchors)], wanted).escaped.cpu().numpy()
+        )
         self.searches = [self._scene_search(scene) for scene in np.unique(self.starts["scene"]).tolist()]
 
     def run(self) -> None:
@@ -127,11 +141,27 @@ class GroupSearch:
         return 0 if hopeless else int(min(self.budget.rollouts, search.until)) - search.rollouts
 
     def _play_round(self, searches: list[SceneSearch]) -> None:
-        """Draft manoeuvres for these scenes, play a few of those that threaten, and keep crashes and near misses.
+        """Play a few threatening manoeuvres in each of these scenes, and keep the crashes and near misses."""
+        owners, targets, genes, starts, agents, actions = self._choose_manoeuvres(searches)
+        if not len(owners):
+            return
+        # The expert costs far less than the planner, so it goes first.
+        anchors, attackers = self.starts[starts], torch.from_numpy(agents).to(self.engine.device)
+        escapes = self.trials.play_expert(anchors, attackers, actions)
+        escaped = escapes.escaped[: len(anchors)].cpu().numpy()
+        self.trials.begin(anchors, escaped)
+        played = self.trials.play_planner(self.trials.last_step, attackers, actions)
+        for env, target in enumerate(targets):
+            search = searches[owners[env]]
+            search.rollouts += 1
+            if escaped[env] and played.blamed[env]:
+                self._keep(search, target, played, escapes, env)
+            elif escaped[env] and played.danger[env] > 0 and search.odds[target] > 0:
+                elites = [*search.elites, (played.danger[env], target, genes[env])]
+                search.elites = sorted(elites, key=lambda elite: -elite[0])[:ELITES]
 
-        `owners` (the scene's place in `searches`), `targets`, `genes`, `starts` and `agents` have a row for each
-        draft. Env `i` plays draft `chosen[i]`.
-        """
+    def _choose_manoeuvres(self, searches: list[SceneSearch]) -> Manoeuvres:
+        """Draft many manoeuvres for these scenes. A guided search returns a few of those that threaten the ego."""
         per_scene = min(self.engine.num_envs // len(searches), MOST if self._guided else 4 * MOST)
         counts = [min(per_scene, self._rollouts_left(search)) for search in searches]
         proposed = [
@@ -153,23 +183,8 @@ class GroupSearch:
             ]
             for search, own in zip(searches, picks, strict=True):
                 search.rounds_without_threat = 0 if len(own) else search.rounds_without_threat + 1
-            if not len(chosen := np.concatenate(picks)):
-                return
-
-        # The expert costs far less than the planner, so it goes first.
-        anchors, attackers = self.starts[starts[chosen]], torch.from_numpy(agents[chosen]).to(self.engine.device)
-        escapes = self.trials.expert(anchors, attackers, actions := drafts.actions[chosen])
-        escaped = escapes.escaped[: len(anchors)].cpu().numpy()
-        self.trials.begin(anchors, escaped)
-        played = self.trials.planner(self.trials.last_step, attackers, actions)
-        for env, number in enumerate(chosen):
-            search, target = searches[owners[number]], targets[number]
-            search.rollouts += 1
-            if escaped[env] and played.blamed[env]:
-                self._keep(search, target, played, escapes, env)
-            elif escaped[env] and played.danger[env] > 0 and search.odds[target] > 0:
-                elites = [*search.elites, (played.danger[env], target, genes[number])]
-                search.elites = sorted(elites, key=lambda elite: -elite[0])[:ELITES]
+            chosen = np.concatenate(picks)
+        return Manoeuvres._make(each[chosen] for each in (owners, targets, genes, starts, agents, drafts.actions))
 
     def _draft(self, starts: np.ndarray, agents: np.ndarray, genes: np.ndarray) -> Drafts:
         places = np.column_stack([self.starts["slot"][starts], self.starts["frame"][starts], agents, starts])
@@ -183,9 +198,9 @@ class GroupSearch:
         engine, count = self.engine, len(self.starts)
         self.trials.begin(self.starts, wanted := self._unattacked.end[:count] == ENDED_AT_HORIZON)
         agents = self.trials.adversaries.choose(engine.simulator, engine.specs, engine.running)[:count, 0]
-        played = self.trials.planner(self.trials.last_step, agents)
+        played = self.trials.play_planner(self.trials.last_step, agents)
         blamed = played.blamed[:count] & wanted & (agents >= 0).cpu().numpy()
-        escapes = self.trials.expert(self.starts, agents, played.actions[:count], blamed)
+        escapes = self.trials.play_expert(self.starts, agents, played.actions[:count], blamed)
         for search in (search for search in self.searches if not search.failed_before):
             search.rollouts *= 2
             for target, (start, agent) in enumerate(search.targets):

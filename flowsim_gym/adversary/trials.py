@@ -43,7 +43,7 @@ class Trials:
         mask[: len(starts)] = True if wanted is None else wanted
         self.engine.reset_at([self.seed] * len(mask), np.resize(starts, len(mask)), mask)
 
-    def planner(self, steps: int, agents: Tensor | None = None, actions: Tensor | None = None) -> Played:
+    def play_planner(self, steps: int, agents: Tensor | None = None, actions: Tensor | None = None) -> Played:
         """Let the planner drive on from `begin`, against `agents`. They follow `actions`, or else their policy."""
         engine, sim = self.engine, self.engine.simulator.state
         if agents is not None:
@@ -67,7 +67,9 @@ class Trials:
         arrays = (each.cpu().numpy().copy() for each in (end, lived, sim.events, blamed, danger))
         return Played(*arrays, stack_steps(ego, steps), taken)  # type: ignore[call-arg, arg-type]
 
-    def expert(self, starts: np.ndarray, agents: Tensor, actions: Tensor, wanted: np.ndarray | None = None) -> Escapes:
+    def play_expert(
+        self, starts: np.ndarray, agents: Tensor, actions: Tensor, wanted: np.ndarray | None = None
+    ) -> Escapes:
         """Let the expert drive from these anchors, which must have their slots, against the same `actions`."""
         slot, frame = (agents.new_tensor(starts[field].copy()) for field in ("slot", "frame"))
         steps = self.steps * (torch.ones_like(agents) if wanted is None else agents.new_tensor(wanted))

@@ -36,10 +36,10 @@ def build_engine(settings: Settings, num_envs: int, autoreset: bool = False) -> 
         raise InputError(f"num_envs must be a whole number of 1 or more, not {num_envs!r}.")
     loaded, network_device = load_planner(settings.planner), choose_device(settings.device)
     device = torch.device("cpu") if _suits_the_host(settings, num_envs, loaded) else network_device
-    planner = FrozenPlanner(loaded, device, network_device, choose_precision(settings.precision, network_device))
-    source = open_source(settings.source, planner.planner, network_device, planner.precision)
+    heads = FrozenPlanner(loaded, device, network_device, choose_precision(settings.precision, network_device))
+    source = open_source(settings.source, heads.planner, network_device, heads.precision)
     protocol = PROTOCOLS[settings.protocol](source, settings.later_anchors)
-    dataset = open_dataset(settings.scenes, planner.planner, device, settings.hazards)
+    dataset = open_dataset(settings.scenes, heads.planner, device, settings.hazards)
     check_same_latents(source, dataset.latents, loaded)
     policy = None if settings.adversary is None else load_adversary(settings.adversary, device)
     actors = [
@@ -55,7 +55,7 @@ def build_engine(settings: Settings, num_envs: int, autoreset: bool = False) -> 
         seen = ", seen through a synthetic sensor" * loaded.reads_builtin_sensor
         seen += " by a stand-in planner" * isinstance(loaded, CompactPlanner)
         say_once(f"FlowSim: {dataset.store.origin} scenes{seen}. These are not NAVSIM or nuScenes results.")
-    return Engine(dataset, actors, source, planner, reward, num_envs, rules)
+    return Engine(dataset, actors, source, heads, reward, num_envs, rules)
 
 
 def _traffic(traffic: object, device: torch.device) -> Actor:

@@ -22,7 +22,7 @@ from flowsim_gym.latent.anchors import Anchors
 from flowsim_gym.latent.conditions import Anchor
 from flowsim_gym.latent.dataset import Dataset
 from flowsim_gym.latent.pool import Pool
-from flowsim_gym.latent.protocols import AnchorChoice, Protocol
+from flowsim_gym.latent.protocols import AnchorChoice, AnchorProtocol
 from flowsim_gym.latent.sources import Source
 from flowsim_gym.planners.base import MEMORY, Tensors
 from flowsim_gym.planners.odometry import with_motion
@@ -45,7 +45,7 @@ CULPRITS = {"actions": "The adversary's actions hold", "placed": "The traffic mo
 class EpisodeRules(NamedTuple):
     """The settings that the engine itself reads. Those without a comment are the env's keywords of the same name."""
 
-    protocol: Protocol  # which latent each prediction starts from
+    protocol: AnchorProtocol  # which latent each prediction starts from
     horizon: tuple[int, int]  # the fewest and the most steps of an episode
     favour_failures: float = 0.0
     show_memory: bool = False
@@ -77,14 +77,14 @@ class Engine:
         dataset: Dataset,
         actors: Sequence[Actor],
         source: Source,
-        planner: FrozenPlanner,
+        heads: FrozenPlanner,
         reward: Reward,
         num_envs: int,
         rules: EpisodeRules,
     ) -> None:
         self.dataset, self.store, self.actors, self.source = dataset, dataset.store, actors, source
-        self.heads, self.planner, self.space, self.num_envs = planner, planner.planner, planner.space, num_envs
-        self.device, self.network_device, self.rules = planner.device, planner.network_device, rules
+        self.heads, self.planner, self.space, self.num_envs = heads, heads.planner, heads.space, num_envs
+        self.device, self.network_device, self.rules = heads.device, heads.network_device, rules
         self.anchors = Anchors(dataset, margin=SCORED_FRAMES if reward.sub_scores else 0)
         self.failure_rates = FailureRates(len(dataset.spans), rules.favour_failures, self.device)
         self._pool = Pool(dataset, self.device, rules.pool_mb)

@@ -28,7 +28,7 @@ class AnchorChoice(NamedTuple):
     untrained: Tensor  # (envs,), bool: the gap or the distance is one that the source was not trained for
 
 
-class Protocol:
+class AnchorProtocol:
     """The "anchored" protocol, and the base of the others. It predicts from the frame at which the episode began.
 
     A frame from later in the log shows the future, so none is taken unless `later_anchors` allows it.
@@ -57,13 +57,13 @@ class Protocol:
         return AnchorChoice(Anchor(pool.latent_at(simulator.state.slot, frame), frame), distance_m, untrained)
 
 
-class Nearest(Protocol):
+class Nearest(AnchorProtocol):
     """Predicts from the encoded frame that is closest in position and heading, and then in time."""
 
     name, searches = "nearest", True
 
 
-class Autoregressive(Protocol):
+class Autoregressive(AnchorProtocol):
     """Predicts from the last observation."""
 
     name = "autoregressive"
@@ -77,7 +77,7 @@ class Autoregressive(Protocol):
         return AnchorChoice(previous, distance_m, distance_m > self._range[2])
 
 
-PROTOCOLS = {kind.name: kind for kind in (Nearest, Protocol, Autoregressive)}
+PROTOCOLS = {kind.name: kind for kind in (Nearest, AnchorProtocol, Autoregressive)}
 
 
 @brief
