@@ -22,6 +22,7 @@ from flowsim_gym.env.adversary_policy import load_adversary
 from flowsim_gym.sb3.adversaries import AdversaryVecEnv, adversary_of, save_adversary
 from flowsim_gym.scenes.window import MAX_STEPS
 from flowsim_gym.sim.state import AGENT
+from flowsim_gym.storage.splits import check_trainable
 from flowsim_gym.training.checkpoint import Checkpoint
 from flowsim_gym.training.run import Run, finishing
 from flowsim_gym.tuning.program import resumed_seed, run_program
@@ -79,12 +80,12 @@ def train_adversary(args: Args, out: Path, start: Path | None, steps: int, **key
     ordinary = {"hazards": 0, "adversary": None, "adversaries": 1, "attacked_share": 1}
     ordinary["default_planner"] = gym.spec(args.env_id).kwargs["default_planner"]
     venv = VecMonitor(AvoidableOnly(AdversaryVecEnv(args.games, **args.env_keywords() | ordinary | keywords)))
-    venv.engine.store.check_trainable(args.allow_test_split)
+    check_trainable(venv.engine.store, args.allow_test_split)
     network = {"net_arch": WIDTHS, "log_std_init": -1.0 if start else -0.5}
     settings = {"n_steps": ROLLOUT_STEPS, "batch_size": 512, "n_epochs": 5, "gamma": 0.95, "stats_window_size": 1000}
     model = PPO("MlpPolicy", venv, policy_kwargs=network, seed=args.seed, device=venv.engine.device, **settings)
-    if start:
-        adversary_of(model).load_state_dict(load_adversary(start, model.device).state_dict())
+    if began_as := start and load_adversary(start, model.device):
+        adversary_of(model).load_state_dict(began_as.state_dict())
     run_settings = venv.engine.describe() | {"steps": steps, "seed": args.seed, "device": None, "precision": None}
     with Run(out, run_settings, [model.policy, model.policy.optimizer], steps) as run:
         model.learning_rate = model.lr_schedule = lambda _: (3e-4 if start else 1e-3) * (1 - run.done / steps)
@@ -95,7 +96,7 @@ def train_adversary(args: Args, out: Path, start: Path | None, steps: int, **key
             returns = [episode["r"] for episode in model.ep_info_buffer]
             run.log(run.done, {"return": np.mean(returns), "kept_rate": np.mean(model.ep_success_buffer)})
     with finishing(out):
-        save_adversary(model, out, **run_settings)
+        save_adversary(model, out, began_as=began_as, **run_settings)
     print(f"Wrote {out}.")
 
 

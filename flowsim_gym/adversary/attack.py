@@ -24,6 +24,7 @@ from flowsim_gym.env.settings import NAMES, Settings, horizon_steps
 from flowsim_gym.errors import InputError
 from flowsim_gym.evaluation.episodes import envs_that_fit
 from flowsim_gym.evaluation.film import film
+from flowsim_gym.evaluation.models import describe_models, models_of
 from flowsim_gym.evaluation.pages import caveat_of
 from flowsim_gym.files import check_free, dump_header, write_atomically
 from flowsim_gym.planners.base import fingerprint_of
@@ -120,7 +121,7 @@ def _search_and_write(
     scenes = _search(trials, settings, budget, Checkpoint(out, job, dist), dist)
 
     cases = [scene["case"] for scene in scenes if scene["case"]]
-    report = _report(setup, scenes, cases)
+    report = _report(setup, scenes, cases) | describe_models(models_of(engine), store, _searched(trials, budget))
     if not dist.is_main:
         return report
     of_crashes, shown = None, varied(cases)[:filmed]
@@ -157,7 +158,7 @@ def _search(
     """Search the scenes a group at a time, and save the results after each."""
     engine, anchors = trials.engine, trials.engine.anchors.select(trials.steps)
     found: list[SceneResult] = checkpoint.load() or []
-    scenes = _spread(np.unique(anchors["scene"]), budget.scenes or len(engine.store))
+    scenes = _searched(trials, budget)
     size = max(min(engine.num_envs // max(budget.starts, FEWEST), engine.pool_windows // budget.starts), 1)
     with progress("Attacking", "scene", initial=len(found), total=len(scenes)) as bar:
         while len(found) < len(scenes):
@@ -173,6 +174,12 @@ def _search(
             bar.update(len(done))
             bar.set_postfix(kept=sum(bool(row["case"]) for row in found))
     return found
+
+
+def _searched(trials: Trials, budget: Budget) -> np.ndarray:
+    """Return the numbers of the scenes to search."""
+    engine = trials.engine
+    return _spread(np.unique(engine.anchors.select(trials.steps)["scene"]), budget.scenes or len(engine.store))
 
 
 def _wave(group: int) -> tuple[int, int]:

@@ -23,10 +23,10 @@ class DataSet(StrEnum):
 def generate(
     store: NewStore,
     scenes: Annotated[int, Option(min=1, help="How many to write.")] = 1000,
-    seed: Seed = 0,
+    seed: Seed = 100,
     as_json: Json = False,
 ) -> None:
-    """Write synthetic scenes as a store. Seed 0 extends builtin:train and seed 1 builtin:test."""
+    """Write synthetic scenes as a store. Seed 0 trained the shipped models, and seed 1 extends builtin:test."""
     from flowsim_gym.world import generator
 
     show(generator.generate(store, scenes, seed).describe(), as_json)

@@ -20,6 +20,7 @@ class AdversaryPolicy(nn.Module):
     """Two stacks of linear layers with tanh between them, as in stable-baselines3's `MlpPolicy`."""
 
     name = "custom"
+    training_logs: dict[str, list[str]] | None = None
 
     def __init__(self, actor: Sequence[nn.Module], critic: Sequence[nn.Module]) -> None:
         super().__init__()
@@ -42,5 +43,5 @@ def load_adversary(adversary: str | os.PathLike[str] | Adversary, device: torch.
         raise InputError(f"{adversary} holds NaN or infinity, so its training diverged. Train it again.")
     policy = AdversaryPolicy(*([nn.Linear(*sizes) for sizes in pairwise([FEATURES, *own])] for own in header["widths"]))
     policy.load_state_dict(weights)
-    policy.name = str(adversary)
+    policy.name, policy.training_logs = str(adversary), header["logs"]
     return policy.to(device).requires_grad_(False)

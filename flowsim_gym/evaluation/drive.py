@@ -14,6 +14,7 @@ from flowsim_gym.errors import InputError, unknown
 from flowsim_gym.evaluation.drive_page import drive_page
 from flowsim_gym.evaluation.episodes import DRIVERS, Episodes, batch_for, play, seeds_of
 from flowsim_gym.evaluation.film import film, in_turns
+from flowsim_gym.evaluation.models import describe_models, models_of
 from flowsim_gym.evaluation.pages import LISTED, LISTED_WORST
 from flowsim_gym.evaluation.tally import estimate, estimate_change
 from flowsim_gym.planners.loading import load_planner
@@ -75,6 +76,8 @@ def drive(
         "episodes": episodes,
     }
     played = play(engine, DRIVERS[driver], episodes, seed, scored=scored, dist=dist)
+    models = models_of(engine) + (models_of(rival) if rival else [])
+    report |= describe_models(models, store, played.scene)
     del engine  # each holds a batch of windows
     expert = play(
         build_engine(replace(opened, source="copy"), envs), DRIVERS["expert"], episodes, seed, "Expert", dist=dist

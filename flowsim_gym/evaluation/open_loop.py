@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from flowsim_gym.errors import InputError, unknown
+from flowsim_gym.evaluation.models import describe_models
 from flowsim_gym.evaluation.score import score_plans
 from flowsim_gym.files import check_free, write_new
 from flowsim_gym.planners.base import Planner, placed_on, plan_afresh
@@ -103,6 +104,8 @@ def score(
         loaded = placed_on(load_planner(planner), where)
         drive, encoded = _planner_driver(store, loaded, where)
         scored, report = scored & encoded, report | {"planner": loaded.name, "source": "stored latents"}
+        used = np.arange(len(store)).repeat(store.summary.frames)[scored]
+        report |= describe_models([("planner", loaded)], store, used)
     else:
         drive = lambda simulator, *_: BASELINES[driver](simulator)  # noqa: E731
     if not scored.any():

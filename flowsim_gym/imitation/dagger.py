@@ -20,9 +20,11 @@ from flowsim_gym.scenes.window import cut_window, window_spans
 from flowsim_gym.sim import state as s
 from flowsim_gym.sim.scene_batch import SceneBatch
 from flowsim_gym.sim.simulator import Simulator
+from flowsim_gym.storage.splits import trainable_scenes
 from flowsim_gym.storage.store import Store
 from flowsim_gym.training.optimise import noise_like, optimise
 from flowsim_gym.training.run import finishing
+from flowsim_gym.weights.training_logs import record_logs
 
 LESSONS: dict[str, type[SparseLesson | DenseLesson]] = {"compact-sparse": SparseLesson, "compact-dense": DenseLesson}
 SIMULATORS = 48  # each has a batch of episodes; they take turns, so that one step's samples are unlike the last's
@@ -39,15 +41,17 @@ def imitate(store: Store, out: Path, settings: ImitationSettings, device: torch.
     """Train a planner on a store's scenes, write it to `out`, and return the final losses."""
     if settings.architecture not in LESSONS:
         raise unknown("architecture", settings.architecture, LESSONS)
-    store.check_trainable(settings.allow_test_split)
+    trainable = trainable_scenes(store, settings.allow_test_split)
     check_free(out)
     torch.manual_seed(settings.seed)
     lesson = LESSONS[settings.architecture]()
     planner = lesson.planner.to(device)
+    planner.training_logs = record_logs(store, trainable)
+    scenes = map(store.__getitem__, np.flatnonzero(trainable).tolist())
     scene_batch = SceneBatch(
-        device, [cut_window(scene, *span) for scene in store for span in window_spans(len(scene.ego))]
+        device, [cut_window(scene, *span) for scene in scenes for span in window_spans(len(scene.ego))]
     )
-    odds = _window_odds(store, device)
+    odds = _window_odds(store, trainable, device)
     sims = [Simulator(scene_batch, settings.batch, planner.poses) for _ in range(SIMULATORS)]
     for sim in sims:
         _restart(sim, torch.ones(settings.batch, dtype=torch.bool, device=device), odds)
@@ -81,9 +85,9 @@ def _over(sim: Simulator) -> Tensor:
     return failed | ended | (torch.rand_like(chance) < chance)
 
 
-def _window_odds(store: Store, device: torch.device) -> Tensor | None:
+def _window_odds(store: Store, trainable: np.ndarray, device: torch.device) -> Tensor | None:
     """Return each window's chance in a mixture of stores, and None for one store, whose windows are equally likely."""
-    members = store.member_of.repeat([len(window_spans(frames)) for frames in store.summary.frames])
+    members = store.member_of[trainable].repeat([len(window_spans(n)) for n in store.summary.frames[trainable]])
     odds = store.weights[members] / np.bincount(members)[members]
     return torch.from_numpy(odds).to(device) if len(store.members) > 1 else None
 

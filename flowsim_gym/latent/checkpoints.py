@@ -73,6 +73,7 @@ def _build(header: dict[str, Any]) -> LearnedPredictor:
     predictor.fingerprint, predictor.trained_on = header["fingerprint"], header["training"].get("store")
     predictor.signature = Signature(**header["signature"]) if header["signature"] else None
     predictor.training_logs = header["logs"]
+    predictor.validation = {name: float(error) for name, error in header["training"].get("validation", {}).items()}
     return predictor
 
 

@@ -27,7 +27,6 @@ class LearnedPredictor(Predictor):
     """Its networks all read the same conditions, and each predicts its own part. `sizes` has an entry for each part."""
 
     signature: Signature | None = None  # of the encoder that made its training latents
-    training_logs: dict[str, list[str]] | None = None  # their names, by the origin of their store
 
     def __init__(self, space: LatentSpace, layout: Layout, sizes: Sequence[Sizes]) -> None:
         super().__init__()

@@ -1,8 +1,9 @@
 """Training pairs: a target frame and an anchor from the same log, streamed through a pool."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+import re
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
 from functools import cache
 from itertools import compress
 from typing import NamedTuple
@@ -19,6 +20,8 @@ from flowsim_gym.scenes.columns import FRAME_S
 from flowsim_gym.scenes.window import window_spans
 from flowsim_gym.sim.simulator import Simulator
 from flowsim_gym.storage.latents import Latents
+from flowsim_gym.storage.store import Store
+from flowsim_gym.world.generator import SCENES_PER_LAYOUT
 
 MOST_VALIDATION_LOGS = 256
 
@@ -70,14 +73,6 @@ class Pairs:
         # Half a pool stays until each of its frames has been a target about once.
         self._turn_steps = max(pool.capacity // 2 * len(frames) // batch, TURN_STEPS)
 
-    @property
-    def logs_by_origin(self) -> dict[str, list[str]]:
-        """The logs that pairs are drawn from, by the origin of their store."""
-        store, found = self.pool.dataset.store, defaultdict[str, dict[str, None]](dict)
-        for scene in self.pool.dataset.spans[self.windows, 0]:
-            found[store.member_with(scene).origin][store.logs[scene]] = None
-        return {origin: list(logs) for origin, logs in found.items()}
-
     def batch(self, step: int) -> Batch:
         """Draw a window, a target frame and an anchor for each pair, and put the simulator at the targets."""
         if step == self._step + 1:
@@ -116,23 +111,40 @@ class Pairs:
         return (min(gaps) * FRAME_S, max(gaps) * FRAME_S), float(farthest_m)
 
 
-def split_logs(latents: Latents, gaps_s: tuple[float, float], validation_share: float) -> tuple[list[str], list[str]]:
+def split_logs(
+    latents: Latents, gaps_s: tuple[float, float], validation_share: float, left_out: Collection[str] = ()
+) -> tuple[list[str], list[str]]:
     """Divide the logs that have a pair into those to train on and those to validate on, the same for every seed.
 
-    Each store of a mixture keeps at least one log to train on.
+    Generated logs on one layout stay on one side. Each store of a mixture keeps at least one log to train on.
+    The logs that are `left_out` are on neither side.
     """
-    store, paired = latents.store, np.array([_has_pair(mask, gaps_s) for mask in latents.encoded])
-    logs = np.random.default_rng(0).permutation(list(dict.fromkeys(compress(store.logs, paired)))).tolist()
-    held_out = set(logs[: min(math.ceil(validation_share * len(logs)), MOST_VALIDATION_LOGS)])
+    store = latents.store
+    scenes = zip(store.logs, latents.encoded, strict=True)
+    usable = np.array([log not in left_out and _has_pair(mask, gaps_s) for log, mask in scenes])
+    group_of = {store.logs[scene]: _group(store, scene) for scene in np.flatnonzero(usable).tolist()}
+    sizes = Counter(group_of.values())
+    groups = np.random.default_rng(0).permutation(list(sizes)).tolist()
+    wanted = min(math.ceil(validation_share * len(group_of)), MOST_VALIDATION_LOGS)
+    held_out = set(groups[: np.searchsorted(np.cumsum([0, *map(sizes.__getitem__, groups)]), wanted)])
     for number, member in enumerate(store.members):
-        if not (own := set(compress(store.logs, paired & (store.member_of == number)))):
+        if not (own := {group_of[log] for log in compress(store.logs, usable & (store.member_of == number))}):
             raise InputError(
                 f"No log in {member.label} has two encoded frames with a gap of {gaps_s[0]:g} to {gaps_s[1]:g} s. "
                 "Encode more frames, or allow other gaps."
             )
         if own <= held_out:
-            held_out.remove(max(own, key=logs.index))
-    return [log for log in logs if log not in held_out], [log for log in logs if log in held_out]
+            held_out.remove(max(own, key=groups.index))
+    validation = [log for log, group in group_of.items() if group in held_out]
+    return [log for log, group in group_of.items() if group not in held_out], validation
+
+
+def _group(store: Store, scene: int) -> str:
+    """Return a name for all that must be on one side with a scene: its log, or its layout if it is generated."""
+    if store.member_with(scene).origin != "generated":
+        return store.logs[scene]
+    named = re.fullmatch(r"s(\d+)-(\d+)", store.logs[scene])  # unless it is a renamed edit of version 1
+    return f"#layout {named[1]} {int(named[2]) // SCENES_PER_LAYOUT}" if named else "#unknown layout"
 
 
 def _has_pair(encoded: np.ndarray, gaps_s: tuple[float, float]) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -11,6 +11,7 @@ from flowsim_gym.latent.conditions import Calibration, Condition, Conditions, Co
 from flowsim_gym.latent.scene_conditions import Layout, SceneConditions
 from flowsim_gym.latent.warping import warp_for
 from flowsim_gym.planners.latent_spec import LatentSpace
+from flowsim_gym.weights.training_logs import TrainingLogs
 
 
 class Predictor(nn.Module, ABC):
@@ -22,7 +23,9 @@ class Predictor(nn.Module, ABC):
     # What it was trained for. An episode that has no such anchor ends as `out_of_range`.
     gaps_s: tuple[float, float] = (-math.inf, math.inf)  # the least and the most time from the anchor to the present
     max_distance_m: float = math.inf
-    trained_on: str | None = None  # the identity of that store
+    trained_on: str | None = None  # the identity of the store that trained it
+    training_logs: TrainingLogs | None = None  # None if they are unknown
+    validation: Mapping[str, float] = {}  # its errors on held-out logs, and the baselines'
 
     @abstractmethod
     def predict(self, anchor: Any, conditions: Conditions, noise: Any) -> Any:

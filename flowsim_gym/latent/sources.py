@@ -15,6 +15,7 @@ from flowsim_gym.latent.conditions import Anchor, Conditions, ConditionSet
 from flowsim_gym.latent.learned import LearnedPredictor
 from flowsim_gym.latent.predictor import CopyAnchor, Predictor, WarpAnchor, conditions_for
 from flowsim_gym.latent.recipes import architecture_for, largest_part
+from flowsim_gym.latent.validation import copying_warning
 from flowsim_gym.planners.base import Planner, latent_space, placed_on, sensor_range_m
 from flowsim_gym.planners.encoder_check import stored_signature
 from flowsim_gym.planners.latent_spec import LatentSpace
@@ -138,6 +139,8 @@ def open_source(
     else:
         raise InputError(f"{unknown('source', source, SOURCES)} Or give a predictor's path, or a Predictor.")
     _check_fit(predictor, planner, device)
+    if warning := copying_warning(f"Predictor {predictor.name}", predictor.validation):
+        say_once(warning)
     return Predicted(predictor, planner, device, precision)
 
 

@@ -1,11 +1,13 @@
 """Fits a predictor to pairs of encoded frames from one log. It sees nothing that a user with real data lacks."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import asdict
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,16 +21,20 @@ from flowsim_gym.latent.dataset import Dataset
 from flowsim_gym.latent.learned import LearnedPredictor, build_predictor
 from flowsim_gym.latent.pairs import Batch, Pairs, split_logs
 from flowsim_gym.latent.pool import Pool
+from flowsim_gym.latent.predictor import CopyAnchor, WarpAnchor
 from flowsim_gym.latent.salience import Salience
 from flowsim_gym.latent.settings import TrainingSettings
+from flowsim_gym.latent.validation import PREFIXES, copying_warning
 from flowsim_gym.planners.base import Planner, latent_space, placed_on, plan_afresh
 from flowsim_gym.planners.encoder_check import signature_of
 from flowsim_gym.planners.encoding import open_latents
 from flowsim_gym.progress import progress
 from flowsim_gym.storage.latents import Latents
+from flowsim_gym.storage.splits import trainable_scenes
 from flowsim_gym.storage.store import Store
 from flowsim_gym.training.optimise import optimise
 from flowsim_gym.training.run import finishing
+from flowsim_gym.weights.training_logs import record_logs
 
 SURVEYED_PAIRS, PROBED_PAIRS, VALIDATED_PAIRS = 256, 1024, 1024
 MOST_MEASURED_VALUES = 2**28  # of latents in each of those: 26 of UniAD's, whose heads are slow
@@ -44,7 +50,7 @@ def train_predictor(
     dist: DistributedContext = SINGLE_PROCESS,
 ) -> dict[str, Any]:
     """Train a predictor of `planner`'s latents, write it to `out`, and return a report. Processes split each batch."""
-    store.check_trainable(settings.allow_test_split)
+    left_out = set(compress(store.logs, ~trainable_scenes(store, settings.allow_test_split)))
     weight = SALIENCE_WEIGHT * planner.has_gradient if settings.salience_weight is None else settings.salience_weight
     precision = choose_precision(settings.precision, device)
     run_settings = asdict(settings) | {"precision": precision, "salience_weight": weight}
@@ -55,15 +61,13 @@ def train_predictor(
     latents = open_latents(store, planner, device)
     frames = store.all_frames
     pairs, held_out = _split(
-        latents if frames is store else open_latents(frames, planner, device), planner, settings, device, dist
+        latents if frames is store else open_latents(frames, planner, device), planner, settings, device, dist, left_out
     )
     torch.manual_seed(settings.seed)
     predictor = build_predictor(planner, settings).to(device)
     predictor.gaps_s, predictor.max_distance_m = pairs.reach()
-    predictor.signature, predictor.training_logs = (
-        signature_of(latents.on_disk[0], planner, device),
-        pairs.logs_by_origin,
-    )
+    predictor.signature = signature_of(latents.on_disk[0], planner, device)
+    predictor.training_logs = record_logs(store, np.isin(store.logs, pairs.logs))
     _fit_standardisation(pairs, predictor)
     saliences = _saliences(pairs, planner, predictor) if weight else []
 
@@ -82,15 +86,22 @@ def train_predictor(
         return losses
 
     result = optimise(predictor, losses_at, out, run_settings, lambda: _validate(predictor, planner, held_out), dist)
+    # A run that was killed just after its last step has no step left at which to validate.
+    result["validation"] = result["validation"] or _validate(predictor.eval(), planner, held_out)
     if dist.is_main:
         with finishing(out):
             save_predictor(predictor, out, **run_settings, **result)
+    warning = copying_warning("This predictor", result["validation"])
+    if not result["validation"]:
+        warning = "No log was held out for validation, so it is unknown whether this predictor beats copying."
     return result | {
+        **({"warning": warning} if warning else {}),
         "architecture": predictor.architecture,
         "parameters": sum(weight.numel() for weight in predictor.parameters()),
         "precision": precision,
         "training_logs": len(pairs.logs),
         "validation_logs": len(held_out.logs),
+        "logs_left_out": len(left_out),
         "encoded_frames": int(sum(mask.sum() for mask in pairs.pool.dataset.latents.encoded)),
         "gaps_s": predictor.gaps_s,
         "max_distance_m": predictor.max_distance_m,
@@ -103,6 +114,7 @@ def _split(
     settings: TrainingSettings,
     device: torch.device,
     dist: DistributedContext = SINGLE_PROCESS,
+    left_out: Collection[str] = (),
 ) -> tuple[Pairs, Pairs]:
     """Return pairs to train on, and pairs from other logs to validate on. The split is the same for every seed."""
     gaps_s = (settings.min_gap_s, settings.max_gap_s)
@@ -113,7 +125,7 @@ def _split(
         )
         return Pairs(pool, logs, gaps_s, settings.batch, seed, swap_share, dist)
 
-    training, held_out = split_logs(latents, gaps_s, settings.validation_share)
+    training, held_out = split_logs(latents, gaps_s, settings.validation_share, left_out)
     return pairs_of(training, 0.9, settings.seed, settings.swap_share), pairs_of(held_out, 0.1, 0, 0)
 
 
@@ -160,16 +172,21 @@ def _saliences(pairs: Pairs, planner: Planner, predictor: LearnedPredictor) -> l
 
 @torch.no_grad()
 def _validate(predictor: LearnedPredictor, planner: Planner, held_out: Pairs) -> dict[str, float]:
-    """Return the mean errors of the predictor as the env runs it, on the same pairs every time."""
+    """Return the mean errors of the predictor as the env runs it, and of copy and warp, always on the same pairs."""
     if not len(held_out.windows):
         return {}
-    space, errors = predictor.space, []
+    space, errors = predictor.space, list[Tensor]()
+    rivals = (predictor, CopyAnchor(), WarpAnchor(space).to(held_out.pool.device))
     for simulator, anchor, target in _batches(held_out, VALIDATED_PAIRS, predictor, "Validating"):
         conditions = predictor.conditions(simulator, anchor)
         noise = held_out.noise(torch.randn, *space.shape) if predictor.uses_noise else 0 * target
-        predicted = space.pack(predictor.predict(space.unpack(anchor.latent), conditions, space.unpack(noise)), "It")
-        ours, true = (plan_afresh(planner, latent, simulator.state.status) for latent in (predicted, target))
-        apart = [a - b for a, b in zip(predictor.standardise(predicted), predictor.standardise(target), strict=True)]
-        errors.append(torch.stack([_mean_l1(apart), (ours - true)[..., :2].norm(dim=-1).mean()]))
-    means = held_out.dist.sum(held_out.share * torch.stack(errors).mean(0))
-    return dict(zip(("latent", "plan_ade_m"), means.tolist(), strict=True))
+        given = space.unpack(anchor.latent), conditions, space.unpack(noise)
+        true_plan, true_parts = plan_afresh(planner, target, simulator.state.status), predictor.standardise(target)
+        for rival in rivals:
+            predicted = space.pack(rival.predict(*given), "It")
+            plan = plan_afresh(planner, predicted, simulator.state.status)
+            apart = [ours - true for ours, true in zip(predictor.standardise(predicted), true_parts, strict=True)]
+            errors += _mean_l1(apart), (plan - true_plan)[..., :2].norm(dim=-1).mean()
+    names = [prefix + measure for prefix in PREFIXES for measure in ("latent", "plan_ade_m")]
+    means = held_out.dist.sum(held_out.share * torch.stack(errors).view(-1, len(names)).mean(0))
+    return dict(zip(names, means.tolist(), strict=True))

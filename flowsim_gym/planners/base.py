@@ -74,6 +74,8 @@ class Planner(nn.Module, ABC):
         reads_previous_latent: If true, `encode` gets real frames one at a time and in order. `sensors["previous"]`, or
             "previous_NAME" for each part of a dict, holds the last frame's latent if `sensors["has_previous"]` is true.
         has_gradient: Set this to False if the plan cannot be differentiated with respect to the latent.
+        training_logs: The names of the logs that trained it, by their origin, as in {"nuscenes": ["scene-0061"]}.
+            Reports count the scenes that are among them. It is None if they are unknown.
     """
 
     name: str = "custom"
@@ -88,6 +90,7 @@ class Planner(nn.Module, ABC):
     sensors: Mapping[str, Sequence[int]] | None = None
     reads_previous_latent: bool = False
     has_gradient: bool = True
+    training_logs: dict[str, list[str]] | None = None
 
     @property
     @abstractmethod

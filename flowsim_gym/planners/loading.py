@@ -7,7 +7,7 @@ from typing import Any
 
 from flowsim_gym.errors import InputError, unknown
 from flowsim_gym.files import check_free
-from flowsim_gym.planners.base import Planner
+from flowsim_gym.planners.base import Planner, Tensors
 from flowsim_gym.planners.compact import CompactPlanner
 from flowsim_gym.planners.compact_dense import CompactDense
 from flowsim_gym.planners.compact_sparse import CompactSparse
@@ -41,7 +41,9 @@ def save_planner(planner: Planner, path: str | os.PathLike[str], /, **training: 
     """Write a planner's weights. For a class of your own, read them back with `load_planner(planner, weights=path)`."""
     check_free(Path(path).expanduser())
     weights = planner.official_weights() if type(planner) is TransFuser else planner.state_dict()
-    save_weights(path, "planner", weights, architecture=architecture_of(planner), training=training)
+    save_weights(
+        path, "planner", weights, planner.training_logs, architecture=architecture_of(planner), training=training
+    )
 
 
 def load_planner(
@@ -58,7 +60,7 @@ def load_planner(
             cure = "Give the planner that it was tuned from" if header["architecture"] == CUSTOM else "Load it alone"
             raise InputError(f"The weights in {weights} are not those of planner {loaded.name}. {cure}.")
         put_weights(loaded, tensors, weights)
-        loaded.name = str(weights)
+        loaded.name, loaded.training_logs = str(weights), header["logs"]
         return loaded
     if isinstance(planner, Planner):
         return planner
@@ -81,10 +83,16 @@ def load_planner(
 
 def _read_planner(path: Path) -> Planner:
     if path.is_file() and is_checkpoint(path):
-        architecture, tensors = TransFuser.architecture, read_state_dict(path)
+        architecture, logs, tensors = TransFuser.architecture, None, read_state_dict(path)
     else:
         header, tensors = read_weights(path, "planner")
-        architecture = header["architecture"]
+        architecture, logs = header["architecture"], header["logs"]
+    loaded = _build_planner(architecture, tensors, path)
+    loaded.training_logs = logs
+    return loaded
+
+
+def _build_planner(architecture: str, tensors: Tensors, path: Path) -> Planner:
     if architecture == TransFuser.architecture:
         check_finite(tensors, path)
         try:

@@ -22,12 +22,13 @@ from flowsim_gym.scenes.roadmap import Lane, RoadMap, build_map, closed
 from flowsim_gym.scenes.scene import KINDS, Scene, assemble_scene, steering_for
 from flowsim_gym.scenes.validity import check_scene
 from flowsim_gym.storage.shard import Skipped
+from flowsim_gym.storage.splits import SPLIT_FOLDERS
 from flowsim_gym.storage.store import Store
 from flowsim_gym.storage.writing import write_store
 
 STEP_S, STEPS_PER_FRAME = 0.1, 5
 DISTORTED_STEPS = 10  # at each end of a scenario, where the speed that positions imply falls to about half
-SPLITS = ("train", "val", "test")  # a download has a folder for each, with a folder for each scenario in it
+
 POSE_COLUMNS = ["position_x", "position_y", "heading", "velocity_x", "velocity_y"]
 # The format has no box sizes, so each type gets a length and a width.
 BODIES = {
@@ -129,7 +130,8 @@ def _name(file: Path) -> str:
 def _split(file: Path) -> str | None:
     """Return the split whose folder holds the scenario, if any. A link's target counts before its own place."""
     places = file.resolve(), Path(os.path.abspath(file))  # noqa: PTH100, because the second keeps its links
-    return next((folder.name for place in places for folder in place.parents[:2] if folder.name in SPLITS), None)
+    folders = (folder.name.lower() for place in places for folder in place.parents[:2])
+    return next(filter(SPLIT_FOLDERS.__contains__, folders), None)
 
 
 def _read_tracks(table: dict[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:

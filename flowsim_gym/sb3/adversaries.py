@@ -17,6 +17,7 @@ from flowsim_gym.errors import InputError
 from flowsim_gym.files import check_free
 from flowsim_gym.sb3.vec_env import BatchVecEnv, by_env, check_keywords
 from flowsim_gym.weights.format import save_weights
+from flowsim_gym.weights.training_logs import merge_logs, record_logs
 
 
 def make_adversary_vec_env(num_envs: int = 1, seed: int | None = None, **keywords: Any) -> VecEnv:
@@ -74,8 +75,13 @@ def adversary_of(model: PPO) -> AdversaryPolicy:
     return AdversaryPolicy([*hidden.policy_net[::2], policy.action_net], [*hidden.value_net[::2], policy.value_net])
 
 
-def save_adversary(model: PPO, path: str | os.PathLike[str], /, **training: Any) -> None:
-    """Write a trained adversary as a file that `adversary=` and `--adversary` take."""
+def save_adversary(model: PPO, path: str | os.PathLike[str], /, *, began_as: Any = None, **training: Any) -> None:
+    """Write a trained adversary as a file that `adversary=` and `--adversary` take.
+
+    The file records the logs of the model's env, and those of `began_as`, the adversary that it started from, if any.
+    """
     check_free(Path(path).expanduser())
     adversary = adversary_of(model)
-    save_weights(path, "adversary", adversary.state_dict(), widths=adversary.widths, training=training)
+    engine = getattr(model.get_env(), "engine", None)  # a model that was loaded has no env
+    logs = merge_logs({} if began_as is None else began_as.training_logs, engine and record_logs(engine.store))
+    save_weights(path, "adversary", adversary.state_dict(), logs, widths=adversary.widths, training=training)

@@ -18,8 +18,10 @@ from flowsim_gym.planners.factory import names_a_factory
 from flowsim_gym.planners.latent_spec import LatentSpace, Part, Tokens
 from flowsim_gym.planners.loading import load_planner
 from flowsim_gym.sb3.buffer import LatentRolloutBuffer
+from flowsim_gym.storage.splits import check_trainable
 from flowsim_gym.training.optimisers import Muon
 from flowsim_gym.tuning.policy import GENTLE_NOISE, PlanPolicy
+from flowsim_gym.weights.training_logs import TrainingLogs, merge_logs, record_logs
 
 PPO_DEFAULTS = dict(learning_rate=3e-4, n_steps=32, batch_size=256, n_epochs=2, gamma=0.9, ent_coef=0.02)
 STATUS_UNITS = (1, 1, 1, 1, 8, 1, 3, 3)
@@ -55,7 +57,8 @@ def _part_reader(part: Part, width: int) -> nn.Sequential:
 class PlannerPolicy(BasePolicy):
     """A policy for PPO, or A2C without RMSprop, given `policy_kwargs={"planner": ...}`. It trains `self.planner`.
 
-    Its entropy is relative to the pretrained planner, so `ent_coef` weighs the drift from that.
+    Its entropy is relative to the pretrained planner, so `ent_coef` weighs the drift from that. `logs` is the
+    record of the env's logs, which `make_ppo` gives it.
     """
 
     def __init__(
@@ -66,10 +69,11 @@ class PlannerPolicy(BasePolicy):
         planner: str | os.PathLike[str] | Planner,
         noise: float = GENTLE_NOISE,
         use_sde: bool = False,
+        logs: TrainingLogs | None = None,
         **keywords: Any,
     ) -> None:
         super().__init__(observation_space, action_space, **{"optimizer_class": Muon} | keywords)  # type: ignore[arg-type]
-        pretrained, self._given = load_planner(planner), {"planner": planner, "noise": noise}
+        pretrained, self._given = load_planner(planner), {"planner": planner, "noise": noise, "logs": logs}
         space, observed = latent_space(pretrained), {key: box.shape for key, box in observation_space.items()}
         if (
             use_sde
@@ -82,6 +86,7 @@ class PlannerPolicy(BasePolicy):
         if self.optimizer_class is RMSprop:
             raise InputError("RMSprop's first steps are large enough to wreck a planner. Give A2C use_rms_prop=False.")
         self.actor, self.critic = PlanPolicy(pretrained, noise), Critic(space)
+        self.planner.training_logs = merge_logs(pretrained.training_logs, logs)
         trained = [weight for weight in self.parameters() if weight.requires_grad]
         self.optimizer = self.optimizer_class(trained, lr=lr_schedule(1), **self.optimizer_kwargs)  # type: ignore[call-arg]
 
@@ -118,12 +123,11 @@ class PlannerPolicy(BasePolicy):
 def make_ppo(venv: VecEnv, noise: float = GENTLE_NOISE, allow_test_split: bool = False, **keywords: Any) -> PPO:
     """Return stock PPO with this policy on the env's planner and device, our buffer, and suitable settings."""
     engine = venv.get_attr("engine", [0])[0]
-    engine.store.check_trainable(allow_test_split)
+    check_trainable(engine.store, allow_test_split)
     if (normaliser := unwrap_vec_normalize(venv)) and normaliser.norm_obs:
         raise InputError("A planner needs its latents and status as they are. Give VecNormalize norm_obs=False.")
     ours = {"device": engine.network_device, "rollout_buffer_class": LatentRolloutBuffer}
     # The planner is saved with the model, which could not be loaded without a GPU if it were on one.
-    policy = {"planner": placed_on(engine.planner, torch.device("cpu")), "noise": noise} | keywords.pop(
-        "policy_kwargs", {}
-    )
+    planner = placed_on(engine.planner, torch.device("cpu"))
+    policy = {"planner": planner, "noise": noise, "logs": record_logs(engine.store)} | keywords.pop("policy_kwargs", {})
     return PPO(PlannerPolicy, venv, policy_kwargs=policy, **PPO_DEFAULTS | ours | keywords)  # type: ignore[arg-type]

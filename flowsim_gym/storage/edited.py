@@ -39,7 +39,7 @@ class EditedStore(StoreView):
         if len(set(self.names)) < len(self.names):
             raise InputError("Two edits have the same name. Give each SceneEdit its own `name`.")
         self.label = f"{self.parent.label}, edited"
-        self.recipe = {"edits": self.identity, "filter": self.parent.recipe.get("filter")}
+        self.recipe = {"edits": self.identity, "filter": self.parent.recipe.get("filter"), "logs": self.logs}
         self.summary = index_of(self._scenes)
 
     def __getitem__(self, index: int) -> Scene:  # type: ignore[override]
@@ -59,7 +59,10 @@ def save_view(path: str | os.PathLike[str], view: EditedStore) -> Store:
     """Write an edited store to disk, and copy its latents from its parent."""
 
     def recipe(version: int) -> dict[str, Any]:
-        return view.recipe if version == VERSION else view.recipe | {"edits": _digest(list(view), version)}
+        if version == VERSION:
+            return view.recipe
+        without_logs = {key: value for key, value in view.recipe.items() if key != "logs"}
+        return without_logs | {"edits": _digest(list(view), version)}
 
     header = {key: getattr(view, key) for key in ("origin", "split", "sensor_folder")}
     store = write_scenes(path, list(view), recipe, **header)

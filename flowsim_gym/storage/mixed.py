@@ -68,22 +68,18 @@ class MixedStore(StoreView):
         ]
         return {"store": self.label, "origin": self.origin, "scenes": len(self), "stores": rows}
 
-    def check_trainable(self, allow_test_split: bool) -> None:
-        for member in self.members:
-            member.check_trainable(allow_test_split)
-
     @cached_property
     def logs(self) -> list[str]:
         """The log that each scene is from. A log has one name in all members, so that none is on both sides of a split.
 
-        An edit may have any name, so its log is recognised by the ego's track, which edits never change.
+        An edit of version 1 does not name its log, which is then recognised by the ego's track.
         """
         stores = [member.parent if isinstance(member, PhaseStore) else member for member in self.members]
-        log_of_track, log_of_edit = dict[bytes, str](), {}
-        for store in sorted(stores, key=attrgetter("edited")) if self.edited else ():
-            for scene, log in zip(store, store.logs, strict=True):
-                first = log_of_track.setdefault(hashlib.sha256(scene.ego.tobytes()).digest(), log)
-                if store.edited:
+        log_of_track, log_of_edit, untraced = dict[str, str](), {}, attrgetter("has_untraced_edits")
+        for store in sorted(stores, key=untraced) if any(map(untraced, stores)) else ():
+            for track, log in zip(store.tracks, store.logs, strict=True):
+                first = log_of_track.setdefault(track, log)
+                if store.has_untraced_edits:
                     log_of_edit[log] = first
         return [log_of_edit.get(log, log) for member in self.members for log in member.logs]
 

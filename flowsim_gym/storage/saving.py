@@ -21,7 +21,7 @@ def save_scenes(
     split: str,
     sensor_folder: str | os.PathLike[str] | None = None,
 ) -> Store:
-    """Write scenes as a store. Training refuses one whose `split` is "test". It never replaces other scenes."""
+    """Write scenes as a store. A `split` such as "val" or "test" keeps them from training. Nothing is replaced."""
     scenes = list(scenes)
     for scene in scenes:
         if bool(unpack_sensors(scene.recording.sensors)["files"]) != bool(sensor_folder):

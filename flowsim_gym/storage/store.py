@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import re
 from bisect import bisect_right
 from collections.abc import Sequence
 from functools import cached_property
@@ -21,7 +20,6 @@ from flowsim_gym.storage.shard import VERSION, Index, Skipped, own_splits, read_
 
 HEADER, INDEX = "store.json", "index.safetensors"
 MOST_EXPLAINED = 10  # of the scenes without anchors, since each has to be read
-TEST_SPLIT = re.compile(r"(?i)(?<![a-z])(val|validation|test|testing|navtest|navhard|navsafe|warmup)(?![a-z])")
 
 
 class Store(Sequence[Scene]):
@@ -83,16 +81,6 @@ class Store(Sequence[Scene]):
         whys = [{"scene": self.names[scene], "why": why_no_anchors(self[scene])} for scene in barren[:MOST_EXPLAINED]]
         tables = {"skipped": rows, "no_anchors": whys, "missing": self.recipe.get("missing")}
         return report | {name: table for name, table in tables.items() if table}
-
-    def check_trainable(self, allow_test_split: bool) -> None:
-        """Refuse to train on a validation or test split, unless that is allowed."""
-        found = TEST_SPLIT.search(f"{self.recipe.get('filter')} {self.split}")
-        if found and not allow_test_split:
-            raise InputError(
-                f"{self.label} is from the validation or test split {found[0]!r}, and scores mean nothing after "
-                "training on it. Train on another store, or ask for this with --allow-test-split, or "
-                "allow_test_split=True."
-            )
 
     def place(self, index: int) -> tuple[int, int]:
         """Return the number of a scene's shard, and the scene's position there."""
@@ -175,8 +163,23 @@ class Store(Sequence[Scene]):
 
     @cached_property
     def logs(self) -> list[str]:
-        """The log that each scene is, or is a piece of."""
-        return [name.partition("#")[0] for name in self.names]
+        """The log that each scene is, or is a piece or an edit of."""
+        logs = self.recipe.get("logs") or [name.partition("#")[0] for name in self.names]
+        if not self.has_untraced_edits:
+            return logs
+        log_of_track = dict[str, str]()
+        scenes = zip(self.tracks, logs, strict=True)
+        return [log_of_track.setdefault(track, log.removesuffix("-edited")) for track, log in scenes]
+
+    @property
+    def has_untraced_edits(self) -> bool:
+        """Whether its scenes are edits whose logs were not recorded, as in version 1. Their tracks then tell."""
+        return "edits" in self.recipe and "logs" not in self.recipe
+
+    @cached_property
+    def tracks(self) -> list[str]:
+        """A digest of each scene's ego positions, which neither edits nor names change. This reads every scene."""
+        return [hashlib.sha256(scene.ego[:, :2].tobytes()).hexdigest()[:16] for scene in self]
 
     @cached_property
     def edited(self) -> bool:

@@ -27,6 +27,10 @@ class StoreView(Store):
         self.sensor_folder = folders.pop() if len(folders) == 1 else None
         self.recipe, self.skipped = {}, []
 
+    @cached_property
+    def logs(self) -> list[str]:
+        return [self.parents[parent].logs[index] for parent, index in self.sources]
+
 
 class ViewLatents(Latents):
     """The latents of a view's parents, numbered by the view's scenes. They can only be read."""

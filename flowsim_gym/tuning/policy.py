@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from flowsim_gym.errors import InputError
 from flowsim_gym.planners.base import MEMORY, Planner, Tensors, latent_space
 from flowsim_gym.planners.perturbations import MODES, Perturbations
+from flowsim_gym.weights.training_logs import merge_logs
 
 GENTLE_NOISE = 0.4  # for the env's rewards: more, drawn anew at each step, jolts the ego enough to lose comfort
 STRAY_M = 0.1  # a change of this much that no perturbation makes counts as one usual perturbation
@@ -28,6 +29,7 @@ class PlanPolicy(nn.Module):
         if not 0 < noise < 100:
             raise InputError(f"noise must be above 0 and below 100, not {noise!r}.")
         self.planner, self.pretrained = copy.deepcopy(pretrained), copy.deepcopy(pretrained).requires_grad_(False)
+        self.planner.training_logs = merge_logs(pretrained.training_logs, None)  # until a trainer names its own
         self.noise, self._own = noise, hasattr(pretrained, "sample") and hasattr(pretrained, "log_prob")
         self._draws = False
         self._free_heads()

@@ -17,9 +17,12 @@ from flowsim_gym.errors import InputError
 from flowsim_gym.files import check_free
 from flowsim_gym.planners.loading import CUSTOM, architecture_of, load_planner, save_planner
 from flowsim_gym.sim.noise import mix
+from flowsim_gym.storage.splits import check_trainable, without_held_out
 from flowsim_gym.training.options import AllowTestSplit, OptimiserName
 from flowsim_gym.training.run import Run, finishing
 from flowsim_gym.tuning.policy import GENTLE_NOISE, PlanPolicy
+from flowsim_gym.weights.training_logs import merge_logs, record_logs
+from flowsim_gym.world.opening import open_scenes
 
 ENV_DEFAULTS = {"hazards": 8.0, "attacked_share": 0.5}
 RATES = {"muon": 5e-4, "adamw": 1e-4}
@@ -77,6 +80,8 @@ class TuningArgs:
         if self.weights:
             planner = (configured | chosen).get("planner", gymnasium.spec(self.env_id).kwargs["default_planner"])
             chosen["planner"] = load_planner(planner, self.weights)
+        if scenes := (configured | chosen).get("scenes"):
+            chosen["scenes"] = without_held_out(open_scenes(scenes), self.allow_test_split)
         defaults = {key: value for key, value in ENV_DEFAULTS.items() if key not in configured}
         return defaults | chosen | {"show_memory": True}
 
@@ -90,7 +95,7 @@ def tuning_run(
     The episodes in play are not kept, so a resumed run has a new seed for its envs: `resumed_seed`.
     """
     out, engine = args.out.expanduser(), env.engine
-    engine.store.check_trainable(args.allow_test_split)
+    check_trainable(engine.store, args.allow_test_split)
     dist.on_main(lambda: check_free(out))
     settings = (
         asdict(args) | engine.describe() | {"store": engine.store.identity, "encoder": engine.planner.fingerprint}
@@ -110,6 +115,7 @@ def tuning_run(
                 raise InputError("Training diverged, so no planner was written. Lower the learning rate.")
     if not dist.is_main:
         return
+    policy.planner.training_logs = merge_logs(policy.pretrained.training_logs, record_logs(engine.store))
     with finishing(out):
         save_planner(policy.planner, out, **settings)
     if architecture_of(policy.planner) == CUSTOM:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from flowsim_gym.errors import InputError, MissingError
 from flowsim_gym.files import PACKAGE, checksum, dump_header, parse_header, write_new
+from flowsim_gym.weights.training_logs import SHIPPED_CHECKSUMS, TrainingLogs, shipped_logs
 
 VERSION = 2
 WEIGHTS = PACKAGE / "weights"
@@ -27,7 +28,7 @@ def save_weights(
     path: str | os.PathLike[str],
     kind: str,
     weights: dict[str, Tensor],
-    logs: dict[str, list[str]] | None = None,
+    logs: TrainingLogs | None = None,
     **fields: Any,
 ) -> None:
     """Write a model, but never over an existing file. `logs` names those that trained it, by their origin, if known."""
@@ -52,7 +53,8 @@ def read_weights(path: Path, kind: str) -> tuple[dict[str, Any], dict[str, Tenso
         ) from error
     if header.get("weights") != _checksum(tensors):
         raise InputError(f"{path} is damaged: the checksum of its weights differs. Get the file again.")
-    header.setdefault("logs", None)  # version 1 does not say
+    if "logs" not in header:  # version 1 does not say
+        header["logs"] = shipped_logs() if header["weights"] in SHIPPED_CHECKSUMS else None
     for field, expected in (FIELDS[kind] | {"training": dict, "logs": dict | None}).items():
         if not isinstance(header.get(field, ...), expected):
             raise InputError(f"{path} is not a valid {kind}: its {field} is missing or of a wrong type. Save it again.")

@@ -26,7 +26,7 @@ def test_from_generated_scenes_to_a_driven_predictor_of_ones_own(flowsim):
     quick = ("--anchors", 4, "--episodes", 2, "--horizon-s", 2)
     measured = flowsim("agreement", "my store", *own, "--source", "predictor.safetensors", *quick, "--plot", "a.png")
     assert measured["on_log"][0]["plan_ade_m"] > 0 and imageio.imread("a.png").std() > 10
-    assert measured["trained_on_these_scenes"] == "predictor.safetensors"
+    assert measured["trained_on_these_scenes"] == "planner.safetensors, predictor.safetensors"
     assert "already exists" in flowsim("agreement", "my store", "--plot", "a.png")
     assert (report["scenes"], report["source"], report["traffic"]) == ("my store", "predictor.safetensors", "reactive")
 

@@ -7,14 +7,14 @@ from support.toys import Declared
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.flop_counter import FlopCounterMode
 
-from flowsim_gym import agreement, load_planner
+from flowsim_gym import SceneEdit, agreement, load_planner, save_edits
 from flowsim_gym.errors import InputError
 from flowsim_gym.latent import scene_conditions as cond
 from flowsim_gym.latent import training
 from flowsim_gym.latent.checkpoints import load_predictor
 from flowsim_gym.latent.dataset import Dataset
 from flowsim_gym.latent.learned import build_predictor
-from flowsim_gym.latent.pairs import Pairs
+from flowsim_gym.latent.pairs import Pairs, split_logs
 from flowsim_gym.latent.pool import Pool
 from flowsim_gym.latent.recipes import RECIPES, training_settings
 from flowsim_gym.latent.salience import Salience
@@ -23,6 +23,8 @@ from flowsim_gym.planners.encoding import open_latents
 from flowsim_gym.planners.loading import SHIPPED_PLANNERS
 from flowsim_gym.sim import raster
 from flowsim_gym.training import run as runs
+from flowsim_gym.world.generator import SCENES_PER_LAYOUT
+from flowsim_gym.world.opening import open_scenes
 
 TINY = {"width": 16, "blocks": 1, "batch": 8}
 
@@ -84,7 +86,7 @@ def test_training_beats_copying(store, name, tmp_path):
     assert ade[str(out)] < 0.7 * ade["copy"]
     predictor = load_predictor(out)
     places = np.stack([scene.ego[:, :2] for scene in store])
-    assert predictor.gaps_s == (-8, 8) and (report["training_logs"], report["validation_logs"]) == (30, 2)
+    assert predictor.gaps_s == (-8, 8) and (report["training_logs"], report["validation_logs"]) == (24, 8)
     assert 60 < predictor.max_distance_m <= np.linalg.norm(places[:, 16:] - places[:, :-16], axis=-1).max() + 1e-3
 
 
@@ -131,12 +133,21 @@ def test_validation_logs_are_never_trained_on(store, planner):
     assert sorted([*pairs.windows, *held_out.windows]) == list(range(32)) and len(held_out.windows) == 8
 
 
-@pytest.mark.parametrize("split", ["val", "mini_val", "Validation", "test", "trainval", "mini_train"])
-def test_splits_that_are_for_evaluation_are_not_trained_on(store, planner, tmp_path, monkeypatch, split):
-    monkeypatch.setattr(store, "split", split)
-    (tmp_path / "taken").touch()
-    with pytest.raises(InputError, match="already exists" if "train" in split else "--allow-test-split"):
-        train(store, planner, tmp_path / "taken")
+@pytest.mark.parametrize("share", [0.05, 0.3, 0.99])
+def test_validation_shares_no_layout_with_training_even_through_renamed_edits(store, planner, tmp_path, share):
+    edits = [SceneEdit(store, n % 32, f"edit {n}").remove(0) for n in range(0, 64, 4)]
+    for scenes in (store, save_edits(tmp_path, edits)):
+        sides = split_logs(open_latents(scenes, planner), (-8, 8), share)
+        layouts = [{store.find(log) // SCENES_PER_LAYOUT for log in side} for side in sides]
+        assert all(sides) and not layouts[0] & layouts[1] and sorted(sides[0] + sides[1]) == sorted(set(scenes.logs))
+
+
+def test_edits_that_do_not_name_their_logs_are_traced_by_their_tracks(store, tmp_path):
+    edits = [SceneEdit(store, 3), SceneEdit(store, 3, "again"), SceneEdit(store, 4, "other")]
+    assert save_edits(tmp_path, edits).logs == [store.names[n] for n in (3, 3, 4)]
+    del (old := open_scenes(tmp_path)).recipe["logs"]  # as in version 1
+    assert old.logs == [store.names[3], store.names[3], "other"]
+    assert open_scenes([old, store]).logs[:3] == [store.names[n] for n in (3, 3, 4)]
 
 
 def test_mixed_precision_learns_what_float32_does(store, planner, tmp_path):

@@ -237,6 +237,12 @@ def test_a_box_may_lack_its_height(drive, tmp_path):
     assert np.unique(box_heights(convert_csv(drive, tmp_path / "store")[0])[:, 1]).tolist() == [1.5, 1.75]
 
 
+def test_a_drive_is_held_out_by_a_folder_above_it_or_by_being_named_as_a_split(tmp_path):
+    for name in ("Val 2024/a", "brake test", "held_out/b", "test"):
+        write_drive(tmp_path / "all" / name, image=None)
+    assert convert_csv(tmp_path / "all", tmp_path / "store").splits == ["val 2024", "all", "held_out", "test"]
+
+
 def test_a_folder_of_drives_keeps_their_splits_and_passes_over_strays(flowsim, tmp_path):
     for name in ("train/a", "test/a", ".trash/a", "$RECYCLE.BIN/a"):
         write_drive(f"all/{name}")

@@ -29,6 +29,7 @@ from flowsim_gym.latent.pool import Pool
 from flowsim_gym.planners.encoding import encode_store, open_latents
 from flowsim_gym.storage.attack_record import RECORD_KEY
 from flowsim_gym.storage.edited import EditedStore, save_view
+from flowsim_gym.storage.splits import trainable_scenes
 
 ENV = "FlowSim-NavSim-v0"
 GAPS_S = (-4.0, 4.0)
@@ -151,8 +152,8 @@ def test_a_token_is_found_in_its_member_unless_two_have_it(own, tmp_path):
 
 def test_every_member_must_be_trainable_and_encoded(store, planner, tmp_path):
     test = save_scenes(tmp_path / "test", [make_scene("x", ego(), boxes(), CITY)], split="test")
-    with pytest.raises(InputError, match=f"^{test.label} is from the validation or test split"):
-        open_scenes([store, test]).check_trainable(False)
+    with pytest.raises(InputError, match=f"^{test.label} has .* 1 from the validation or test split"):
+        trainable_scenes(open_scenes([store, test]), False)
     with pytest.raises(MismatchError, match=f"flowsim encode {test.label} "):
         open_latents(open_scenes([store, test]), planner)
 
@@ -198,7 +199,7 @@ def test_weights_are_the_shares_of_training_pairs(store, own, planner, pool_mb):
 
 
 def test_weights_are_the_shares_of_imitated_episodes(store, own):
-    odds = dagger._window_odds(open_scenes({store: 1, own: 4}), CPU)
+    odds = dagger._window_odds(open_scenes({store: 1, own: 4}), np.ones(34, bool), CPU)
     assert odds[-2:].sum() == pytest.approx(0.8) and odds.sum() == pytest.approx(1)
 
 
@@ -241,7 +242,7 @@ def test_commands_take_a_mixture_or_say_why_not(store, own, flowsim):
     driven = flowsim("drive", mixture, "--episodes", 8, "--source", "copy")
     assert (driven["scenes"], driven["origin"], driven["scenes_without_map"]) == (mixture, "generated and own", 1)
     assert flowsim("agreement", mixture, "--anchors", 4, "--only-on-log", "--source", "copy")["scenes"] == mixture
-    assert flowsim("train", mixture, "predictor.safetensors", "--steps", 1)["training_logs"] == 32
+    assert flowsim("train", mixture, "predictor.safetensors", "--steps", 1)["training_logs"] == 26
     assert load_predictor("predictor.safetensors").training_logs.keys() == {"generated", "own"}
     assert "losses" in flowsim("imitate", mixture, "planner.safetensors", "--steps", 1)
     for command, *more in [("score",), ("check",), ("attack", "out"), ("encode", "--sensors", ".")]:

@@ -158,6 +158,8 @@ def test_bad_options_and_test_splits_are_refused(program, flowsim):
     flowsim("encode", "held out")
     assert "--allow-test-split" in program("ppo", scenes="held out")
     assert not program("ppo", "--allow-test-split", scenes="held out", steps=1, envs=1)
+    logs = load_planner(OUT).training_logs
+    assert list(logs) == ["generated"] and logs["generated"][4095:] == ["s0-04095", "s1-00000"]
     assert "FlowSim-NuScenes" in program("grpo", env_id="FlowSim-Nuscenes-v0")
     assert "--steps must be 1 or more" in program("grpo", steps=0)
     assert "must divide --envs" in program("grpo", groups="closed-loop", envs=50)

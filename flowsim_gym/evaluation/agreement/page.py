@@ -58,7 +58,7 @@ def agreement_page(
     return Page(
         "agreement",
         f"Agreement of {report['source']} for {report['planner']} on {report['scenes']}",
-        setup_of(report, report["scenes"], "trained_on_these_scenes"),
+        setup_of(report, report["scenes"]),
         caveat_of(engine),
         _headlines(report),
         reels,

@@ -20,11 +20,11 @@ from flowsim_gym.evaluation.agreement.off_log import SHIFT_STEPS, off_log
 from flowsim_gym.evaluation.agreement.on_log import BASELINES, on_log, revisit
 from flowsim_gym.evaluation.agreement.page import agreement_page
 from flowsim_gym.evaluation.episodes import envs_that_fit
+from flowsim_gym.evaluation.models import describe_models, models_of, predictors_of
 from flowsim_gym.latent.predictor import Predictor
-from flowsim_gym.latent.sources import SOURCES, Predicted, check_same_latents, open_source
+from flowsim_gym.latent.sources import SOURCES, check_same_latents, open_source
 from flowsim_gym.planners.base import Planner
 from flowsim_gym.planners.loading import DEFAULT_PLANNER, load_planner
-from flowsim_gym.progress import say
 from flowsim_gym.scenes.columns import FRAME_S
 from flowsim_gym.viz.page import check_page, write_page
 from flowsim_gym.world.opening import Scenes
@@ -91,10 +91,7 @@ def agreement(
         engine.anchors.select(horizon_steps(settings.horizon_s)[0])  # refuse now, and not after the rest
 
     report: dict[str, Any] = engine.describe() | {"source": (engine.source if live else foreign[0]).name, "seed": seed}
-    identities = {store.identity for store in (engine.store, *engine.store.members)}
-    if seen := [s.name for s in opened if isinstance(s, Predicted) and s.predictor.trained_on in identities]:
-        report["trained_on_these_scenes"] = ", ".join(seen)
-        say(f"These scenes trained {', '.join(seen)}, so expect worse on new ones. Measure on another store for that.")
+    report |= describe_models(models_of(engine) + predictors_of(opened), engine.store)
     report["trained_for"] = [
         {"source": source.name, "gaps_s": source.gaps_s, "max_distance_m": source.max_distance_m}
         for source in opened

@@ -13,10 +13,9 @@ from flowsim_gym.readers.csv.drive import EGO, MAX_BYTES, fingerprint, read_driv
 from flowsim_gym.scenes.sensors import names_in
 from flowsim_gym.scenes.vehicle import make_vehicle
 from flowsim_gym.storage.shard import Skipped, pack_scenes
+from flowsim_gym.storage.splits import SPLIT_FOLDERS, names_a_split
 from flowsim_gym.storage.store import Store
 
-# A folder with one of these names says the split of the drives in it.
-SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing", "eval", "holdout"}
 SYSTEM_FOLDERS = {"lost+found", "System Volume Information", "$RECYCLE.BIN"}  # at the top of a disk
 
 
@@ -42,12 +41,14 @@ def convert_csv(
         raise MissingError(f"There is no {EGO} in or under {root}. Give the folder of a drive, or a folder of drives.")
     names = [root.name if drive == root else drive.relative_to(root).as_posix() for drive in drives]
     if not split:
-        split = root.parent.name if drives == [root] and root.parent.name.lower() in SPLITS else root.name
+        split = root.parent.name if drives == [root] and root.parent.name.lower() in SPLIT_FOLDERS else root.name
     has_cameras = any(name.lower() == CAMERAS for drive in drives for name in names_in(drive))
 
     def shard(drive: Path, name: str) -> bytes:
-        folders = (folder.lower() for folder in reversed(drive.relative_to(root).parent.parts))
-        scene, remarks = read_drive(drive, root, name, vehicle, next(filter(SPLITS.__contains__, folders), None))
+        folders = [folder.lower() for folder in reversed(drive.relative_to(root).parts)]
+        # A drive's own name counts only if it is just a split's, so that "brake test" is an ordinary drive.
+        splits = [*SPLIT_FOLDERS.intersection(folders[:1]), *filter(names_a_split, folders[1:])]
+        scene, remarks = read_drive(drive, root, name, vehicle, next(iter(splits), None))
         return pack_scenes([scene], [Skipped(name, remark, whole=False) for remark in remarks])
 
     # The vehicle is in each key and not in the header, so that an unfinished store can be finished with another.
