@@ -254,6 +254,5 @@ def test_grpo_trains_on_a_mixture(store, crashes, monkeypatch, tmp_path):
     (config := tmp_path / "task.toml").write_text("horizon_s = 3")
     options = ["--scenes", f"{store.path}=3,{crashes.path}=1", "--config", config, "--source", "copy"]
     monkeypatch.setattr(sys, "argv", list(map(str, ["grpo", out, *options, "--envs", 8, "--batch", 8, "--steps", 64])))
-    with pytest.raises(SystemExit) as stopped:
-        runpy.run_path(str(ROOT / "agents/grpo.py"), run_name="__main__")
-    assert stopped.value.code == 0 and out.is_file()
+    runpy.run_path(str(ROOT / "agents/grpo.py"), run_name="__main__")
+    assert out.is_file()
