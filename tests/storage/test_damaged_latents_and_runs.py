@@ -105,7 +105,7 @@ def test_a_checkpoint_that_is_damaged_newer_or_anothers_is_refused_and_kept(tmp_
         with pytest.raises(InputError, match=r"out\.resume (is damaged|has format version)"):
             runs.Run(out, {}, [model], 10)
         assert path.read_bytes() == content
-    path.write_text(dump_header("checkpoint", 2))
+    path.write_text(dump_header("checkpoint", 3))
     with pytest.raises(InputError, match="Upgrade"):
         runs.Run(out, {}, [model], 10)
 

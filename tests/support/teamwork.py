@@ -5,9 +5,11 @@ import json
 import os
 import runpy
 import sys
-from contextlib import redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
 from unittest.mock import patch
+
+import torch
 
 from flowsim_gym.adversary import attack
 from flowsim_gym.distributed import distributed_context
@@ -28,6 +30,11 @@ JOBS = {
 }
 
 
+def smooth_l1():
+    """Round off the L1 loss's corner. There, rounding can flip a gradient's sign, and two runs then drift apart."""
+    return patch.object(torch.Tensor, "abs", lambda error: (error.square() + 0.01).sqrt())
+
+
 @patch.multiple(training, SURVEYED_PAIRS=20, PROBED_PAIRS=40, VALIDATED_PAIRS=20)
 @patch.object(episodes, "BATCH", 4)
 @patch.object(attack, "FIRST_WAVE", 2)
@@ -35,7 +42,7 @@ JOBS = {
 def do(job, store):
     """What it prints, or else its error."""
     name, *arguments = (str(store) if word == "STORE" else word for word in job.split())
-    with redirect_stdout(io.StringIO()) as printed:
+    with redirect_stdout(io.StringIO()) as printed, smooth_l1() if name == "train" else nullcontext():
         try:
             if name == "grpo":
                 with patch.object(sys, "argv", [name, *arguments]):

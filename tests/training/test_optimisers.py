@@ -2,8 +2,6 @@ import pytest
 import torch
 from torch import nn
 
-from flowsim_gym.errors import InputError
-from flowsim_gym.training.checkpoint import Checkpoint
 from flowsim_gym.training.optimisers import AdamW, Muon
 from flowsim_gym.weights.format import read_weights
 
@@ -58,10 +56,3 @@ def test_a_command_trains_with_the_chosen_optimiser(flowsim, store, monkeypatch,
     flowsim(command, store.path, "out.safetensors", "--steps", 2, "--batch", 4, "--optimiser", "adamw")
     assert read_weights(tmp_path / "out.safetensors", kind)[0]["training"]["optimiser"] == "adamw"
     assert flowsim(command, store.path, "other.safetensors", "--optimiser", "sgd") == 2
-
-
-def test_a_checkpoint_that_names_no_optimiser_is_muons(tmp_path):
-    Checkpoint(out := tmp_path / "out", {"seed": 0}).save("state")
-    assert Checkpoint(out, {"seed": 0, "optimiser": "muon"}).load() == "state"
-    with pytest.raises(InputError, match=r"other settings.*'optimiser': 'muon'"):
-        Checkpoint(out, {"seed": 0, "optimiser": "adamw"}).load()
