@@ -5,13 +5,13 @@ import numpy as np
 
 def arc_lengths(points: np.ndarray) -> np.ndarray:
     """Return each point's distance along the line from its first, for lines (..., points, 2). (..., points)"""
-    steps = np.linalg.norm(np.diff(points, axis=-2, prepend=points[..., :1, :]), axis=-1)
-    return steps.cumsum(-1)
+    steps = points - np.concatenate([points[..., :1, :], points[..., :-1, :]], -2)
+    return np.sqrt((steps * steps).sum(-1)).cumsum(-1)
 
 
 def interpolate(at: np.ndarray, known_at: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """Interpolate each column of `rows` linearly. (*at.shape, columns)"""
-    return np.stack([np.interp(at, known_at, column) for column in rows.T], -1)
+    return np.concatenate([np.interp(at, known_at, column)[..., None] for column in rows.T], -1)
 
 
 def resample(points: np.ndarray, spacing_m: float) -> np.ndarray:

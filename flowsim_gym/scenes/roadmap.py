@@ -102,7 +102,8 @@ def build_map(
     ]
     shapes = [(c.DRIVABLE, number, tile) for number, tile in enumerate(_tiles(drivable))]
     shapes += [(c.INTERSECTION, number, part) for number, area in enumerate(intersections) for part in _polygons(area)]
-    shapes += [(c.OTHER_LANE, number, part) for number, lane in enumerate(lanes) for part in _polygons(lane.outline)]
+    outlines, lane_of = _numbered_polygons(np.array([lane.outline for lane in lanes], object))
+    shapes += [(c.OTHER_LANE, number, part) for number, part in zip(lane_of, outlines, strict=True)]
     layers, numbers, parts = zip(*shapes, strict=True)
     rings, owner = shapely.get_rings(parts, return_index=True)
     points, ring = shapely.get_coordinates(rings, return_index=True)
@@ -183,8 +184,15 @@ def _check_size(lines: list[np.ndarray], drivable: shapely.Geometry) -> None:
 
 
 def _polygons(geometry: shapely.Geometry | np.ndarray) -> np.ndarray:
-    parts = shapely.get_parts(shapely.get_parts(geometry))
-    return parts[shapely.area(parts) > 0]
+    return _numbered_polygons(geometry)[0]
+
+
+def _numbered_polygons(geometries: shapely.Geometry | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the parts that have an area, and the index of the geometry that each belongs to."""
+    groups, owner = shapely.get_parts(geometries, return_index=True)
+    parts, group = shapely.get_parts(groups, return_index=True)
+    kept = shapely.area(parts) > 0
+    return parts[kept], owner[group[kept]]
 
 
 def _tiles(area: shapely.Geometry) -> np.ndarray:
@@ -200,6 +208,7 @@ def _tiles(area: shapely.Geometry) -> np.ndarray:
 
 def _marks(line: np.ndarray, kind: int, limit_mps: float | None = None) -> np.ndarray:
     points = resample(line, MARK_M)
-    steps = np.diff(points, axis=0)
-    detail = np.arange(len(steps)) if limit_mps is None else np.full(len(steps), limit_mps)
-    return np.column_stack([points[:-1] + steps / 2, steps, np.full(len(steps), kind), detail])
+    steps, marks = points[1:] - points[:-1], np.empty((len(points) - 1, 6))
+    marks[:, :2], marks[:, 2:4], marks[:, 4] = points[:-1] + steps / 2, steps, kind
+    marks[:, 5] = np.arange(len(steps)) if limit_mps is None else limit_mps
+    return marks

@@ -156,7 +156,8 @@ def read_scene(path: Path, position: int, name: str, expected: int, verified: di
 
         def read(key: str) -> Any:
             shapes = file.get_tensor(f"{key}.shapes")
-            start, size = int(shapes[:position].prod(1).sum()), int(shapes[position].prod())
+            *before, size = shapes[: position + 1].prod(1).tolist()
+            start = sum(before)
             values = file.get_slice(key)
             if not 0 <= start <= start + size <= values.get_shape()[0]:
                 raise ValueError(f"its {key} has too few values")
