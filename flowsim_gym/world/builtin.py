@@ -80,11 +80,11 @@ def _mend_latents(stored: latents.Latents) -> None:
         for scene in scenes:
             stored.read(scene, 0, len(store.anchors[scene]))
 
-    # The header is written last, so a shard that is no newer is as the encoder left it.
+    # The header is written last, so a shard that is older is as the encoder left it.
     finished_ns = header.stat().st_mtime_ns if stored.complete else 0
     shards = [stored.folder / f"{file}.safetensors" for file in store.files]
     for shard, scenes in zip(shards, store.shards, strict=True):
-        if shard.exists() and shard.stat().st_mtime_ns > finished_ns:
+        if shard.exists() and shard.stat().st_mtime_ns >= finished_ns:
             _delete_if_damaged(shard, partial(read, scenes))
     _delete_if_damaged(index, lambda: stored.encoded)
     if not stored.complete or not all(path.exists() for path in [index, *shards]):

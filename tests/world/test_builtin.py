@@ -85,6 +85,7 @@ def test_whatever_file_of_a_builtin_store_is_damaged_is_made_again(small, planne
     assert len(files) == 8
     for number, path in enumerate(files):
         for damage in (flip, [Path.unlink, lambda path: path.write_bytes(b"")][number % 2]):
+            time.sleep(0.02)  # a file's time moves in ticks of up to 10 ms
             damage(path)
             mended, found = read_all()
             np.testing.assert_equal(found, expected)
