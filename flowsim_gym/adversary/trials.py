@@ -9,7 +9,8 @@ from torch import Tensor
 from flowsim_gym.adversary.escape import AFTERMATH, BRAKING, Escapes, Expert, stack_steps
 from flowsim_gym.env.adversary_slots import AdversarySlots
 from flowsim_gym.env.ends import ENDED_IN_COLLISION, is_failure
-from flowsim_gym.env.engine import Engine
+from flowsim_gym.env.engine import CULPRITS, Engine
+from flowsim_gym.env.finite_check import all_finite
 from flowsim_gym.evaluation.episodes import check_plans
 from flowsim_gym.sim import state as s
 from flowsim_gym.sim.rollout import rollout
@@ -54,6 +55,7 @@ class Trials:
         def adversary(number: int) -> Tensor:
             if agents is not None and actions is None:
                 chosen = self.adversaries.actions(engine.simulator, engine.specs)[:, 0]
+                engine.finite_check.add(engine.running & ~all_finite(chosen), CULPRITS["actions"])
                 taken[engine.running, number] = chosen[engine.running]
             return taken[:, number, None]
 

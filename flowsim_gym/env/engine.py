@@ -143,10 +143,10 @@ class Engine:
                 own, state = actor.act(self.simulator, self.specs, moving, state)
                 controls.update(own)
             states.append(state)
-        controls |= {} if actions is None else {"actions": actions}
         for keyword, values in controls.items():
             self.finite_check.add(moving & ~all_finite(values), CULPRITS[keyword])
-        return {keyword: values.nan_to_num() for keyword, values in controls.items()}, states
+            controls[keyword] = values.nan_to_num()
+        return controls if actions is None else controls | {"actions": actions}, states
 
     def _score_plans(self, plans: Tensor, moving: Tensor) -> Tensors:
         """Return NAVSIM's scores of the plans from the present state, if the reward is one of those scores."""
