@@ -7,9 +7,10 @@ from flowsim_gym.errors import InputError
 
 
 class FiniteCheck:
-    """Raises an error for them. With tensors on a GPU, a step must not wait for the device, so the error is `deferred`.
+    """Raises an error that names the envs whose values are not finite.
 
-    Bad envs are then flagged there, and the flags are copied to pinned memory, where a later call finds them.
+    With tensors on a GPU, a step must not wait for the device, so the error is `deferred`. Bad envs are then flagged
+    there, and the flags are copied to pinned memory, where a later call finds them.
     """
 
     def __init__(self, deferred: bool) -> None:
